@@ -1,0 +1,1 @@
+"""The `longstride` command."""

@@ -1,0 +1,110 @@
+"""The one configuration. Every service receives all of it, and each field is a command-line option."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, get_args, get_origin
+
+from longstride.errors import SetupError
+
+MAX_TREE_NODES = 256
+MAX_STOP_TOKENS = 64
+MAX_LOGIT_BIAS = 1024
+MAX_LOGPROBS = 20
+
+
+def option(default: Any, help: str, group: str, within: tuple[float, float] | None = None) -> Any:
+    """A field with its help text, its section in `--help`, and its inclusive range."""
+    return field(default=default, metadata={"help": help, "group": group, "within": within})
+
+
+@dataclass(frozen=True)
+class Config:
+    model: str
+
+    revision: str | None = option(None, "branch, tag or commit of the model", "model")
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = option(
+        "auto", "auto is the checkpoint's 16-bit type on a GPU and float32 on a CPU", "model"
+    )
+    device: str = option("auto", "auto, cpu, cuda or cuda:N", "model")
+    max_model_len: int | None = option(
+        None, "context in tokens (default: the model's, or what memory holds)", "model", (2, 2**24)
+    )
+
+    draft: str | None = option(
+        None, "draft model: a Hugging Face name or a folder; its kind is detected", "speculation"
+    )
+    draft_revision: str | None = option(None, "branch, tag or commit of the draft", "speculation")
+    draft_device: str | None = option(None, "the drafter's device, if another", "speculation")
+    speculation: Literal["auto", "off"] = option("auto", "off starts no drafter", "speculation")
+    no_suffix: bool = option(False, "use the draft model without suffix matching", "speculation")
+    speculative_num_draft_tokens: int | None = option(
+        None, "fix the nodes of a tree, root included", "speculation", (1, MAX_TREE_NODES)
+    )
+    speculative_num_steps: int | None = option(
+        None, "fix the depth of the draft model's tree", "speculation", (1, 31)
+    )
+    speculative_eagle_topk: int | None = option(
+        None, "fix the branches followed at each depth; 1 is a chain", "speculation", (1, 16)
+    )
+    link: Literal["auto", "cuda-ipc", "grpc"] = option(
+        "auto", "how the workers share tensors; auto prefers cuda-ipc", "speculation"
+    )
+
+    host: str = option("127.0.0.1", "address that both public ports listen on", "api")
+    port: int = option(8000, "HTTP port", "api", (1, 65535))
+    grpc_port: int = option(50051, "gRPC port", "api", (1, 65535))
+    served_model_name: str | None = option(None, "the model's name in the API", "api")
+    chat_template: str | None = option(None, "Jinja file that replaces the model's template", "api")
+    chat_template_kwargs: str | None = option(
+        None, "JSON object of default template variables", "api"
+    )
+
+    gpu_memory_utilization: float = option(
+        0.9, "share of the GPU's memory that both workers may use", "capacity", (0.001, 1)
+    )
+    kv_tokens: int | None = option(
+        None, "tokens in the KV pool (default: from free memory)", "capacity", (2, 2**30)
+    )
+    page_size: int = option(16, "tokens in a KV page", "capacity", (1, 1024))
+    max_running_requests: int | None = option(
+        None, "requests decoded at once (default: 256 on a GPU, 32 on a CPU)", "capacity", (1, 1024)
+    )
+    max_batch_tokens: int | None = option(
+        None, "rows in a round (default: 4096 on a GPU, 512 on a CPU)", "capacity", (8, 32768)
+    )
+
+    scheduler_address: str = option("127.0.0.1:50052", "the scheduler's gRPC address", "services")
+    target_address: str = option("127.0.0.1:50053", "the target worker's gRPC address", "services")
+    draft_address: str = option("127.0.0.1:50054", "the draft worker's gRPC address", "services")
+    metrics_port: int | None = option(
+        None, "HTTP port for the metrics of a scheduler or worker run alone", "services", (1, 65535)
+    )
+
+    disable_overlap_schedule: bool = option(False, "keep one round in flight", "debugging")
+    disable_cuda_graph: bool = option(False, "launch every kernel from Python", "debugging")
+    random_weights: bool = option(
+        False, "read only config.json and use random weights, for timing", "debugging"
+    )
+    simulate_accept_length: int | None = option(
+        None, "with --random-weights: emit this many tokens a round", "debugging", (1, 32)
+    )
+
+    def __post_init__(self) -> None:
+        for spec in fields(self):
+            value, flag = getattr(self, spec.name), "--" + spec.name.replace("_", "-")
+            within = spec.metadata.get("within")
+            if within and value is not None and not within[0] <= value <= within[1]:
+                raise SetupError(f"{flag} must be from {within[0]} to {within[1]}, not {value}")
+            if get_origin(spec.type) is Literal and value not in get_args(spec.type):
+                choices = ", ".join(get_args(spec.type))
+                raise SetupError(f"{flag} must be one of {choices}, not {value!r}")
+        if self.simulate_accept_length and not self.random_weights:
+            raise SetupError("--simulate-accept-length gives wrong text; it needs --random-weights")
+
+    @property
+    def speculates(self) -> bool:
+        """Whether the replica has a draft worker."""
+        return self.speculation != "off" and (self.draft is not None or not self.no_suffix)
+
+    @property
+    def model_name(self) -> str:
+        return self.served_model_name or self.model

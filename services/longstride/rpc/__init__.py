@@ -1,0 +1,1 @@
+"""What all four services share: gRPC set-up and metrics."""

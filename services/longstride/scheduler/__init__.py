@@ -1,0 +1,1 @@
+"""Queue, KV pages and round plans."""

@@ -1,0 +1,1 @@
+"""Verifies trees and decides what is emitted."""

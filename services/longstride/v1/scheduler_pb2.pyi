@@ -1,0 +1,43 @@
+from longstride.v1 import job_pb2 as _job_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Submissions(_message.Message):
+    __slots__ = ("jobs", "cancelled")
+    JOBS_FIELD_NUMBER: _ClassVar[int]
+    CANCELLED_FIELD_NUMBER: _ClassVar[int]
+    jobs: _containers.RepeatedCompositeFieldContainer[Submission]
+    cancelled: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, jobs: _Optional[_Iterable[_Union[Submission, _Mapping]]] = ..., cancelled: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Submission(_message.Message):
+    __slots__ = ("id", "job")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    job: _job_pb2.Job
+    def __init__(self, id: _Optional[int] = ..., job: _Optional[_Union[_job_pb2.Job, _Mapping]] = ...) -> None: ...
+
+class Updates(_message.Message):
+    __slots__ = ("replica", "updates")
+    REPLICA_FIELD_NUMBER: _ClassVar[int]
+    UPDATES_FIELD_NUMBER: _ClassVar[int]
+    replica: _job_pb2.Replica
+    updates: _containers.RepeatedCompositeFieldContainer[Update]
+    def __init__(self, replica: _Optional[_Union[_job_pb2.Replica, _Mapping]] = ..., updates: _Optional[_Iterable[_Union[Update, _Mapping]]] = ...) -> None: ...
+
+class Update(_message.Message):
+    __slots__ = ("id", "run", "cached_tokens", "invalid")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    INVALID_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    run: _job_pb2.Run
+    cached_tokens: int
+    invalid: bool
+    def __init__(self, id: _Optional[int] = ..., run: _Optional[_Union[_job_pb2.Run, _Mapping]] = ..., cached_tokens: _Optional[int] = ..., invalid: bool = ...) -> None: ...

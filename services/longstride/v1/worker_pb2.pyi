@@ -1,0 +1,146 @@
+from longstride.v1 import job_pb2 as _job_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class DescribeRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class CompileGrammarRequest(_message.Message):
+    __slots__ = ("grammar",)
+    GRAMMAR_FIELD_NUMBER: _ClassVar[int]
+    grammar: str
+    def __init__(self, grammar: _Optional[str] = ...) -> None: ...
+
+class CompileGrammarResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class DraftReady(_message.Message):
+    __slots__ = ("link",)
+    LINK_FIELD_NUMBER: _ClassVar[int]
+    link: str
+    def __init__(self, link: _Optional[str] = ...) -> None: ...
+
+class Plan(_message.Message):
+    __slots__ = ("round", "admissions", "entries", "min_probability")
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    ADMISSIONS_FIELD_NUMBER: _ClassVar[int]
+    ENTRIES_FIELD_NUMBER: _ClassVar[int]
+    MIN_PROBABILITY_FIELD_NUMBER: _ClassVar[int]
+    round: int
+    admissions: _containers.RepeatedCompositeFieldContainer[Admission]
+    entries: _containers.RepeatedCompositeFieldContainer[Entry]
+    min_probability: float
+    def __init__(self, round: _Optional[int] = ..., admissions: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ..., entries: _Optional[_Iterable[_Union[Entry, _Mapping]]] = ..., min_probability: _Optional[float] = ...) -> None: ...
+
+class Admission(_message.Message):
+    __slots__ = ("future_index", "job", "output", "cached_pages")
+    FUTURE_INDEX_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    CACHED_PAGES_FIELD_NUMBER: _ClassVar[int]
+    future_index: int
+    job: _job_pb2.Job
+    output: _containers.RepeatedScalarFieldContainer[int]
+    cached_pages: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, future_index: _Optional[int] = ..., job: _Optional[_Union[_job_pb2.Job, _Mapping]] = ..., output: _Optional[_Iterable[int]] = ..., cached_pages: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Entry(_message.Message):
+    __slots__ = ("future_index", "new_pages", "chunk", "drafts")
+    FUTURE_INDEX_FIELD_NUMBER: _ClassVar[int]
+    NEW_PAGES_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    DRAFTS_FIELD_NUMBER: _ClassVar[int]
+    future_index: int
+    new_pages: _containers.RepeatedScalarFieldContainer[int]
+    chunk: int
+    drafts: int
+    def __init__(self, future_index: _Optional[int] = ..., new_pages: _Optional[_Iterable[int]] = ..., chunk: _Optional[int] = ..., drafts: _Optional[int] = ...) -> None: ...
+
+class Result(_message.Message):
+    __slots__ = ("round", "runs")
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    RUNS_FIELD_NUMBER: _ClassVar[int]
+    round: int
+    runs: _containers.RepeatedCompositeFieldContainer[_job_pb2.Run]
+    def __init__(self, round: _Optional[int] = ..., runs: _Optional[_Iterable[_Union[_job_pb2.Run, _Mapping]]] = ...) -> None: ...
+
+class LinkMessage(_message.Message):
+    __slots__ = ("join", "offer", "weight", "linked", "post")
+    JOIN_FIELD_NUMBER: _ClassVar[int]
+    OFFER_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    LINKED_FIELD_NUMBER: _ClassVar[int]
+    POST_FIELD_NUMBER: _ClassVar[int]
+    join: Join
+    offer: IpcOffer
+    weight: TensorPart
+    linked: Linked
+    post: Post
+    def __init__(self, join: _Optional[_Union[Join, _Mapping]] = ..., offer: _Optional[_Union[IpcOffer, _Mapping]] = ..., weight: _Optional[_Union[TensorPart, _Mapping]] = ..., linked: _Optional[_Union[Linked, _Mapping]] = ..., post: _Optional[_Union[Post, _Mapping]] = ...) -> None: ...
+
+class Join(_message.Message):
+    __slots__ = ("cuda_ipc",)
+    CUDA_IPC_FIELD_NUMBER: _ClassVar[int]
+    cuda_ipc: bool
+    def __init__(self, cuda_ipc: bool = ...) -> None: ...
+
+class IpcOffer(_message.Message):
+    __slots__ = ("tensors", "counters_path", "challenge", "error")
+    class TensorsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: IpcTensor
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[IpcTensor, _Mapping]] = ...) -> None: ...
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    COUNTERS_PATH_FIELD_NUMBER: _ClassVar[int]
+    CHALLENGE_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    tensors: _containers.MessageMap[str, IpcTensor]
+    counters_path: str
+    challenge: int
+    error: str
+    def __init__(self, tensors: _Optional[_Mapping[str, IpcTensor]] = ..., counters_path: _Optional[str] = ..., challenge: _Optional[int] = ..., error: _Optional[str] = ...) -> None: ...
+
+class IpcTensor(_message.Message):
+    __slots__ = ("handle", "offset", "shape", "dtype")
+    HANDLE_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    handle: bytes
+    offset: int
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    dtype: str
+    def __init__(self, handle: _Optional[bytes] = ..., offset: _Optional[int] = ..., shape: _Optional[_Iterable[int]] = ..., dtype: _Optional[str] = ...) -> None: ...
+
+class TensorPart(_message.Message):
+    __slots__ = ("name", "shape", "dtype", "data")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    dtype: str
+    data: bytes
+    def __init__(self, name: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., dtype: _Optional[str] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class Linked(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Post(_message.Message):
+    __slots__ = ("round", "slices")
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    SLICES_FIELD_NUMBER: _ClassVar[int]
+    round: int
+    slices: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, round: _Optional[int] = ..., slices: _Optional[_Iterable[bytes]] = ...) -> None: ...
