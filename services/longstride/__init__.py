@@ -1,1 +1,22 @@
 """Speculative decoding server."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from longstride.config import Config
+from longstride.errors import SetupError
+
+if TYPE_CHECKING:
+    from longstride.client import AsyncClient, Client
+    from longstride.launcher import launch
+
+__all__ = ["AsyncClient", "Client", "Config", "SetupError", "launch"]
+
+# These need gRPC, so they are imported on first use.
+_MODULES = {"AsyncClient": "client", "Client": "client", "launch": "launcher"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

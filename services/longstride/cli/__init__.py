@@ -1,1 +1,1 @@
-"""The `longstride` command."""
+"""The command line: one module for each command."""

@@ -1,0 +1,5 @@
+import sys
+
+from longstride.cli.main import main
+
+sys.exit(main())

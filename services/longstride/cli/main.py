@@ -1,0 +1,47 @@
+"""Parses the command line and runs a command."""
+
+import argparse
+import logging
+import sys
+
+from longstride.cli import serve, service
+from longstride.errors import SetupError
+
+# A command's module has `add_arguments(parser)` and `run(args)`, and imports heavy packages only
+# inside `run`.
+COMMANDS = {
+    "serve": (serve, "start all the services for a model"),
+    "router": (service, "run only the router: the gRPC and HTTP APIs"),
+    "scheduler": (service, "run only the scheduler: batching, KV pages and the prefix cache"),
+    "draft-worker": (service, "run only the draft worker, which proposes tokens"),
+    "target-worker": (service, "run only the target worker, which verifies them"),
+}
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="longstride",
+        description="Serve language models with speculative decoding.",
+        epilog="Start with: longstride serve HuggingFaceTB/SmolLM2-360M-Instruct",
+    )
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, (module, summary) in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=module.__doc__)
+        command.allow_abbrev = False
+        module.add_arguments(command)
+    return parser
+
+
+def main(argv: list[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
+    logging.basicConfig(format=f"%(asctime)s {args.command}: %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("longstride").setLevel(logging.INFO)
+    module, _ = COMMANDS[args.command]
+    try:
+        module.run(args)
+    except SetupError as error:
+        print("longstride: error:", " ".join(str(error).splitlines()), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

@@ -1,0 +1,26 @@
+"""Start the router, the scheduler and the workers, each in its own process, and serve MODEL over
+gRPC and the OpenAI HTTP API until Ctrl-C."""
+
+import argparse
+import logging
+import signal
+from contextlib import suppress
+
+from longstride.cli.options import add_config_options, given_settings
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s MODEL [options]"
+    add_config_options(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from longstride.supervisor import supervise
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    with suppress(KeyboardInterrupt), supervise(given_settings(args)) as server:
+        log.info("ready: gRPC at %s, HTTP at http://%s", server.grpc_address, server.http_address)
+        server.watch()

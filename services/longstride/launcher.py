@@ -1,0 +1,54 @@
+"""Starts a server from a program."""
+
+import logging
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from longstride.client import Client
+from longstride.config import Config
+from longstride.errors import SetupError
+from longstride.supervisor import Supervisor, bind, supervise
+
+log = logging.getLogger(__name__)
+
+
+class LaunchedClient(Client):
+    """A client that also knows the server behind it.
+
+    Addresses are `host:port` or `unix:path`. `addresses` and `pids` are by service: "router",
+    "scheduler", "target-worker" and, if there is one, "draft-worker".
+    """
+
+    def __init__(self, server: Supervisor) -> None:
+        super().__init__(server.grpc_address)
+        self.config = server.config
+        self.grpc_address = server.grpc_address
+        self.http_address = server.http_address
+        self.addresses = server.addresses
+        self.pids = {name: process.pid for name, process in server.processes.items()}
+
+
+@contextmanager
+def launch(model: str | os.PathLike[str], **settings: Any) -> Iterator[LaunchedClient]:
+    """Serves `model` for the length of a `with` block, on free ports unless they are given.
+
+    `settings` are fields of Config. A start that fails raises SetupError.
+    """
+    host = settings.get("host", Config.host)
+    with bind(host, 0) as first, bind(host, 0) as second:
+        ports = {"port": first.getsockname()[1], "grpc_port": second.getsockname()[1]}
+    with supervise({"model": os.fspath(model), **ports, **settings}) as server:
+        threading.Thread(target=_watch, args=(server,), daemon=True).start()
+        with LaunchedClient(server) as client:
+            yield client
+
+
+def _watch(server: Supervisor) -> None:
+    try:
+        server.watch()
+    except SetupError as error:
+        log.error("%s; stopping the server", error)
+        server.stop()

@@ -1,0 +1,57 @@
+"""The real command line around services that only answer health checks.
+
+The "model" is a JSON object that gives each service a behaviour.
+"""
+
+import json
+import signal
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from types import SimpleNamespace
+
+import grpc
+from grpc_health.v1 import health, health_pb2_grpc
+
+from longstride import SetupError, supervisor
+from longstride.cli.main import main
+from longstride.rpc.channels import listen
+
+PROGRAM = [sys.executable, __file__]
+
+
+def run(name, config):
+    behaviour = json.loads(config.model).get(name, "serve")
+    if behaviour == "crash":
+        signal.raise_signal(signal.SIGKILL)
+    if behaviour.startswith("refuse"):
+        raise SetupError(behaviour)
+    if behaviour == "hang":
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        print(f"{name} hangs", flush=True)
+        time.sleep(60)
+    stopped = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: stopped.set())
+    server = grpc.server(ThreadPoolExecutor(1))
+    health_pb2_grpc.add_HealthServicer_to_server(health.HealthServicer(), server)
+    addresses = {
+        "router": f"{config.host}:{config.grpc_port}",
+        "scheduler": config.scheduler_address,
+        "draft_worker": config.draft_address,
+        "target_worker": config.target_address,
+    }
+    listen(server, addresses[name])
+    server.start()
+    while not stopped.wait(0.02):
+        pass
+    print(f"{name} stopped", flush=True)
+
+
+if __name__ == "__main__":
+    for service in ("router", "scheduler", "draft_worker", "target_worker"):
+        sys.modules[f"longstride.{service}.service"] = SimpleNamespace(run=partial(run, service))
+    supervisor.PROGRAM = PROGRAM
+    supervisor.STOP_SECONDS = 0.5
+    sys.exit(main())
