@@ -1,0 +1,245 @@
+"""Python clients for the gRPC API, one blocking and one for asyncio."""
+
+import json
+from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Generic, Self, TypedDict, TypeVar, Unpack
+
+import grpc
+
+from longstride.rpc.channels import CHANNEL_OPTIONS
+from longstride.v1 import inference_pb2 as pb
+from longstride.v1.inference_pb2_grpc import InferenceStub
+
+DEFAULT_ADDRESS = "127.0.0.1:50051"
+
+# Text, chat messages as OpenAI writes them, or token ids.
+Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
+_Usage = TypeVar("_Usage", pb.Usage, pb.Usage | None)
+
+
+class Options(TypedDict, total=False):
+    """The fields of GenerateRequest, and `timeout` in seconds. None leaves the default."""
+
+    max_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+    ignore_eos: bool | None
+    min_tokens: int | None
+    speculation: bool | None
+    frequency_penalty: float | None
+    presence_penalty: float | None
+    repetition_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    logprobs: int | None
+    prompt_logprobs: int | None
+    json_object: bool | None
+    json_schema: Mapping[str, Any] | str | None
+    regex: str | None
+    grammar: str | None
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | None
+    required_tool: str | None
+    parallel_tool_calls: bool | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    prediction: str | None
+    timeout: float | None
+
+
+@dataclass(frozen=True)
+class Output(Generic[_Usage]):
+    """One round's output or, from `generate`, all of it."""
+
+    text: str
+    token_ids: list[int]
+    finish_reason: str | None
+    usage: _Usage
+    reasoning_content: str
+    tool_calls: list[pb.ToolCall]
+    logprobs: list[pb.Logprob]
+    prompt_logprobs: list[pb.Logprob]
+
+
+Chunk = Output[pb.Usage | None]  # Only a stream's last chunk has a finish reason and usage.
+Result = Output[pb.Usage]
+
+
+class RequestError(grpc.RpcError):
+    """A call failed. Its text is the server's message."""
+
+    def __init__(self, code: grpc.StatusCode, details: str) -> None:
+        super().__init__(code, details)
+
+    def __str__(self) -> str:
+        return self.details()
+
+    def code(self) -> grpc.StatusCode:
+        return self.args[0]
+
+    def details(self) -> str:
+        return self.args[1]
+
+
+class Client:
+    """A blocking client, which threads may share."""
+
+    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
+        self.address = address
+        self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
+        self._stub = InferenceStub(self._channel)
+
+    def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Generator[Chunk, None, None]:
+        """Yields a chunk for each round. Leaving early cancels the request."""
+        call = self._stub.Generate(build_request(prompt, options), timeout=options.get("timeout"))
+        with _finishing(call):
+            yield from map(_chunk, call)
+
+    def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Result:
+        return join(list(self.stream(prompt, **options)))
+
+    def model(self, timeout: float | None = None) -> pb.Model:
+        with _finishing(self._stub.GetModel.future(pb.GetModelRequest(), timeout=timeout)) as call:
+            return call.result()
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncClient:
+    """`Client` for asyncio. Create it in the event loop that uses it."""
+
+    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
+        self.address = address
+        self._channel = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
+        self._stub = InferenceStub(self._channel)
+
+    async def stream(
+        self, prompt: Prompt, **options: Unpack[Options]
+    ) -> AsyncGenerator[Chunk, None]:
+        """Yields a chunk for each round. Leaving early cancels the request."""
+        call = self._stub.Generate(build_request(prompt, options), timeout=options.get("timeout"))
+        with _finishing(call):
+            async for response in call:
+                yield _chunk(response)
+
+    async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Result:
+        return join([chunk async for chunk in self.stream(prompt, **options)])
+
+    async def model(self, timeout: float | None = None) -> pb.Model:
+        with _finishing(self._stub.GetModel(pb.GetModelRequest(), timeout=timeout)) as call:
+            return await call
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+def build_request(prompt: Prompt, options: Mapping[str, Any]) -> pb.GenerateRequest:
+    fields = {name: value for name, value in options.items() if value is not None}
+    fields.pop("timeout", None)
+    if unknown := fields.keys() - Options.__annotations__.keys():
+        raise TypeError(f"unknown options: {', '.join(sorted(unknown))}")
+    formats = [name for name in ("json_schema", "regex", "grammar") if name in fields]
+    if fields.pop("json_object", False):
+        fields["json_object"] = True
+        formats.append("json_object")
+    if len(formats) > 1:  # Protobuf would silently keep the last.
+        raise ValueError(f"set only one of {', '.join(formats)}")
+    if isinstance(fields.get("stop"), str):
+        fields["stop"] = [fields["stop"]]
+    for name in fields.keys() & {"json_schema", "chat_template_kwargs"}:
+        fields[name] = _as_json(fields[name])
+    fields["tools"] = [_tool(tool.get("function", tool)) for tool in fields.get("tools", ())]
+    if isinstance(prompt, str):
+        fields["prompt"] = prompt
+    elif len(prompt) and isinstance(prompt[0], Mapping):
+        fields["messages"] = map(_message, prompt)
+    else:
+        fields["token_ids"] = prompt
+    return pb.GenerateRequest(**fields)
+
+
+def join(chunks: Sequence[Chunk]) -> Result:
+    """The whole output of a finished stream."""
+    calls: list[pb.ToolCall] = []
+    for part in (part for chunk in chunks for part in chunk.tool_calls):
+        if part.index == len(calls):
+            calls.append(pb.ToolCall(index=part.index, id=part.id, name=part.name))
+        calls[part.index].arguments += part.arguments
+    return Output(
+        text="".join(chunk.text for chunk in chunks),
+        token_ids=[token for chunk in chunks for token in chunk.token_ids],
+        finish_reason=chunks[-1].finish_reason,
+        usage=chunks[-1].usage or pb.Usage(),
+        reasoning_content="".join(chunk.reasoning_content for chunk in chunks),
+        tool_calls=calls,
+        logprobs=[logprob for chunk in chunks for logprob in chunk.logprobs],
+        prompt_logprobs=chunks[0].prompt_logprobs,
+    )
+
+
+def _chunk(response: pb.GenerateResponse) -> Chunk:
+    return Chunk(
+        text=response.text,
+        token_ids=list(response.token_ids),
+        finish_reason=response.finish_reason or None,
+        usage=response.usage if response.finish_reason else None,
+        reasoning_content=response.reasoning_content,
+        tool_calls=list(response.tool_calls),
+        logprobs=list(response.logprobs),
+        prompt_logprobs=list(response.prompt_logprobs),
+    )
+
+
+@contextmanager
+def _finishing(call: Any) -> Iterator[Any]:
+    """Cancels `call` on the way out, and turns its failure into a RequestError."""
+    try:
+        yield call
+    except grpc.RpcError as error:
+        raise RequestError(error.code(), error.details() or error.code().name) from None
+    finally:
+        call.cancel()
+
+
+def _as_json(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def _tool(function: Mapping[str, Any]) -> pb.Tool:
+    return pb.Tool(
+        name=function["name"],
+        description=function.get("description"),
+        parameters=_as_json(function.get("parameters") or ""),
+    )
+
+
+def _message(message: Any) -> pb.Message:
+    calls = [
+        call
+        if isinstance(call, pb.ToolCall)
+        else pb.ToolCall(
+            id=call.get("id"),
+            name=call["function"]["name"],
+            arguments=_as_json(call["function"].get("arguments") or {}),
+        )
+        for call in message.get("tool_calls") or ()
+    ]
+    return pb.Message(**{**message, "tool_calls": calls})
