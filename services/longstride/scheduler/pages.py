@@ -1,0 +1,71 @@
+"""The KV page allocator and the prefix cache, which is its memory of what pages hold."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+
+
+class PagePool:
+    """Each page is free, used by one or more requests, or cached: unused but still findable."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._free = list(reversed(range(size)))
+        self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._users = [0] * size
+        self._page_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
+
+    def census(self) -> dict[str, int]:
+        free, cached = len(self._free), len(self._cached)
+        return {"free": free, "cached": cached, "used": self.size - free - cached}
+
+    def available(self, keeping: Iterable[int] = ()) -> int:
+        """How many pages `allocate` can give without evicting any of `keeping`."""
+        return len(self._free) + len(self._cached) - sum(map(self._cached.__contains__, keeping))
+
+    def find(self, keys: Iterable[bytes]) -> list[int]:
+        """The pages of the longest published prefix of `keys`."""
+        pages = []
+        for key in keys:
+            if (page := self._page_of.get(key)) is None:
+                break
+            pages.append(page)
+        return pages
+
+    def share(self, pages: list[int]) -> None:
+        for page in pages:
+            self._cached.pop(page, None)
+            self._users[page] += 1
+
+    def allocate(self, count: int) -> list[int]:
+        pages = [self._free.pop() if self._free else self._evict() for _ in range(count)]
+        self.share(pages)
+        return pages
+
+    def publish(self, page: int, key: bytes) -> None:
+        """Makes a full page findable. Nothing may write to it afterwards."""
+        # The newer of two equal pages wins: an old one would be evicted before the pages that
+        # follow the new one, and cut them off.
+        if (twin := self._page_of.get(key)) is not None:
+            del self._key_of[twin]
+            if twin in self._cached:
+                del self._cached[twin]
+                self._free.append(twin)
+        self._page_of[key] = page
+        self._key_of[page] = key
+
+    def release(self, pages: list[int]) -> None:
+        # Backwards, so that eviction shortens a prefix from its end.
+        for page in reversed(pages):
+            self._users[page] -= 1
+            if self._users[page]:
+                continue
+            if page in self._key_of:
+                self._cached[page] = None
+            else:
+                self._free.append(page)
+
+    def _evict(self) -> int:
+        page, _ = self._cached.popitem(last=False)
+        del self._page_of[self._key_of.pop(page)]
+        return page

@@ -1,0 +1,88 @@
+"""Serves each router's stream."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+
+import grpc
+
+from longstride.scheduler.engine import Engine
+from longstride.scheduler.request import Request
+from longstride.v1.job_pb2 import Run
+from longstride.v1.scheduler_pb2 import Submissions, Updates
+
+log = logging.getLogger(__name__)
+
+# Unsent updates at which a router counts as stalled, and loses its stream.
+MAX_UNSENT_UPDATES = 2**17
+
+
+class RouterStream:
+    """One router's jobs. Updates gather while a write is pending, so rounds never wait for it."""
+
+    def __init__(self, engine: Engine, context: grpc.aio.ServicerContext) -> None:
+        self._engine = engine
+        self._context = context
+        self._requests: dict[int, Request] = {}
+        self._ids: dict[Request, int] = {}
+        self._unsent = Updates(replica=engine.core.replica)
+        self._wake = asyncio.Event()
+        self._closing = False
+        self._writer = asyncio.create_task(self._write())
+
+    async def serve(self, messages: AsyncIterator[Submissions]) -> None:
+        """Returns when either side ends the stream, with the router's jobs cancelled."""
+        reader = asyncio.create_task(self._read(messages))
+        try:
+            await asyncio.wait([reader, self._writer], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in reader, self._writer:
+                if not task.cancel() and not task.cancelled() and task.exception():
+                    log.warning("a router's stream broke: %r", task.exception())
+            for request in self._ids:
+                self._engine.cancel(request)
+            self._engine.dispatch()
+
+    def close(self) -> None:
+        """Takes no more jobs, and ends the stream after the updates so far."""
+        self._closing = True
+        self._wake.set()
+
+    async def _read(self, messages: AsyncIterator[Submissions]) -> None:
+        async for message in messages:
+            if self._closing:
+                continue
+            for submission in message.jobs:
+                request = Request(submission.job, self._engine.core.replica)
+                self._requests[submission.id] = request
+                self._ids[request] = submission.id
+                self._engine.submit(request, self._report)
+            for job_id in message.cancelled:
+                if cancelled := self._requests.pop(job_id, None):
+                    del self._ids[cancelled]
+                    self._engine.cancel(cancelled)
+            self._engine.dispatch()
+
+    def _report(self, request: Request, run: Run, invalid: bool) -> None:
+        job_id, updates = self._ids[request], self._unsent.updates
+        updates.add(id=job_id, run=run, cached_tokens=request.cached_tokens, invalid=invalid)
+        if run.finish:
+            del self._ids[request]
+            self._requests.pop(job_id, None)
+        self._wake.set()
+        if len(updates) == MAX_UNSENT_UPDATES:
+            log.warning("dropping a router that does not read its updates")
+            self._context.set_code(grpc.StatusCode.RESOURCE_EXHAUSTED)
+            self._context.set_details(f"{MAX_UNSENT_UPDATES} updates were left unread")
+            self._writer.cancel()
+
+    async def _write(self) -> None:
+        while True:
+            if self._unsent.updates or self._unsent.HasField("replica"):
+                message, self._unsent = self._unsent, Updates()
+                await self._context.write(message)
+            elif self._closing:
+                return
+            else:
+                self._wake.clear()
+                await self._wake.wait()

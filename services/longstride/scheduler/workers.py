@@ -1,0 +1,97 @@
+"""The scheduler's streams to its two workers."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack
+from typing import Any
+
+import grpc
+
+from longstride.config import Config
+from longstride.errors import SetupError
+from longstride.rpc.channels import CHANNEL_OPTIONS
+from longstride.v1.job_pb2 import Replica
+from longstride.v1.worker_pb2 import CompileGrammarRequest, DescribeRequest, Plan
+from longstride.v1.worker_pb2_grpc import DraftWorkerStub, TargetWorkerStub
+
+log = logging.getLogger(__name__)
+
+# Unsent plans at which a worker counts as stalled.
+MAX_UNSENT_PLANS = 1024
+
+
+class WorkerLost(Exception):
+    """A worker's stream has ended. The message says whose, and why."""
+
+
+class PlanStream:
+    """One worker's stream. Sending never waits, so neither worker can hold up the other's plans."""
+
+    def __init__(self, name: str, method: grpc.aio.StreamStreamMultiCallable) -> None:
+        self._name = name
+        self._unsent: asyncio.Queue[Plan] = asyncio.Queue()
+        self._call = method(self._plans(), wait_for_ready=True)
+
+    async def _plans(self) -> AsyncIterator[Plan]:
+        while True:
+            yield await self._unsent.get()
+
+    def send(self, plan: Plan) -> None:
+        if self._unsent.qsize() < MAX_UNSENT_PLANS:
+            self._unsent.put_nowait(plan)
+        else:
+            self._call.cancel()
+
+    async def receive(self) -> Any:
+        try:
+            message = await self._call.read()
+        except grpc.aio.AioRpcError as error:
+            raise WorkerLost(f"the {self._name} stopped: {error.details()}") from error
+        except asyncio.CancelledError:
+            if self._unsent.qsize() < MAX_UNSENT_PLANS:
+                raise
+            raise WorkerLost(f"the {self._name} stopped reading plans") from None
+        if message is grpc.aio.EOF:
+            raise WorkerLost(f"the {self._name} stopped: it closed its stream")
+        return message
+
+
+class Workers:
+    replica: Replica
+    target: PlanStream
+    draft: PlanStream | None = None
+
+    async def connect(self, config: Config, channels: AsyncExitStack) -> None:
+        """Returns once both workers take plans. Closing `channels` ends the streams."""
+
+        def channel(address: str) -> grpc.aio.Channel:
+            opened = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
+            channels.push_async_callback(opened.close)
+            return opened
+
+        log.info("waiting for the target worker at %s", config.target_address)
+        self._stub = TargetWorkerStub(channel(config.target_address))
+        try:
+            self.replica = await self._stub.Describe(DescribeRequest(), wait_for_ready=True)
+            self.target = PlanStream("target worker", self._stub.Verify)
+            if config.speculates:
+                stub = DraftWorkerStub(channel(config.draft_address))
+                self.draft = PlanStream("draft worker", stub.Draft)
+            await self.target.receive()
+            if self.draft:
+                log.info("waiting for the draft worker at %s", config.draft_address)
+                log.info("the draft worker is on the %s link", (await self.draft.receive()).link)
+        except grpc.aio.AioRpcError as error:
+            raise SetupError(f"the target worker did not start: {error.details()}") from error
+        except WorkerLost as error:
+            raise SetupError(f"during start-up, {error}") from error
+
+    def send(self, plan: Plan) -> None:
+        # The drafter's work comes first in a round.
+        if self.draft:
+            self.draft.send(plan)
+        self.target.send(plan)
+
+    async def compile_grammar(self, grammar: str) -> None:
+        await self._stub.CompileGrammar(CompileGrammarRequest(grammar=grammar))
