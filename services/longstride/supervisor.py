@@ -41,10 +41,7 @@ STOP_SECONDS = 3.0
 class Supervisor:
     def __init__(self, config: Config, folder: Path) -> None:
         self.config = config
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host, config.host)
-        host = f"[{host}]" if ":" in host else host
-        self.grpc_address = f"{host}:{config.grpc_port}"
-        self.http_address = f"{host}:{config.port}"
+        self.grpc_address, self.http_address = public_addresses(config)
         # Each service depends only on those before it.
         self.addresses = {
             "target-worker": config.target_address,
@@ -151,13 +148,20 @@ def _kill(process: subprocess.Popen[bytes]) -> None:
     process.communicate()
 
 
+def public_addresses(config: Config) -> tuple[str, str]:
+    """Where a client reaches the gRPC and the HTTP API."""
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host, config.host)
+    host = f"[{host}]" if ":" in host else host
+    return f"{host}:{config.grpc_port}", f"{host}:{config.port}"
+
+
 def bind(host: str, port: int) -> socket.socket:
     """A listening socket. Port 0 picks a free one."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, port), family=family)
     except OSError as error:
-        reason = os.strerror(error.errno) if (error.errno or 0) > 0 else "unknown host"
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "unknown host"
         raise SetupError(f"cannot listen on {host}:{port}: {reason}") from error
 
 

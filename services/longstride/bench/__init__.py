@@ -1,1 +1,1 @@
-"""The load generator behind `longstride bench`."""
+"""The benchmark client: sends requests through the public APIs and reports their timings."""

@@ -2,15 +2,19 @@
 
 import argparse
 import logging
+import os
+import signal
 import sys
 
-from longstride.cli import serve, service
+from longstride.cli import bench, chat, serve, service
 from longstride.errors import SetupError
 
 # A command's module has `add_arguments(parser)` and `run(args)`, and imports heavy packages only
 # inside `run`.
 COMMANDS = {
     "serve": (serve, "start all the services for a model"),
+    "chat": (chat, "chat in the terminal"),
+    "bench": (bench, "measure a server's speed"),
     "router": (service, "run only the router: the gRPC and HTTP APIs"),
     "scheduler": (service, "run only the scheduler: batching, KV pages and the prefix cache"),
     "draft-worker": (service, "run only the draft worker, which proposes tokens"),
@@ -43,5 +47,8 @@ def main(argv: list[str] | None = None) -> int:
         print("longstride: error:", " ".join(str(error).splitlines()), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        return 130
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
     return 0

@@ -12,7 +12,7 @@ _OPTIONS = [spec for spec in fields(Config) if spec.default is not MISSING]
 _PLACEHOLDERS = {int: "N", float: "X"}
 
 
-def _flag(name: str) -> str:
+def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
@@ -40,8 +40,8 @@ def add_config_options(parser: argparse.ArgumentParser) -> None:
         if spec.default is not None and spec.default is not False:
             text += f" (default: {spec.default})"
         groups[spec.metadata["group"]].add_argument(
-            _flag(spec.name),
-            *(_flag(alias.lstrip("-")) for alias in spec.metadata.get("aliases") or ()),
+            flag(spec.name),
+            *(flag(alias.lstrip("-")) for alias in spec.metadata.get("aliases") or ()),
             dest=spec.name,
             default=argparse.SUPPRESS,
             help=text.replace("%", "%%"),
@@ -49,13 +49,16 @@ def add_config_options(parser: argparse.ArgumentParser) -> None:
         )
 
 
+def given_options(args: argparse.Namespace) -> dict[str, Any]:
+    return {spec.name: getattr(args, spec.name) for spec in _OPTIONS if spec.name in args}
+
+
 def given_settings(args: argparse.Namespace) -> dict[str, Any]:
-    """The fields of Config that the user gave."""
+    """The fields of Config that the user gave, which must include the model."""
     model = args.model or args.model_path
     if not model:
         raise SetupError("give a MODEL: a Hugging Face name or a folder")
-    given = {spec.name: getattr(args, spec.name) for spec in _OPTIONS if spec.name in args}
-    return {"model": model, **given}
+    return {"model": model, **given_options(args)}
 
 
 def command_line(config: Config) -> list[str]:
@@ -66,7 +69,7 @@ def command_line(config: Config) -> list[str]:
         if value == spec.default:
             continue
         if isinstance(value, bool):
-            words.append(_flag(spec.name if value else f"no_{spec.name}"))
+            words.append(flag(spec.name if value else f"no_{spec.name}"))
         else:
-            words.append(f"{_flag(spec.name)}={value}")
+            words.append(f"{flag(spec.name)}={value}")
     return words

@@ -1,0 +1,65 @@
+"""Chat with the server at --host and --grpc-port or, given MODEL, with one started for the chat.
+Ctrl-C stops an answer, /clear forgets the conversation and Ctrl-D ends it."""
+
+import argparse
+import sys
+from collections.abc import Callable
+from contextlib import closing, suppress
+
+from longstride.cli.requests import add_request_options, connect, request_options
+
+Messages = list[dict[str, str]]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("chat").add_argument
+    add("-p", "--prompt", metavar="TEXT", help="answer this and exit; - reads standard input")
+    add("--system", metavar="TEXT", help="the system message")
+    add(
+        "--show-rounds",
+        action="store_true",
+        help="colour the tokens by the round that produced them, and show live tokens/s",
+    )
+    add_request_options(parser, {})
+
+
+def run(args: argparse.Namespace) -> None:
+    from longstride.cli.terminal import Answer
+
+    def answer(messages: Messages) -> str:
+        with closing(client.stream(messages, **options)) as stream:
+            return Answer(stream).show(args.show_rounds).text
+
+    options = request_options(args)
+    opening = [{"role": "system", "content": args.system}] if args.system else []
+    with connect(args) as (client, _):
+        if args.prompt is None:
+            _converse(answer, opening)
+        else:
+            prompt = sys.stdin.read() if args.prompt == "-" else args.prompt
+            answer([*opening, {"role": "user", "content": prompt}])
+
+
+def _converse(answer: Callable[[Messages], str], opening: Messages) -> None:
+    import readline  # noqa: F401  (gives `input` line editing and history)
+
+    import grpc
+
+    from longstride.client import RequestError
+
+    history = opening
+    with suppress(EOFError):
+        while True:
+            line = input("> " if sys.stdin.isatty() else "").strip()
+            if line == "/clear":
+                history = opening
+            elif line:
+                asked = [*history, {"role": "user", "content": line}]
+                try:
+                    history = [*asked, {"role": "assistant", "content": answer(asked)}]
+                except KeyboardInterrupt:
+                    print("\n[stopped; this turn is forgotten]", file=sys.stderr)
+                except RequestError as error:
+                    if error.code() == grpc.StatusCode.UNAVAILABLE:
+                        raise
+                    print(f"[{error}; /clear starts again]", file=sys.stderr)

@@ -1,0 +1,106 @@
+"""What the commands that send requests share: finding or starting a server, and request options."""
+
+import argparse
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from longstride.cli.options import add_config_options, flag, given_options, given_settings
+from longstride.config import Config
+from longstride.errors import SetupError
+
+if TYPE_CHECKING:
+    from longstride.client import Client
+
+_SAMPLING = ("max_tokens", "temperature", "top_p", "top_k", "min_p", "seed")
+
+
+def count(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
+    return int(text)
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise argparse.ArgumentTypeError(f"not valid JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError("not a JSON object")
+    return value
+
+
+def add_request_options(parser: argparse.ArgumentParser, defaults: dict[str, Any]) -> None:
+    parser.usage = "%(prog)s [MODEL] [options]"
+    stated = ", ".join(f"{flag(name)} {value}" for name, value in defaults.items())
+    add = parser.add_argument_group(
+        "requests", f"defaults: {stated or 'from the model'}"
+    ).add_argument
+    add("--max-tokens", type=count, metavar="N", help="the most tokens in an answer")
+    add("--temperature", type=float, metavar="X", help="0 is greedy")
+    add("--top-p", type=float, metavar="X", help="keep the likeliest tokens up to this sum")
+    add("--top-k", type=int, metavar="N", help="keep this many of the likeliest tokens")
+    add("--min-p", type=float, metavar="X", help="keep tokens this likely, relative to the best")
+    add("--seed", type=int, metavar="N", help="the same seed gives the same tokens")
+    add(
+        "--options",
+        type=_json_object,
+        default={},
+        metavar="JSON",
+        help="other request fields, such as '{\"speculation\": false}'",
+    )
+    parser.set_defaults(**defaults)
+    add_config_options(parser)
+
+
+def request_options(args: argparse.Namespace, grpc: bool = True) -> dict[str, Any]:
+    """The fields of each request. Those for gRPC are checked before any server starts."""
+    from longstride.client import build_request
+
+    options = {name: getattr(args, name) for name in _SAMPLING} | args.options
+    options = {name: value for name, value in options.items() if value is not None}
+    try:
+        build_request("", options if grpc else {name: options.get(name) for name in _SAMPLING})
+    except (TypeError, ValueError, LookupError, AttributeError) as error:
+        raise SetupError(f"bad request options {json.dumps(options)}: {error}") from error
+    return options
+
+
+@contextmanager
+def connect(args: argparse.Namespace) -> Iterator[tuple["Client", str]]:
+    """A client and the HTTP address of a server: a new one given MODEL, else a running one."""
+    from longstride.client import RequestError
+    from longstride.launcher import launch
+
+    try:
+        if args.model or args.model_path:
+            with launch(**given_settings(args)) as client:
+                yield client, client.http_address
+        else:
+            running, http_address = _find(given_options(args))
+            with running:
+                yield running, http_address
+    except RequestError as error:
+        raise SetupError(f"a request failed: {error}") from error
+    except UnicodeError as error:
+        raise SetupError(f"text must be UTF-8: {error}") from error
+
+
+def _find(settings: dict[str, Any]) -> tuple["Client", str]:
+    from longstride.client import Client, RequestError
+    from longstride.supervisor import public_addresses
+
+    if others := sorted(settings.keys() - {"host", "port", "grpc_port"}):
+        raise SetupError(f"{flag(others[0])} needs MODEL: it cannot change a running server")
+    grpc_address, http_address = public_addresses(Config("", **settings))
+    client = Client(grpc_address)
+    try:
+        client.model(timeout=10)
+    except RequestError as error:
+        client.close()
+        raise SetupError(
+            f"no server is ready at {grpc_address}; run `longstride serve`, or give MODEL"
+        ) from error
+    return client, http_address

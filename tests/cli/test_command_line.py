@@ -1,0 +1,77 @@
+import subprocess
+import sys
+from dataclasses import fields, make_dataclass, replace
+from typing import Literal, get_args, get_origin
+
+import pytest
+
+from longstride import Config
+from longstride.cli import options
+from longstride.cli.main import COMMANDS, build_parser, main
+from longstride.config import option
+
+
+def parse(*words):
+    return options.given_settings(build_parser().parse_args(["serve", *words]))
+
+
+def other_value(spec):
+    if get_origin(spec.type) is Literal:
+        return get_args(spec.type)[-1]
+    if spec.type is bool:
+        return not spec.default
+    within = spec.metadata.get("within")
+    return within[1] if within else "-a b=%c"
+
+
+def test_every_field_survives_the_trip_to_a_service():
+    base = Config("-model", random_weights=True)
+    for spec in fields(Config):
+        config = replace(base, **{spec.name: other_value(spec)})
+        assert Config(**parse(*options.command_line(config))) == config
+
+
+def test_only_given_options_are_settings():
+    assert parse("--port", "8000", "m") == {"model": "m", "port": 8000}
+    assert parse("--model-path", "m") == {"model": "m"}
+
+
+def test_new_fields_and_their_aliases_become_options(monkeypatch):
+    width = option(None, "100% wide", "new")
+    width.metadata = {**width.metadata, "aliases": ("--breadth",)}
+    shiny = option(True, "shines", "new")
+    new = make_dataclass("New", [("width", int | None, width), ("shiny", bool, shiny)])
+    monkeypatch.setattr(options, "_OPTIONS", fields(new))
+    assert parse("m", "--breadth=3", "--no-shiny") == {"model": "m", "width": 3, "shiny": False}
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_describes_the_options(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help"])
+    assert f"usage: longstride {command}" in capsys.readouterr().out
+
+
+def test_the_package_and_its_parser_import_nothing_heavy():
+    script = "import sys, longstride.cli.main as m; m.build_parser(); print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert not {"torch", "transformers", "grpc", "aiohttp", "rich", "numpy"} & set(modules)
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["serve"], "give a MODEL"),
+        (["scheduler", "m", "--page-size=0"], "--page-size must be from 1"),
+        (["chat", "--draft=d"], "--draft needs MODEL"),
+        (["chat", "m", '--options={"colour": 1}'], "unknown options: colour"),
+        (["bench", "m", '--options={"top_k": "many"}'], "bad request options"),
+        (["bench", "m", "--metrics-port=9"], "--metrics-port is for a service run alone"),
+        (["bench", "m", "--prompts=missing.jsonl"], "cannot read missing.jsonl"),
+        (["bench", "m", "--json=missing/out.json"], "no such folder"),
+    ],
+)
+def test_a_mistake_is_one_line(words, cause, capsys):
+    assert main(words) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line
