@@ -1,0 +1,303 @@
+"""The scheduler between fake workers and fake routers, on Unix sockets."""
+
+import asyncio
+import functools
+import sys
+import tempfile
+from collections import defaultdict
+from contextlib import asynccontextmanager
+
+import grpc
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from prometheus_client.parser import text_string_to_metric_families
+from simulated_device import Device, expected_output, make_job, make_replica, text
+
+from longstride.config import Config
+from longstride.errors import SetupError
+from longstride.scheduler import routers, service, workers
+from longstride.v1 import metrics_pb2, metrics_pb2_grpc, worker_pb2, worker_pb2_grpc
+from longstride.v1.job_pb2 import FINISH_ERROR, FINISH_LENGTH
+from longstride.v1.scheduler_pb2 import Submission, Submissions
+from longstride.v1.scheduler_pb2_grpc import SchedulerStub
+
+ENDLESS = 4000
+
+
+def in_event_loop(test):
+    @functools.wraps(test)
+    def run(*args, **kwargs):
+        asyncio.run(asyncio.wait_for(test(*args, **kwargs), 30))
+
+    return run
+
+
+class FakeWorkers(worker_pb2_grpc.TargetWorkerServicer, worker_pb2_grpc.DraftWorkerServicer):
+    def __init__(self):
+        self.device = Device(make_replica(pages=4096))
+        self.target_plans, self.draft_plans = [], []
+        self.linked, self.drafting, self.compiled = (asyncio.Event() for _ in range(3))
+        self.linked.set()
+        self.drafting.set()
+        self.dead = set()
+        self.padding = ""  # makes results large enough to fill a reader's buffers
+
+    async def Describe(self, request, context):
+        return self.device.replica
+
+    async def Verify(self, plans, context):
+        yield worker_pb2.Result()
+        async for plan in plans:
+            if "target" in self.dead:
+                await context.abort(grpc.StatusCode.INTERNAL, "out of memory")
+            self.target_plans.append(plan)
+            self.device.receive(plan)
+            result = self.device.step()
+            result.runs[0].error = self.padding
+            yield result
+
+    async def CompileGrammar(self, request, context):
+        if request.grammar == "bad":
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "unknown rule")
+        await self.compiled.wait()
+        return worker_pb2.CompileGrammarResponse()
+
+    async def Draft(self, plans, context):
+        await self.linked.wait()
+        if "draft" in self.dead:
+            await context.abort(grpc.StatusCode.INTERNAL, "wrong tokenizer")
+        yield worker_pb2.DraftReady(link="grpc")
+        async for plan in plans:
+            await self.drafting.wait()
+            if "draft" in self.dead:
+                return
+            self.draft_plans.append(plan)
+
+
+class FakeRouter:
+    def __init__(self, channel):
+        self.call = SchedulerStub(channel).Serve(wait_for_ready=True)
+        self.updates = defaultdict(list)
+
+    async def send(self, jobs=None, cancelled=()):
+        submissions = [Submission(id=id, job=job) for id, job in (jobs or {}).items()]
+        await self.call.write(Submissions(jobs=submissions, cancelled=cancelled))
+
+    async def read(self):
+        for update in (await self.call.read()).updates:
+            self.updates[update.id].append(update)
+
+    async def last(self, id):
+        while not (self.updates[id] and self.updates[id][-1].run.finish):
+            await self.read()
+        return self.updates[id][-1]
+
+    async def output(self, id):
+        await self.last(id)
+        return [token for update in self.updates[id] for token in update.run.token_ids]
+
+
+class Bench:
+    def __init__(self, config, fake, channel):
+        self.config, self.fake, self.channel = config, fake, channel
+        self.task = None
+
+    def start(self):
+        self.task = asyncio.create_task(service.serve(self.config))
+
+    async def router(self):
+        router = FakeRouter(self.channel)
+        assert (await router.call.read()).replica == self.fake.device.replica
+        return router
+
+    async def serving(self):
+        stub = health_pb2_grpc.HealthStub(self.channel)
+        reply = await stub.Check(health_pb2.HealthCheckRequest(), wait_for_ready=True)
+        return reply.status == health_pb2.HealthCheckResponse.SERVING
+
+    async def idle(self):
+        """Waits until no page is in use, and returns the metrics."""
+        while True:
+            stub = metrics_pb2_grpc.MetricsStub(self.channel)
+            page = (await stub.Scrape(metrics_pb2.ScrapeRequest())).text.decode()
+            values = {
+                sample.labels.get("state", sample.name): sample.value
+                for family in text_string_to_metric_families(page)
+                for sample in family.samples
+            }
+            assert values["free"] + values["cached"] + values["used"] == 4096
+            if not values["used"]:
+                return values
+
+
+@asynccontextmanager
+async def replica(start=True, **options):
+    with tempfile.TemporaryDirectory() as folder:
+        names = "scheduler", "target", "draft"
+        sockets = {f"{name}_address": f"unix:{folder}/{name}" for name in names}
+        config, fake = Config("model", **sockets, **options), FakeWorkers()
+        server = grpc.aio.server(options=[("grpc.http2.bdp_probe", 0)])
+        worker_pb2_grpc.add_TargetWorkerServicer_to_server(fake, server)
+        worker_pb2_grpc.add_DraftWorkerServicer_to_server(fake, server)
+        server.add_insecure_port(config.target_address)
+        server.add_insecure_port(config.draft_address)
+        await server.start()
+        quick = [("grpc.initial_reconnect_backoff_ms", 100), ("grpc.http2.bdp_probe", 0)]
+        async with grpc.aio.insecure_channel(config.scheduler_address, quick) as channel:
+            bench = Bench(config, fake, channel)
+            if start:
+                bench.start()
+            try:
+                yield bench
+            finally:
+                await channel.close()
+                if bench.task and bench.task.cancel():
+                    await asyncio.wait([bench.task])
+                await server.stop(None)
+
+
+@in_event_loop
+async def test_two_routers_use_the_same_ids_and_both_workers_get_every_plan():
+    async with replica() as bench:
+        jobs = {await bench.router(): make_job(text(600), 30, seed=seed) for seed in range(2)}
+        for router, job in jobs.items():
+            await router.send({7: job})
+            assert await router.output(7) == expected_output(job)
+            assert all(update.run.token_ids for update in router.updates[7])
+        assert [router.updates[7][-1].cached_tokens for router in jobs] == [0, 596]
+        values = await bench.idle()
+        assert values["cached"] and values["longstride_round_seconds_count"]
+        assert values["longstride_requests_running"] == values["longstride_requests_queued"] == 0
+        while len(bench.fake.draft_plans) < len(bench.fake.target_plans):
+            await asyncio.sleep(0.01)
+        assert bench.fake.draft_plans == bench.fake.target_plans
+
+
+@in_event_loop
+async def test_serving_starts_when_the_draft_worker_is_ready():
+    async with replica() as bench:
+        bench.fake.linked.clear()
+        assert not await bench.serving()
+        bench.fake.linked.set()
+        await bench.router()
+        assert await bench.serving()
+
+
+@in_event_loop
+async def test_without_speculation_no_draft_worker_is_needed():
+    async with replica(speculation="off") as bench:
+        bench.fake.linked.clear()
+        router = await bench.router()
+        await router.send({1: make_job([1], 5)})
+        await router.last(1)
+        assert [len(update.run.token_ids) for update in router.updates[1]] == [1] * 5
+
+
+@in_event_loop
+async def test_a_worker_that_fails_to_start_is_a_setup_error():
+    async with replica() as bench:
+        bench.fake.dead.add("draft")
+        with pytest.raises(SetupError, match="draft worker stopped: wrong tokenizer"):
+            await bench.task
+
+
+@in_event_loop
+async def test_bad_jobs_are_invalid_and_a_slow_grammar_holds_up_nobody():
+    async with replica() as bench:
+        router = await bench.router()
+        slow, bad = make_job([1], grammar="slow"), make_job([1], grammar="bad")
+        await router.send({1: slow, 2: slow, 3: bad, 4: make_job([1], 5000), 5: make_job([1])})
+        assert (await router.last(5)).run.finish == FINISH_LENGTH
+        for id, cause in (3, "unknown rule"), (4, "exceed the 4096 tokens"):
+            update = await router.last(id)
+            assert update.invalid and update.run.finish == FINISH_ERROR
+            assert cause in update.run.error
+        await router.send({6: make_job([1])}, cancelled=[2, 5, 99])
+        await router.last(6)
+        assert not router.updates[1]
+        bench.fake.compiled.set()
+        assert await router.output(1) == expected_output(slow)
+        assert sum(len(plan.admissions) for plan in bench.fake.target_plans) == 3
+
+
+@pytest.mark.parametrize("how", ["cancel the job", "close the stream", "hang up"])
+@in_event_loop
+async def test_a_job_that_nobody_wants_stops(how):
+    async with replica() as bench:
+        router = await bench.router()
+        await router.send({1: make_job([1], ENDLESS, speculation=False)})
+        await router.read()
+        if how == "cancel the job":
+            await router.send(cancelled=[1])
+        elif how == "close the stream":
+            await router.call.done_writing()
+        else:
+            router.call.cancel()
+        await bench.idle()
+        assert len(bench.fake.target_plans) < ENDLESS
+
+
+@in_event_loop
+async def test_a_router_that_does_not_read_delays_nobody_and_is_dropped(monkeypatch):
+    monkeypatch.setattr(routers, "MAX_UNSENT_UPDATES", 50)
+    async with replica() as bench:
+        bench.fake.padding = "x" * 100_000
+        stuck, healthy = await bench.router(), await bench.router()
+        await stuck.send({1: make_job([1], ENDLESS, speculation=False)})
+        await healthy.send({1: make_job([2], 40)})
+        assert len(await healthy.output(1)) == 40
+        await bench.idle()
+        assert len(bench.fake.target_plans) < ENDLESS
+        with pytest.raises(grpc.aio.AioRpcError) as raised:
+            await stuck.last(1)
+        assert raised.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+
+
+@in_event_loop
+async def test_decoding_goes_on_plainly_when_the_draft_worker_dies(caplog):
+    async with replica() as bench:
+        router, job = await bench.router(), make_job([1], 200)
+        bench.fake.dead.add("draft")
+        await router.send({1: job})
+        assert await router.output(1) == expected_output(job)
+        assert not router.updates[1][-2].run.drafted
+        assert "the draft worker stopped" in caplog.text
+
+
+@in_event_loop
+async def test_a_draft_worker_that_stops_reading_is_dropped(monkeypatch, caplog):
+    monkeypatch.setattr(workers, "MAX_UNSENT_PLANS", 8)
+    async with replica() as bench:
+        router = await bench.router()
+        bench.fake.drafting.clear()
+        for id in range(20):
+            await router.send({id: make_job([1], 6, prediction=[1] * 500_000)})
+            await router.last(id)
+        assert not any(update.run.drafted for update in router.updates[id])
+        assert "the draft worker stopped reading plans" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("how", "status", "cause"),
+    [("target", 1, "the target worker stopped: out of memory"), ("signal", 0, "scheduler has")],
+)
+@in_event_loop
+async def test_the_process_fails_every_job_before_it_exits(how, status, cause):
+    async with replica(start=False) as bench:
+        program = "from longstride.scheduler.service import Config, run\n"
+        process = await asyncio.create_subprocess_exec(
+            sys.executable, "-c", f"{program}run({bench.config!r})"
+        )
+        try:
+            router = await bench.router()
+            jobs = {id: make_job([1], ENDLESS, speculation=False) for id in range(10)}
+            await router.send(jobs | {10: make_job([1], grammar="slow")})
+            await router.read()
+            process.terminate() if how == "signal" else bench.fake.dead.add("target")
+            for id in range(11):
+                update = await router.last(id)
+                assert cause in update.run.error and not update.invalid
+            assert await process.wait() == status
+        finally:
+            if process.returncode is None:
+                process.kill()
