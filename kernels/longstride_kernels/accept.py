@@ -1,0 +1,124 @@
+"""Finds each tree's run, given the target's choice at every node.
+
+A node is accepted if its parent is and its token is the parent's choice. The run is the path to the
+deepest such node plus that node's own choice, cut at a stop token or the length limit. `paths`
+[E, MAX_RUN] receives the path's nodes, root first. A choice of -1 fails the request, and the round
+then commits nothing for it.
+
+`forced`, if not 0, simulates acceptance for timing: the first nodes are taken as the path.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from longstride_kernels import tables
+from longstride_kernels.operation import Operation
+from longstride_kernels.tables import Entries, Requests, Runs, Trees, active
+
+MAX_RUN = tl.constexpr(tables.MAX_RUN)
+STOP, LENGTH, FAILED = map(tl.constexpr, (tables.STOP, tables.LENGTH, tables.FAILED))
+
+
+def _twin(
+    requests: Requests, entries: Entries, trees: Trees, choices: Tensor, runs: Runs, paths: Tensor,
+    forced: int = 0,
+) -> None:  # fmt: skip
+    for column in (runs.committed, runs.emitted, runs.finish):
+        column.zero_()
+    runs.drafted.copy_(trees.drafts)
+    for entry, chunk in active(trees.chunks):
+        slot, size = int(entries.slots[entry]), int(trees.drafts[entry]) + 1
+        choice = choices[trees.first_nodes[entry] :][:size].tolist()
+        tokens, parents = trees.tokens[entry].tolist(), trees.parents[entry].tolist()
+        accepted = {0: [0]}
+        for node in range(1, size):
+            if parents[node] in accepted and tokens[node] == choice[parents[node]]:
+                accepted[node] = [*accepted[parents[node]], node]
+        path = list(range(min(forced, size))) if forced else max(accepted.values(), key=len)
+
+        known, stops = int(requests.known[slot]), requests.stop_tokens[slot].tolist()
+        run, finish = [], 0
+        for token in [tokens[node] for node in path[1:]] + [choice[path[-1]]]:
+            run.append(token)
+            full = known + len(run) >= requests.limit[slot]
+            finish = tables.STOP if token in stops else tables.LENGTH if full else 0
+            if finish:
+                break
+        if run[-1] < 0:
+            runs.finish[entry] = tables.FAILED
+        elif trees.starts[entry] + chunk < known:
+            runs.committed[entry] = chunk
+        else:
+            runs.committed[entry], runs.emitted[entry] = chunk + len(run) - 1, len(run)
+            runs.finish[entry] = finish
+            runs.tokens[entry, : len(run)] = torch.tensor(run)
+            paths[entry, : len(run)] = torch.tensor(path[: len(run)])
+
+
+@triton.jit(do_not_specialize=["forced"])
+def _accept(
+    requests, entries, trees, choices, runs, paths, forced,
+    NODES: tl.constexpr, STOPS: tl.constexpr,
+):  # fmt: skip
+    entry = tl.program_id(0)
+    chunk, drafts = tl.load(trees.chunks + entry), tl.load(trees.drafts + entry)
+    committed, emitted, finish = chunk * 0, chunk * 0, chunk * 0
+    if chunk > 0:
+        slot = tl.load(entries.slots + entry)
+        choice = choices + tl.load(trees.first_nodes + entry)
+        node, step = tl.arange(0, NODES), tl.arange(0, MAX_RUN)
+        cell = entry * NODES + node
+        drafted = (node > 0) & (node <= drafts)
+        wanted = tl.load(choice + tl.load(trees.parents + cell, drafted, other=0))
+        wrong = tl.load(trees.tokens + cell, drafted, other=0) != wanted
+        ancestry = trees.ancestry + cell[:, None] * NODES + node[None, :]
+        lineage = tl.load(ancestry, drafted[:, None], other=0) > 0
+        spoilt = tl.max((lineage & wrong[None, :]).to(tl.int32), 1) > 0
+        depths = tl.load(trees.depths + cell, drafted, other=0)
+        depth, leaf = tl.max(tl.where(spoilt, 0, depths), 0, return_indices=True)
+
+        climb = tl.load(trees.ancestry + (entry * NODES + leaf) * NODES + node, drafted, other=0)
+        here = (climb > 0)[None, :] & (depth + 1 - climb.to(tl.int32)[None, :] == step[:, None])
+        path = tl.sum(tl.where(here, node[None, :], 0), 1)
+        if forced > 0:
+            depth = tl.minimum(forced - 1, drafts)
+            leaf, path = depth, step
+        following = tl.gather(path, tl.minimum(step + 1, MAX_RUN - 1), 0)
+        run = tl.load(trees.tokens + entry * NODES + following, step < depth, other=0)
+        run = tl.where(step < depth, run, tl.load(choice + leaf))
+
+        known = tl.load(requests.known + slot)
+        stops = tl.load(requests.stop_tokens + slot * STOPS + tl.arange(0, STOPS))
+        reasons = tl.where(known + step + 1 >= tl.load(requests.limit + slot), LENGTH, 0)
+        reasons = tl.where(
+            tl.max((run[:, None] == stops[None, :]).to(tl.int32), 1) > 0, STOP, reasons
+        )
+        reasons = tl.where(run < 0, FAILED, reasons)
+        last = tl.min(tl.where(reasons > 0, tl.minimum(step, depth), depth))
+        reason = tl.sum(tl.where(step == last, reasons, 0))
+        if reason == FAILED:
+            finish = reason
+        elif tl.load(trees.starts + entry) + chunk < known:
+            committed = chunk
+        else:
+            committed, emitted, finish = chunk + last, last + 1, reason
+            tl.store(runs.tokens + entry * MAX_RUN + step, run, step <= last)
+            tl.store(paths + entry * MAX_RUN + step, path, step <= last)
+    tl.store(runs.committed + entry, committed)
+    tl.store(runs.emitted + entry, emitted)
+    tl.store(runs.drafted + entry, drafts)
+    tl.store(runs.finish + entry, finish)
+
+
+def _launch(
+    requests: Requests, entries: Entries, trees: Trees, choices: Tensor, runs: Runs, paths: Tensor,
+    forced: int = 0,
+) -> None:  # fmt: skip
+    count, nodes = trees.tokens.shape
+    stops = requests.stop_tokens.shape[1]
+    _accept[(count,)](requests, entries, trees, choices, runs, paths, forced, nodes, stops)
+
+
+accept = Operation(_launch, _twin)

@@ -1,0 +1,209 @@
+"""Attention over a request's pages, then its scratch: prefill, decoding and trees in one kernel.
+
+`q` is [T, heads, d] and `pool` is one layer's [2, slots, kv_heads, d]. A row sees keys at distances
+below `window`, if that is not 0. Padding rows of the result are undefined.
+
+The work is cut into tiles: query rows of one entry, with all the heads that share a KV head. When
+there are too few tiles to fill the GPU, each is split over the context and a second kernel merges
+the parts. Tiles and splits are worked out on the device, so one CUDA graph fits any batch.
+"""
+
+import functools
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from longstride_kernels.operation import Operation
+from longstride_kernels.tables import Batch, Requests, active, locate
+
+MAX_SPLITS = tl.constexpr(16)
+MIN_SPLIT_BLOCKS = tl.constexpr(2)
+
+
+def _twin(
+    q: Tensor, pool: Tensor, batch: Batch, requests: Requests, window: int, causal: bool
+) -> Tensor:
+    out = torch.zeros_like(q)
+    for entry, count in active(batch.row_counts):
+        first, scratch = int(batch.row_starts[entry]), int(batch.scratch_counts[entry])
+        rows = slice(first, first + count)
+        key_positions = torch.arange(int(batch.paged[entry]))
+        slots = requests.kv_slots(int(batch.slots[entry]), key_positions)
+        steps = batch.positions[rows, None] - key_positions + 1
+        visible = steps > 0
+        if scratch:
+            slots = torch.cat([slots, batch.scratch_starts[entry] + torch.arange(scratch)])
+            mask = batch.mask[entry, :count, :scratch]
+            steps = torch.cat([steps, mask.abs()], dim=1)
+            visible = torch.cat([visible, mask > 0 if causal else mask != 0], dim=1)
+        if window:
+            visible &= steps <= window
+        k, v = (half.index_select(0, slots).transpose(0, 1)[None] for half in pool)
+        query = q[rows].transpose(0, 1)[None]
+        mixed = F.scaled_dot_product_attention(query, k, v, visible, enable_gqa=True)
+        out[rows] = mixed[0].transpose(0, 1)
+    return out
+
+
+@triton.jit
+def _absorb_block(state, query, keys, values, cells, loaded, visible, SCALE: tl.constexpr):
+    """One step of online softmax, in base 2."""
+    top, total, mixed = state
+    k = tl.load(keys + cells, loaded, other=0)
+    v = tl.load(values + cells, loaded, other=0)
+    scores = tl.dot(query, tl.trans(k), input_precision="ieee") * SCALE
+    scores = tl.where(visible, scores, -float("inf"))
+    new_top = tl.maximum(top, tl.max(scores, 1))
+    weights = tl.exp2(scores - new_top[:, None])
+    fade = tl.exp2(top - new_top)
+    mixed = tl.dot(weights.to(v.dtype), v, mixed * fade[:, None], input_precision="ieee")
+    return new_top, total * fade + tl.sum(weights, 1), mixed
+
+
+@triton.jit(do_not_specialize=["mask", "mask_entry", "mask_row", "page_stride", "workers"])
+def _attend(
+    q, keys, values, out, parts, part_sums, summary,
+    slots, row_starts, row_counts, paged, scratch_starts, scratch_counts, positions,
+    mask, mask_entry, mask_row, pages, page_stride, workers,
+    PAGE: tl.constexpr, WINDOW: tl.constexpr, CAUSAL: tl.constexpr, SCALE: tl.constexpr,
+    ENTRIES: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+):  # fmt: skip
+    kv_head = tl.program_id(0)
+    counts = tl.load(row_counts + tl.arange(0, ENTRIES))
+    tiles = tl.cdiv(counts * GROUP, BLOCK_M)
+    tile_count = tl.sum(tiles)
+    splits = tl.minimum(tl.maximum(workers // tl.maximum(tile_count, 1), 1), MAX_SPLITS)
+    if (kv_head == 0) & (tl.program_id(1) == 0):
+        tl.store(summary, splits)
+        tl.store(summary + 1, tl.sum(counts))
+    column = tl.arange(0, BLOCK_D)[None, :]
+    in_head = column < DIM
+
+    for item in range(tl.program_id(1), tile_count * splits, tl.num_programs(1)):
+        # Later tiles of a prompt see more keys, so they start first.
+        entry, tile = locate(tiles, tile_count - 1 - item // splits)
+        split = item % splits
+        lane = tile * BLOCK_M + tl.arange(0, BLOCK_M)
+        local, head = lane // GROUP, kv_head * GROUP + lane % GROUP
+        real = local < tl.load(row_counts + entry)
+        row = tl.load(row_starts + entry) + local
+        page_row = pages + tl.load(slots + entry) * page_stride
+        scratch_start, scratch = tl.load(scratch_starts + entry), tl.load(scratch_counts + entry)
+        end = tl.load(paged + entry)
+        position = tl.load(positions + row, real, other=0)
+        cell = (row * KV_HEADS * GROUP + head)[:, None] * DIM + column
+        query = tl.load(q + cell, real[:, None] & in_head, other=0)
+
+        # The blocks of the pages and then of the scratch are numbered in one sequence.
+        end = tl.minimum(end, tl.max(position) + 1)
+        page_blocks = tl.cdiv(end, BLOCK_N)
+        skipped = 0
+        if WINDOW:
+            oldest = tl.min(tl.where(real, position, end)) - WINDOW + 1
+            skipped = tl.minimum(tl.maximum(oldest, 0) // BLOCK_N, page_blocks)
+        blocks = page_blocks + tl.cdiv(scratch, BLOCK_N)
+        share = tl.maximum(tl.cdiv(blocks - skipped, splits), MIN_SPLIT_BLOCKS)
+        first = skipped + split * share
+        last = tl.minimum(first + share, blocks)
+
+        state = (
+            tl.full([BLOCK_M], -1e30, tl.float32),
+            tl.zeros([BLOCK_M], tl.float32),
+            tl.zeros([BLOCK_M, BLOCK_D], tl.float32),
+        )
+        for block in range(first, tl.minimum(last, page_blocks)):
+            key = block * BLOCK_N + tl.arange(0, BLOCK_N)
+            page = tl.load(page_row + key // PAGE, key < end, other=0).to(tl.int64)
+            cells = ((page * PAGE + key % PAGE) * KV_HEADS + kv_head)[:, None] * DIM + column
+            visible = key[None, :] <= tl.minimum(position, end - 1)[:, None]
+            if WINDOW:
+                visible &= key[None, :] > position[:, None] - WINDOW
+            loaded = (key < end)[:, None] & in_head
+            state = _absorb_block(state, query, keys, values, cells, loaded, visible, SCALE)
+        for block in tl.range(tl.maximum(first, page_blocks), last, num_stages=1):
+            key = (block - page_blocks) * BLOCK_N + tl.arange(0, BLOCK_N)
+            cells = ((scratch_start + key).to(tl.int64) * KV_HEADS + kv_head)[
+                :, None
+            ] * DIM + column
+            mask_cells = mask + entry * mask_entry + local[:, None] * mask_row + key[None, :]
+            steps = tl.load(mask_cells, real[:, None] & (key < scratch)[None, :], other=0)
+            visible = steps > 0 if CAUSAL else steps != 0
+            if WINDOW:
+                visible &= tl.abs(steps.to(tl.int32)) <= WINDOW
+            loaded = (key < scratch)[:, None] & in_head
+            state = _absorb_block(state, query, keys, values, cells, loaded, visible, SCALE)
+
+        top, total, mixed = state
+        mixed *= (1 / tl.maximum(total, 1e-30))[:, None]
+        if splits == 1:
+            tl.store(out + cell, mixed, real[:, None] & in_head)
+        else:
+            part = (row * KV_HEADS * GROUP + head) * splits + split
+            tl.store(part_sums + part, top + tl.log2(tl.maximum(total, 1e-30)), real)
+            if first < last:
+                tl.store(parts + part[:, None] * DIM + column, mixed, real[:, None] & in_head)
+
+
+@triton.jit
+def _merge(out, parts, part_sums, summary, DIM: tl.constexpr, BLOCK_D: tl.constexpr):
+    row = tl.program_id(1)
+    splits = tl.load(summary)
+    if (splits > 1) & (row < tl.load(summary + 1)):
+        cell = row * tl.num_programs(0) + tl.program_id(0)
+        split, column = tl.arange(0, MAX_SPLITS), tl.arange(0, BLOCK_D)
+        part = cell * splits + split
+        sums = tl.load(part_sums + part, split < splits, other=-1e30)
+        weights = tl.exp2(sums - tl.max(sums))
+        # A split without keys weighs nothing, and wrote nothing.
+        written = (weights != 0)[:, None] & (split < splits)[:, None] & (column < DIM)[None, :]
+        mixed = tl.load(parts + part[:, None] * DIM + column[None, :], written, other=0)
+        mixed = tl.sum(mixed * weights[:, None], 0) / tl.sum(weights)
+        tl.store(out + cell * DIM + column, mixed, column < DIM)
+
+
+@functools.cache
+def _multiprocessors(device: torch.device) -> int:
+    return (
+        torch.cuda.get_device_properties(device).multi_processor_count
+        if device.type == "cuda"
+        else 8
+    )
+
+
+def _launch(
+    q: Tensor, pool: Tensor, batch: Batch, requests: Requests, window: int, causal: bool
+) -> Tensor:
+    rows, heads, dim = q.shape
+    kv_heads = pool.shape[2]
+    group, block_d = heads // kv_heads, max(triton.next_power_of_2(dim), 16)
+    # Sized for the 99 KB of shared memory on sm89.
+    roomy = block_d * q.element_size() <= 256
+    block_m, block_n = (64, 64) if roomy else (32, 32)
+    resident = max(2 * _multiprocessors(q.device) // kv_heads, 1)
+    tiles = triton.cdiv(rows * group, block_m)
+    workers = resident if 2 * tiles <= resident else 1
+
+    out = torch.empty_like(q)
+    part_sums = q.new_empty(workers * block_m * kv_heads, dtype=torch.float32)
+    parts = part_sums.new_empty(len(part_sums), dim)
+    summary = q.new_empty(2, dtype=torch.int32)
+    _attend[(kv_heads, max(resident, tiles))](
+        q, pool[0], pool[1], out, parts, part_sums, summary,
+        batch.slots, batch.row_starts, batch.row_counts, batch.paged,
+        batch.scratch_starts, batch.scratch_counts, batch.positions,
+        batch.mask, batch.mask.stride(0), batch.mask.stride(1),
+        requests.pages, requests.page_stride, workers,
+        requests.page_size, window, causal, dim**-0.5 * 1.4426950408889634,
+        len(batch.row_counts), kv_heads, group, dim, block_m, block_n, block_d,
+        num_warps=4, num_stages=3,
+    )  # fmt: skip
+    if workers > 1:
+        _merge[(heads, rows)](out, parts, part_sums, summary, dim, block_d, num_warps=1)
+    return out
+
+
+attend = Operation(_launch, _twin)

@@ -1,0 +1,25 @@
+"""Pairs a Triton kernel with its torch twin, and picks between them."""
+
+from collections.abc import Callable
+from typing import Any, Generic, ParamSpec, TypeVar
+
+import torch
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Operation(Generic[P, R]):
+    """Runs the kernel on a GPU, and the twin on a CPU or wherever gradients are on.
+
+    The first argument, a tensor or a table of tensors, gives the device.
+    """
+
+    def __init__(self, kernel: Callable[P, R], twin: Callable[P, R]) -> None:
+        self.kernel, self.twin = kernel, twin
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        first: Any = args[0]
+        on_gpu = (first[0] if isinstance(first, tuple) else first).is_cuda
+        chosen = self.kernel if on_gpu and not torch.is_grad_enabled() else self.twin
+        return chosen(*args, **kwargs)

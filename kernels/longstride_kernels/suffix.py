@@ -1,0 +1,147 @@
+"""Guesses each request's next tokens from the longest earlier match of its latest ones.
+
+The search covers the request's own tokens and its prediction, which lies in the same row from
+column `prediction_start`. Of equally long matches the last wins. Each guessed token gets the
+request's own hit rate after matches of that length, smoothed towards length / (length + 3).
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from longstride_kernels.operation import Operation
+from longstride_kernels.tables import Entries, Requests, active, token_row
+
+MAX_MATCH = 32
+PRIOR_WEIGHT = 4
+LENGTHS = 16  # hit counts are kept for each match length below this; longer ones share the last
+
+
+class Guesses(NamedTuple):
+    """Suffix matching's state for each slot."""
+
+    tokens: Tensor  # [R, MAX_RUN] the latest guess
+    rates: Tensor  # [R, MAX_RUN] float32; 0 past its end
+    matched: Tensor  # [R] the length of the match behind it
+    known: Tensor  # [R] tokens known when it was made
+    hits: Tensor  # [R, LENGTHS]
+    tries: Tensor  # [R, LENGTHS]
+    predicted: Tensor  # [R] tokens in the prediction
+
+
+def _twin(
+    requests: Requests, entries: Entries, guesses: Guesses, count: int, prediction_start: int
+) -> None:
+    for entry, _ in active(entries.drafts[:count]):
+        slot = int(entries.slots[entry])
+        row, known = requests.tokens[slot].numpy(), int(requests.known[slot])
+        guess, rates, matched, then, hits, tries, predicted = (t.numpy() for t in guesses)
+        for step in range(min(known - then[slot], int((rates[slot] > 0).sum()))):
+            bucket = min(matched[slot] + step, LENGTHS - 1)
+            tries[slot, bucket] += 1
+            if guess[slot, step] != row[then[slot] + step]:
+                break
+            hits[slot, bucket] += 1
+
+        length, source = 0, 0
+        prediction_end = prediction_start + predicted[slot]
+        for first, end in (0, known), (prediction_start, prediction_end):
+            after, size = torch.arange(first + 1, max(end, first + 1)).numpy(), 0
+            while size < min(MAX_MATCH, known):
+                after = after[
+                    (after - size > first) & (row[after - size - 1] == row[known - size - 1])
+                ]
+                if not len(after):
+                    break
+                size += 1
+                length, source = max((length, source), (size, after[-1]))
+
+        steps = torch.arange(guess.shape[1]).numpy()
+        if source < known:  # A guess that reaches the present repeats itself.
+            columns, real = source + steps % (known - source), length + 0 * steps > 0
+        else:
+            real = source + steps < prediction_end
+            columns = (source + steps) * real
+        reach = length + steps
+        buckets = reach.clip(max=LENGTHS - 1)
+        smoothed = hits[slot, buckets] + PRIOR_WEIGHT * reach / (reach + 3)
+        guess[slot] = row[columns] * real
+        rates[slot] = real * smoothed / (tries[slot, buckets] + PRIOR_WEIGHT)
+        matched[slot], then[slot] = length, known
+
+
+@triton.jit
+def _longest(row, known, first, end, MAX_MATCH: tl.constexpr, BLOCK: tl.constexpr):
+    """The best match that ends in [first, end - 1), as its length << 32 | the column after it."""
+    best = tl.zeros([], tl.int64)
+    for start in range(first + 1, end, BLOCK):
+        after = start + tl.arange(0, BLOCK)
+        alive = after < end
+        size = known * 0
+        latest = known
+        while (latest > 0) & (size < tl.minimum(MAX_MATCH, known)):
+            alive &= after - size > first
+            alive &= tl.load(row + after - size - 1, alive) == tl.load(row + known - size - 1)
+            size += 1
+            latest = tl.max(tl.where(alive, after, 0))
+            best = tl.maximum(best, tl.where(latest > 0, (size.to(tl.int64) << 32) + latest, 0))
+    return best
+
+
+@triton.jit
+def _match(
+    requests, entries, guesses, prediction_start,
+    MAX_RUN: tl.constexpr, MAX_MATCH: tl.constexpr, LENGTHS: tl.constexpr,
+    PRIOR_WEIGHT: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    entry = tl.program_id(0)
+    if tl.load(entries.drafts + entry) > 0:
+        slot = tl.load(entries.slots + entry)
+        row, known = token_row(requests, slot), tl.load(requests.known + slot)
+        step, bucket = tl.arange(0, MAX_RUN), tl.arange(0, LENGTHS)
+        cell, counter = slot * MAX_RUN + step, slot * LENGTHS + bucket
+
+        # Score the previous guess against the tokens that came.
+        then = tl.load(guesses.known + slot)
+        seen = (then + step < known) & (tl.load(guesses.rates + cell) > 0)
+        right = seen & (tl.load(guesses.tokens + cell) == tl.load(row + then + step, seen))
+        streak = tl.min(tl.where(right, MAX_RUN, step))
+        counted = tl.minimum(tl.load(guesses.matched + slot) + step, LENGTHS - 1) == bucket[:, None]
+        hits = tl.load(guesses.hits + counter) + tl.sum((counted & (step < streak)).to(tl.int32), 1)
+        tried = counted & (seen & (step <= streak))
+        tries = tl.load(guesses.tries + counter) + tl.sum(tried.to(tl.int32), 1)
+
+        prediction_end = prediction_start + tl.load(guesses.predicted + slot)
+        best = tl.maximum(
+            _longest(row, known, 0, known, MAX_MATCH, BLOCK),
+            _longest(row, known, prediction_start, prediction_end, MAX_MATCH, BLOCK),
+        )
+        length, source = (best >> 32).to(tl.int32), best.to(tl.int32)
+        column = source + tl.where(source < known, step % tl.maximum(known - source, 1), step)
+        real = (length > 0) & (column < prediction_end)
+        reach = length + step
+        index = tl.minimum(reach, LENGTHS - 1)
+        smoothed = tl.gather(hits, index, 0) + PRIOR_WEIGHT * reach / (reach + 3)
+        rate = smoothed / (tl.gather(tries, index, 0) + PRIOR_WEIGHT)
+        tl.debug_barrier()
+        tl.store(guesses.tokens + cell, tl.load(row + column, real, other=0))
+        tl.store(guesses.rates + cell, tl.where(real, rate, 0))
+        tl.store(guesses.matched + slot, length)
+        tl.store(guesses.known + slot, known)
+        tl.store(guesses.hits + counter, hits)
+        tl.store(guesses.tries + counter, tries)
+
+
+def _launch(
+    requests: Requests, entries: Entries, guesses: Guesses, count: int, prediction_start: int
+) -> None:
+    _match[(count,)](
+        requests, entries, guesses, prediction_start,
+        guesses.tokens.shape[1], MAX_MATCH, LENGTHS, PRIOR_WEIGHT, 2048,
+    )  # fmt: skip
+
+
+match_suffixes = Operation(_launch, _twin)

@@ -1,0 +1,46 @@
+"""DFlash and DSpark: one pass over a block of masks predicts every depth."""
+
+import torch
+from torch import Tensor
+
+from longstride.draft_worker.drafters.base import ModelDrafter
+from longstride.models.dflash import DFlash
+from longstride.v1.job_pb2 import Replica
+from longstride.worker.draft_limits import DraftLimits
+from longstride.worker.future_map import FutureMap
+from longstride_kernels.tables import Batch, Lattice
+
+
+class BlockDrafter(ModelDrafter):
+    def __init__(
+        self, model: DFlash, limits: DraftLimits, replica: Replica, futures: FutureMap
+    ) -> None:
+        super().__init__(model.shape, limits, replica, futures, model.fc.weight)
+        self.model, self.vocabulary = model, model.vocabulary()
+        self._offsets = torch.arange(model.options.block, dtype=torch.int32, device=self.device)
+        distances = self._offsets[:, None] - self._offsets
+        self._mask = torch.where(distances >= 0, distances + 1, distances - 1).to(torch.int8)
+        self._depths = torch.arange(1, limits.depth + 1, dtype=torch.int32, device=self.device)
+        # In DFlash's lattice, state j holds depth j + 1 whatever came before it.
+        self._successors = self._depths.where(self._depths < limits.depth, -1)[:, None]
+
+    def absorb(self, batch: Batch, features: Tensor) -> None:
+        self.model.absorb(features, self.pool.context(batch))
+
+    def propose(self, lattice: Lattice) -> None:
+        model, count = self.model, len(lattice.tokens)
+        slots, positions = self.roots(count)
+        roots = self.requests.tokens[slots, positions]
+        mask = self._mask.expand(count, -1, -1)
+        context = self.scratch_context(positions[:, None] + self._offsets, positions, mask)
+        states = model(model.block_tokens(roots).flatten(), context)
+        logits = model.logits(states[:, : self.limits.depth])
+        if (markov := model.markov_head) is None:
+            self.fill(lattice, 0, logits, positions[:, None] + self._depths)
+            lattice.successors[:, : self.limits.depth] = self._successors
+            return
+
+        def given(depth: int, tokens: Tensor, _: Tensor | None = None) -> Tensor:
+            return logits[:, depth, None] + markov(tokens)
+
+        self.explore(lattice, positions, given(0, roots[:, None]), given)

@@ -1,0 +1,80 @@
+"""EAGLE, EAGLE-3 and standalone models: one pass for each depth of the tree."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from longstride.draft_worker.drafters.base import ModelDrafter
+from longstride.models.decoder import Decoder
+from longstride.models.eagle import Eagle, Eagle3
+from longstride.models.layers import Context
+from longstride.v1.job_pb2 import Replica
+from longstride.worker.draft_limits import DraftLimits
+from longstride.worker.future_map import FutureMap
+from longstride_kernels.tables import Batch, Lattice
+
+
+class _Standalone:
+    """A whole model behind EAGLE's interface. It needs no features."""
+
+    def __init__(self, model: Decoder, target_vocab: int) -> None:
+        self._model, self._head = model, model.head[:target_vocab]
+
+    def __call__(self, tokens: Tensor, features: Tensor, context: Context) -> Tensor:
+        # The two tables may differ by padding.
+        return self._model(tokens.clamp(max=len(self._head) - 1), context)[0]
+
+    def logits(self, states: Tensor) -> Tensor:
+        return F.linear(states, self._head)
+
+    def project(self, features: Tensor) -> Tensor:
+        return features
+
+    next_features = project
+
+
+class StepwiseDrafter(ModelDrafter):
+    """`absorb` ends on the row that has seen the root, and keeps its state for `propose`."""
+
+    def __init__(
+        self,
+        model: Eagle | Eagle3 | Decoder,
+        limits: DraftLimits,
+        replica: Replica,
+        futures: FutureMap,
+    ) -> None:
+        like = next(model.parameters())
+        super().__init__(model.shape, limits, replica, futures, like)
+        self.model: Eagle | Eagle3 | _Standalone
+        if isinstance(model, Decoder):
+            self.model, self.ahead = _Standalone(model, replica.vocab_size), 1
+        else:
+            self.model, self.shift, self.vocabulary = model, 1, model.vocabulary()
+        self._latest = like.new_zeros(self.spare + 1, model.shape.hidden)
+        self._itself = torch.eye(limits.frontier, dtype=torch.int8, device=self.device)
+
+    def absorb(self, batch: Batch, features: Tensor) -> None:
+        tokens, context = batch.tokens[: len(features)], self.pool.context(batch)
+        states = self.model(tokens, self.model.project(features), context)
+        last_rows = F.relu(batch.row_starts + batch.row_counts - 1)
+        self._latest[batch.slots.where(batch.row_counts > 0, self.spare)] = states[last_rows]
+
+    def propose(self, lattice: Lattice) -> None:
+        count, width = len(lattice.tokens), self.limits.frontier
+        slots, positions = self.roots(count)
+        paged = positions + self.ahead
+        states = self._latest.index_select(0, slots)[:, None]
+        mask = self._itself.new_zeros(count, 1, 0)
+
+        def step(depth: int, tokens: Tensor, parents: Tensor) -> Tensor:
+            nonlocal states, mask
+            above = mask.take_along_dim(parents[:, :, None], dim=1)
+            mask = torch.cat([above + above.sign(), self._itself.expand(count, -1, -1)], dim=2)
+            rows = (paged + (depth - 1))[:, None].expand(count, width)
+            features = states.take_along_dim(parents[:, :, None], dim=1).flatten(0, 1)
+            context = self.scratch_context(rows, paged, mask)
+            states = self.model(tokens.flatten(), self.model.next_features(features), context)
+            states = states.view(count, width, -1)
+            return self.model.logits(states)
+
+        self.explore(lattice, positions, self.model.logits(states), step)

@@ -1,0 +1,44 @@
+"""Suffix matching: no weights, only the request's own tokens and its prediction."""
+
+import torch
+
+from longstride.v1.worker_pb2 import Admission
+from longstride.worker.device import ints, upload
+from longstride.worker.future_map import FutureMap, position_capacity
+from longstride_kernels.graft import graft
+from longstride_kernels.suffix import LENGTHS, MAX_MATCH, Guesses, match_suffixes
+from longstride_kernels.tables import MAX_RUN, Lattice
+
+
+class SuffixDrafter:
+    """`futures` has two sections of tokens: the second holds predictions."""
+
+    def __init__(self, futures: FutureMap) -> None:
+        self._requests, self._entries = futures.requests, futures.entries
+        self._prediction_start = position_capacity(futures.replica)
+        slots, device = len(self._requests.length), self._requests.length.device
+        self._guesses = Guesses(
+            tokens=ints(device, slots, MAX_RUN),
+            rates=torch.zeros(slots, MAX_RUN, device=device),
+            matched=ints(device, slots),
+            known=ints(device, slots),
+            hits=ints(device, slots, LENGTHS),
+            tries=ints(device, slots, LENGTHS),
+            predicted=ints(device, slots),
+        )
+
+    def admit(self, admission: Admission) -> None:
+        slot, job, guesses = admission.future_index, admission.job, self._guesses
+        # Led by the prompt's end, a prediction matches from the first token on.
+        text = [*job.prompt[-MAX_MATCH:], *job.prediction] if job.prediction else []
+        if text:
+            upload(text, self._requests.tokens[slot, self._prediction_start :][: len(text)])
+        guesses.predicted[slot].fill_(len(text))
+        for table in guesses.rates, guesses.hits, guesses.tries:
+            table[slot].zero_()
+
+    def propose(self, lattice: Lattice, root: int) -> None:
+        """Add states from `root` on, which merge the guess with the states before them."""
+        count = len(lattice.tokens)
+        match_suffixes(self._requests, self._entries, self._guesses, count, self._prediction_start)
+        graft(lattice, self._entries, self._guesses, root)

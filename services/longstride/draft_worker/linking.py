@@ -1,0 +1,57 @@
+"""The draft worker's side of setting up a link."""
+
+import itertools
+import logging
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from longstride.config import Config
+from longstride.errors import SetupError
+from longstride.v1.worker_pb2 import IpcOffer, Join, Linked, LinkMessage
+from longstride.worker.cuda_ipc import DRAFTED, VERIFIED, CudaError, IpcLink, import_tensors
+from longstride.worker.link import GrpcLink, Link, join_parts
+
+log = logging.getLogger(__name__)
+
+
+def join_link(
+    config: Config,
+    device: torch.device,
+    messages: Iterator[LinkMessage],
+    send: Callable[[LinkMessage], None],
+) -> tuple[Link, dict[str, Tensor]]:
+    """The link, and the target's tensors by name: mapped if memory is shared, else copied."""
+    if config.link == "cuda-ipc" or (config.link == "auto" and device.type == "cuda"):
+        send(LinkMessage(join=Join(cuda_ipc=True)))
+        try:
+            shared = _map_offer(next(messages).offer, device)
+        except (CudaError, OSError) as error:
+            if config.link == "cuda-ipc":
+                raise SetupError(f"the workers cannot share GPU memory: {error}") from error
+            log.warning("the workers cannot share GPU memory (%s); using the slower link", error)
+        else:
+            send(LinkMessage(linked=Linked()))
+            next(messages)
+            return shared
+    send(LinkMessage(join=Join()))
+    weights = itertools.takewhile(lambda message: message.HasField("weight"), messages)
+    tensors = join_parts(message.weight for message in weights)
+    return GrpcLink(send), {name: tensor.to(device) for name, tensor in tensors.items()}
+
+
+def _map_offer(offer: IpcOffer, device: torch.device) -> tuple[Link, dict[str, Tensor]]:
+    if offer.error or device.type != "cuda":
+        raise CudaError(offer.error or "the drafter runs on a CPU")
+    torch.zeros(1, device=device)  # Creates the context that the driver's calls need.
+    tensors = import_tensors(offer.tensors)
+    probe = tensors["nodes"][0, 0, 0]
+    if probe.device != device:
+        raise CudaError(f"the target runs on {probe.device} and the drafter on {device}")
+    if probe.item() != offer.challenge:
+        raise CudaError("the mapped memory does not hold what the target wrote")
+    with open(offer.counters_path, "r+b") as counters:
+        link = IpcLink(counters, DRAFTED, VERIFIED)
+    probe.add_(1).item()
+    return link, tensors

@@ -1,0 +1,39 @@
+"""Builds the draft worker's proposer around what the target shares."""
+
+import logging
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from longstride.config import Config
+from longstride.draft_worker.proposer import Proposer
+from longstride.hub import locate
+from longstride.models.checkpoint import materialise
+from longstride.models.draft_head import Borrowed, DraftHead
+from longstride.models.drafts import open_draft
+from longstride.models.shape import read_config, read_shape
+from longstride.v1.job_pb2 import Replica
+from longstride.worker.exchange import Exchange
+
+log = logging.getLogger(__name__)
+
+
+def load_proposer(
+    config: Config, replica: Replica, device: torch.device, shared: dict[str, Tensor]
+) -> Proposer:
+    """`shared` holds the target's embedding and head, and its exchange if that is mapped."""
+    target = read_shape(read_config(locate(config.model, config.revision)), "the target")
+    draft = open_draft(config, target)
+    exchange = Exchange.allocate(replica, len(draft.taps) * target.hidden if draft else 0, device)
+    exchange = replace(
+        exchange, **{name: shared[name] for name in vars(exchange) if name in shared}
+    )
+    if draft:
+        taps = f", reading layers {list(draft.taps)}" if draft.taps else ""
+        log.info("loading %s drafter %r%s", draft.kind, config.draft, taps)
+        materialise(draft.model, draft.tensors, "the drafter", device, exchange.hidden.dtype)
+        if isinstance(draft.model, DraftHead):
+            embedding = shared["embedding"]
+            draft.model.borrow(Borrowed(embedding, shared.get("head", embedding)))
+    return Proposer(config, replica, draft, exchange)

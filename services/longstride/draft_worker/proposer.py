@@ -1,0 +1,91 @@
+"""One round on the drafter: propose trees, then absorb what the target committed."""
+
+import torch
+
+from longstride.config import Config
+from longstride.draft_worker.drafters.base import ModelDrafter
+from longstride.draft_worker.drafters.block import BlockDrafter
+from longstride.draft_worker.drafters.stepwise import StepwiseDrafter
+from longstride.draft_worker.drafters.suffix import SuffixDrafter
+from longstride.models.dflash import DFlash
+from longstride.models.drafts import Draft
+from longstride.v1.job_pb2 import Replica
+from longstride.v1.worker_pb2 import Plan
+from longstride.worker.device import ints
+from longstride.worker.draft_limits import DraftLimits, draft_limits
+from longstride.worker.exchange import Exchange
+from longstride.worker.future_map import FutureMap, Round
+from longstride.worker.graphs import Graphs, live
+from longstride.worker.kv_pool import empty_batch
+from longstride_kernels.advance import advance
+from longstride_kernels.layout import lay_out
+from longstride_kernels.tables import BRANCHES, MAX_RUN, Lattice
+from longstride_kernels.tree import grow_trees
+
+
+class Proposer:
+    def __init__(
+        self, config: Config, replica: Replica, draft: Draft | None, exchange: Exchange
+    ) -> None:
+        """The draft's model is materialised, on the exchange's device."""
+        self.config, self.replica, self.exchange = config, replica, exchange
+        device = exchange.hidden.device
+        self.futures = FutureMap(replica, device, token_sections=1 if config.no_suffix else 2)
+        self.requests, self.entries = self.futures.requests, self.futures.entries
+        self.suffix = None if config.no_suffix else SuffixDrafter(self.futures)
+        self.drafter: ModelDrafter | None = None
+        if draft:
+            limits = draft_limits(config, draft, replica.device_type == "cuda")
+            if isinstance(draft.model, DFlash):
+                self.drafter = BlockDrafter(draft.model, limits, replica, self.futures)
+            else:
+                self.drafter = StepwiseDrafter(draft.model, limits, replica, self.futures)
+
+        self._model_states = self.drafter.limits.states if self.drafter else 0
+        self._ahead = self.drafter.ahead if self.drafter else 0
+        self._max_rows = replica.max_rows + self._ahead * replica.max_running_requests
+        self.batch = empty_batch(self.entries.slots, self._max_rows)
+        size = DraftLimits.entries(replica), self._model_states + MAX_RUN, BRANCHES
+        scores = torch.zeros(size, device=device)
+        self.lattice = Lattice(ints(device, *size), scores, ints(device, *size))
+        self.faults = torch.zeros((), dtype=torch.int64, device=device)
+
+    def warm_up(self) -> None:
+        graphs = Graphs(self.faults.device, not self.config.disable_cuda_graph)
+        self._run_absorb = graphs.capture(self._absorb, self._max_rows)
+        self._run_propose = graphs.capture(self._propose, len(self.lattice.tokens))
+
+    def propose(self, plan: Plan) -> Round:
+        """Load the plan and enqueue its trees."""
+        round = self.futures.load(plan)
+        if self.suffix:
+            for admission in plan.admissions:
+                self.suffix.admit(admission)
+        if round.drafting:
+            self._run_propose(min(round.drafting, len(self.lattice.tokens)))
+        return round
+
+    def absorb(self, round: Round) -> None:
+        self._run_absorb(round.committed + self._ahead * len(round.entries))
+
+    def _propose(self, count: int) -> None:
+        lattice, root = Lattice(*(table[:count] for table in self.lattice)), 0
+        if self.drafter:
+            self.drafter.propose(lattice)
+            self.faults += ((lattice.tokens[:, 0, 0] < 0) & (self.entries.drafts[:count] > 0)).sum()
+        if self.suffix:
+            root = self._model_states
+            self.suffix.propose(lattice, root)
+        width = self.config.speculative_eagle_topk or BRANCHES
+        proposals, max_run = self.exchange.proposals, self.replica.max_run
+        grow_trees(lattice, self.requests, self.entries, proposals, root, width, max_run)
+
+    def _absorb(self, rows: int) -> None:
+        requests, runs, batch = self.requests, self.exchange.runs, self.batch
+        starts = requests.length.index_select(0, self.entries.slots)
+        advance(requests, self.entries, runs)
+        if self.drafter:
+            chunks = runs.committed + (runs.committed > 0) if self._ahead else runs.committed
+            lay_out(requests, batch, starts, chunks, rows, shift=self.drafter.shift)
+            rows, hidden = live(rows, batch.row_counts), self.exchange.hidden
+            self.drafter.absorb(batch, hidden.new_empty(rows, 0) if self._ahead else hidden[:rows])

@@ -1,0 +1,100 @@
+"""The draft worker's gRPC service and round loop."""
+
+import logging
+import queue
+import time
+from collections.abc import Iterator
+
+import grpc
+import torch
+from prometheus_client import Counter
+
+from longstride.config import Config
+from longstride.draft_worker.linking import join_link
+from longstride.draft_worker.loading import load_proposer
+from longstride.draft_worker.proposer import Proposer
+from longstride.errors import SetupError
+from longstride.rpc.channels import CHANNEL_OPTIONS
+from longstride.rpc.metrics import REGISTRY
+from longstride.v1 import worker_pb2_grpc
+from longstride.v1.job_pb2 import Replica
+from longstride.v1.worker_pb2 import DescribeRequest, DraftReady, LinkMessage, Plan
+from longstride.worker.device import choose_device
+from longstride.worker.host import Host, in_background
+from longstride.worker.link import Link
+
+log = logging.getLogger(__name__)
+
+ROUNDS = Counter("longstride_draft_rounds", "Rounds in which trees were drafted", registry=REGISTRY)
+FAULTS = Counter(
+    "longstride_draft_faults", "Trees lost to NaN or infinite draft logits", registry=REGISTRY
+)
+
+
+class DraftWorker(worker_pb2_grpc.DraftWorkerServicer):
+    def __init__(self, host: Host) -> None:
+        self.host = host
+        self.replies: queue.SimpleQueue[DraftReady | None] = queue.SimpleQueue()
+
+    def Draft(self, plans: Iterator[Plan], context: grpc.ServicerContext) -> Iterator[DraftReady]:
+        self.host.receive(plans, context)
+        context.add_callback(lambda: self.replies.put(None))
+        yield from iter(self.replies.get, None)
+
+
+def run(config: Config) -> None:
+    host = Host()
+    worker = DraftWorker(host)
+    outbox: queue.SimpleQueue[LinkMessage | None] = queue.SimpleQueue()
+    with (
+        host.serving(
+            config,
+            config.draft_address,
+            lambda server: worker_pb2_grpc.add_DraftWorkerServicer_to_server(worker, server),
+        ),
+        grpc.insecure_channel(config.target_address, CHANNEL_OPTIONS) as channel,
+    ):
+        # The target measures free memory before it answers, so nothing is allocated until then.
+        target = worker_pb2_grpc.TargetWorkerStub(channel)
+        while not (replica := _describe(target)):
+            pass
+        device = choose_device(config.draft_device or config.device)
+        messages = target.Link(iter(outbox.get, None))
+        try:
+            link, shared = join_link(config, device, messages, outbox.put)
+        except grpc.RpcError as error:
+            raise SetupError(f"cannot link to the target worker: {error.details()}") from error
+        in_background(lambda: link.follow(messages), lambda: (link.release(), host.stop()))
+        try:
+            proposer = load_proposer(config, replica, device, shared)
+            proposer.warm_up()
+            log.info("linked to the target by %s", link.name)
+            plans = host.plans()
+            worker.replies.put(DraftReady(link=link.name))
+            _draft(plans, proposer, link)
+        finally:
+            link.release()
+
+
+def _describe(target: worker_pb2_grpc.TargetWorkerStub) -> Replica | None:
+    """A target that fails to start reports its own cause, so the drafter just keeps asking."""
+    try:
+        return target.Describe(DescribeRequest(), wait_for_ready=True)
+    except grpc.RpcError:
+        time.sleep(0.5)
+        return None
+
+
+def _draft(plans: Iterator[Plan], proposer: Proposer, link: Link) -> None:
+    exchange, counted = proposer.exchange, 0
+    faults = torch.zeros((), dtype=torch.int64, pin_memory=proposer.faults.is_cuda)
+    for plan in plans:
+        round = proposer.propose(plan)
+        link.post(round, exchange.drafted)
+        faults.copy_(proposer.faults, non_blocking=True)  # On a GPU it arrives a round or two late.
+        link.wait(round, exchange.verified)
+        proposer.absorb(round)
+        total = int(faults)
+        FAULTS.inc(total - counted)
+        ROUNDS.inc(round.drafting > 0)
+        counted = total

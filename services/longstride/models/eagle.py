@@ -1,0 +1,101 @@
+"""EAGLE heads. Row i takes token i + 1 and a feature of position i, and predicts token i + 2.
+
+The feature is the target's, through `project`, or the head's own from the row before.
+"""
+
+from dataclasses import dataclass
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from longstride.models.draft_head import DraftHead
+from longstride.models.layers import Context, Layer, Linear, Norm
+from longstride.models.shape import Shape
+
+
+class Eagle(DraftHead):
+    """EAGLE-1 and EAGLE-2, which differ only in their trees."""
+
+    def __init__(self, shape: Shape, tap: int, bias: bool) -> None:
+        super().__init__(shape, (tap,), own_embedding=False, draft_vocab=0)
+        self.fc = Linear(2 * shape.hidden, shape.hidden, bias)
+        self.layers = nn.ModuleList(Layer(shape, index) for index in range(shape.layers))
+        del self.layers[0].input_layernorm
+
+    def project(self, features: Tensor) -> Tensor:
+        return features
+
+    def forward(self, tokens: Tensor, features: Tensor, context: Context) -> Tensor:
+        x = self.fc(torch.cat([self.embed(tokens), features], dim=-1))
+        return _finish(self.layers, x, x, context)
+
+    def logits(self, states: Tensor) -> Tensor:
+        return self.head(states)
+
+    def next_features(self, states: Tensor) -> Tensor:
+        return states
+
+
+@dataclass(frozen=True)
+class Eagle3Options:
+    taps: tuple[int, ...]
+    target_hidden: int
+    own_embedding: bool = False
+    draft_vocab: int = 0
+    has_fc: bool = True
+    norm_before_fc: bool = False
+    fc_norm: bool = False
+    norm_before_residual: bool = False
+    norm_output: bool = False
+
+
+class _FusingLayer(Layer):
+    """EAGLE-3's first layer, whose attention reads the token and the feature side by side."""
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__(shape, 0, inputs=2 * shape.hidden)
+        self.hidden_norm = Norm(shape.hidden, shape.eps)
+
+
+class Eagle3(DraftHead):
+    def __init__(self, shape: Shape, options: Eagle3Options) -> None:
+        super().__init__(shape, options.taps, options.own_embedding, options.draft_vocab)
+        self.options = options
+        taps, width = len(options.taps), options.target_hidden
+        self.input_norm = Norm(taps * width, shape.eps) if options.norm_before_fc else None
+        self.fc_norm = nn.ModuleList(Norm(width, shape.eps) for _ in range(taps * options.fc_norm))
+        self.fc = Linear(taps * width, shape.hidden) if options.has_fc else None
+        later = (Layer(shape, index) for index in range(1, shape.layers))
+        self.layers = nn.ModuleList([_FusingLayer(shape), *later])
+        self.norm = Norm(shape.hidden, shape.eps)
+
+    def project(self, features: Tensor) -> Tensor:
+        if self.input_norm:
+            features = self.input_norm(features)
+        if self.fc_norm:
+            taps = zip(self.fc_norm, features.chunk(len(self.fc_norm), dim=-1), strict=True)
+            features = torch.cat([norm(tap) for norm, tap in taps], dim=-1)
+        return self.fc(features) if self.fc else features
+
+    def forward(self, tokens: Tensor, features: Tensor, context: Context) -> Tensor:
+        first = cast(_FusingLayer, self.layers[0])
+        normed = first.hidden_norm(features)
+        both = torch.cat([first.input_layernorm(self.embed(tokens)), normed], dim=-1)
+        residual = normed if self.options.norm_before_residual else features
+        return _finish(self.layers, both, residual, context)
+
+    def logits(self, states: Tensor) -> Tensor:
+        return self.head(self.norm(states))
+
+    def next_features(self, states: Tensor) -> Tensor:
+        return self.norm(states) if self.options.norm_output else states
+
+
+def _finish(layers: nn.ModuleList, normed: Tensor, residual: Tensor, context: Context) -> Tensor:
+    """Run the layers from just after the first one's input norm."""
+    first, *later = layers
+    x, residual = cast(Layer, first).after_norm(normed, residual, context)
+    for layer in later:
+        x, residual, _ = layer(x, residual, context)
+    return x + residual

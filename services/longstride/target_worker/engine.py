@@ -1,0 +1,49 @@
+"""Loads the target model and runs plans on it."""
+
+import logging
+
+import torch
+
+from longstride.config import Config
+from longstride.hub import locate
+from longstride.models.checkpoint import materialise, open_tensors, size_in_bytes
+from longstride.models.decoder import Decoder
+from longstride.models.drafts import open_draft
+from longstride.models.shape import read_config, read_shape
+from longstride.target_worker.results import PendingResult
+from longstride.target_worker.sizing import GIB, size_replica
+from longstride.target_worker.verifier import Verifier
+from longstride.v1.worker_pb2 import Plan
+from longstride.worker.device import choose_device, choose_dtype, dtype_name
+from longstride.worker.link import Link
+
+log = logging.getLogger(__name__)
+
+
+class TargetEngine:
+    def __init__(self, config: Config) -> None:
+        name = f"model {config.model!r}"
+        self.device = choose_device(config.device)
+        shape = read_shape(read_config(locate(config.model, config.revision)), name)
+        dtype = choose_dtype(config.dtype, self.device, shape.dtype)
+        with torch.device("meta"):
+            model = Decoder(shape)
+        draft = open_draft(config, shape)
+        self.replica = size_replica(config, model, draft, self.device, dtype)
+        size = size_in_bytes(model, dtype) / GIB
+        log.info("loading %s on %s: %.1f GiB of %s", name, self.device, size, dtype_name(dtype))
+        tensors = None if config.random_weights else open_tensors(config.model, config.revision)
+        materialise(model, tensors, name, self.device, dtype)
+        self.verifier = Verifier(config, self.replica, model, draft.taps if draft else ())
+        self.link: Link | None = None
+
+    def run(self, plan: Plan) -> PendingResult:
+        """Enqueue a round."""
+        verifier, link = self.verifier, self.link
+        round = verifier.futures.load(plan)
+        if link:
+            link.wait(round, verifier.exchange.drafted)
+        verifier.verify(round)
+        if link:
+            link.post(round, verifier.exchange.verified)
+        return PendingResult(verifier, round)

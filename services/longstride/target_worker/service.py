@@ -1,0 +1,100 @@
+"""The target worker's gRPC service and round loop."""
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import Iterator
+
+import grpc
+from prometheus_client import Counter, Gauge, Histogram
+
+from longstride.config import Config
+from longstride.rpc.metrics import REGISTRY
+from longstride.target_worker.engine import TargetEngine
+from longstride.target_worker.linking import offer_link
+from longstride.target_worker.results import PendingResult
+from longstride.v1 import worker_pb2_grpc
+from longstride.v1.job_pb2 import Replica
+from longstride.v1.worker_pb2 import DescribeRequest, Linked, LinkMessage, Plan, Result
+from longstride.worker.host import Host, in_background
+
+log = logging.getLogger(__name__)
+
+ROWS = Counter("longstride_target_rows", "Rows planned for the target", registry=REGISTRY)
+HOST_TIME = Histogram(
+    "longstride_target_host_seconds",
+    "Host time for a round: enqueueing it on a GPU, running it on a CPU",
+    buckets=[0.0001 * 2**power for power in range(16)],
+    registry=REGISTRY,
+)
+LINK = Gauge("longstride_link", "1 for the link in use", ["kind"], registry=REGISTRY)
+
+
+def _await(event: threading.Event, context: grpc.ServicerContext) -> None:
+    while not event.wait(0.2):
+        if not context.is_active():
+            context.abort(grpc.StatusCode.UNAVAILABLE, "the target worker did not start")
+
+
+class TargetWorker(worker_pb2_grpc.TargetWorkerServicer):
+    engine: TargetEngine
+
+    def __init__(self, host: Host) -> None:
+        self.host = host
+        self.loaded, self.warm = threading.Event(), threading.Event()
+        self.pending: queue.SimpleQueue[PendingResult | None] = queue.SimpleQueue()
+        self._joined = threading.Lock()
+
+    def Describe(self, request: DescribeRequest, context: grpc.ServicerContext) -> Replica:
+        _await(self.loaded, context)
+        return self.engine.replica
+
+    def Verify(self, plans: Iterator[Plan], context: grpc.ServicerContext) -> Iterator[Result]:
+        self.host.receive(plans, context)
+        context.add_callback(lambda: self.pending.put(None))
+        _await(self.warm, context)
+        yield Result(round=0)
+        for pending in iter(self.pending.get, None):
+            yield pending.collect()
+
+    def Link(
+        self, messages: Iterator[LinkMessage], context: grpc.ServicerContext
+    ) -> Iterator[LinkMessage]:
+        _await(self.loaded, context)
+        if not self._joined.acquire(blocking=False):
+            context.abort(grpc.StatusCode.FAILED_PRECONDITION, "this target has had a drafter")
+        outbox: queue.SimpleQueue[LinkMessage | None] = queue.SimpleQueue()
+        link = self.engine.link = yield from offer_link(self.engine.verifier, messages, outbox.put)
+        LINK.labels(link.name).set(1)
+
+        def unlink() -> None:
+            link.release()
+            LINK.labels(link.name).set(0)
+            outbox.put(None)
+
+        in_background(lambda: link.follow(messages), unlink)
+        yield LinkMessage(linked=Linked())
+        yield from iter(outbox.get, None)
+
+
+def run(config: Config) -> None:
+    host = Host()
+    worker = TargetWorker(host)
+    with host.serving(
+        config,
+        config.target_address,
+        lambda server: worker_pb2_grpc.add_TargetWorkerServicer_to_server(worker, server),
+    ):
+        engine = worker.engine = TargetEngine(config)
+        worker.loaded.set()
+        if engine.device.type == "cuda":
+            log.info("compiling kernels and capturing graphs")
+        engine.verifier.warm_up()
+        plans = host.plans()
+        worker.warm.set()
+        for plan in plans:
+            started = time.perf_counter()
+            worker.pending.put(engine.run(plan))
+            HOST_TIME.observe(time.perf_counter() - started)
+            ROWS.inc(sum(entry.chunk + entry.drafts for entry in plan.entries))

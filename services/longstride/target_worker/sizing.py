@@ -1,0 +1,123 @@
+"""Fixes a replica's limits, and gives the KV pool the memory that is left."""
+
+import logging
+
+import psutil
+import torch
+from triton import cdiv
+
+from longstride.config import Config
+from longstride.errors import SetupError
+from longstride.models.checkpoint import size_in_bytes
+from longstride.models.decoder import Decoder
+from longstride.models.drafts import Draft
+from longstride.models.shape import Shape
+from longstride.v1.job_pb2 import Replica
+from longstride.worker.device import device_name, dtype_name
+from longstride.worker.draft_limits import draft_limits
+from longstride.worker.future_map import entry_capacity, position_capacity
+from longstride_kernels.tables import MAX_RUN
+
+log = logging.getLogger(__name__)
+
+GIB = 2**30
+_GPU_PROCESS_BYTES = GIB  # CUDA's context, loaded kernels, graphs and cuBLAS's workspace
+_CPU_POOL_BYTES = 4 * GIB
+
+
+def size_replica(
+    config: Config, model: Decoder, draft: Draft | None, device: torch.device, dtype: torch.dtype
+) -> Replica:
+    """Call this before either worker allocates anything."""
+    replica = _limits(config, model.shape, draft, device, dtype)
+    beside = draft if config.draft_device in (None, config.device, str(device)) else None
+    fixed = size_in_bytes(model, dtype) + _working_bytes(config, replica, model.shape, beside)
+    token_bytes = model.shape.kv_width * dtype.itemsize
+    if beside:
+        fixed += size_in_bytes(beside.model, dtype)
+        token_bytes += beside.model.shape.kv_width * dtype.itemsize
+
+    if device.type == "cuda":
+        free, total = torch.cuda.mem_get_info(device)
+        fixed += _GPU_PROCESS_BYTES * (1 + config.speculates)
+        allowed = min(free, int(total * config.gpu_memory_utilization))
+        pool = allowed - fixed
+        supply = (
+            f"{allowed / GIB:.1f} GiB may be used ({free / GIB:.1f} GiB free, "
+            f"--gpu-memory-utilization {config.gpu_memory_utilization})"
+        )
+    else:
+        allowed = psutil.virtual_memory().available
+        wanted = max(_CPU_POOL_BYTES, (replica.max_model_len + config.page_size) * token_bytes)
+        pool = min((allowed - fixed) // 2, wanted)
+        supply = f"{allowed / GIB:.1f} GiB is free"
+
+    tokens = config.kv_tokens or max(pool // token_bytes, config.max_model_len or 256)
+    replica.pages = cdiv(tokens, config.page_size)
+    if fixed + tokens * token_bytes > allowed:
+        raise SetupError(
+            f"too little memory on {device}: weights and buffers need {fixed / GIB:.1f} GiB and "
+            f"KV for {tokens} tokens needs {tokens * token_bytes / GIB:.1f} GiB, but {supply}"
+        )
+    tokens = replica.pages * config.page_size
+    if tokens < replica.max_model_len:
+        log.warning("the KV pool limits the context to %d tokens", tokens)
+        replica.max_model_len = tokens
+    log.info("KV pool: %d tokens in %.1f GiB", tokens, tokens * token_bytes / GIB)
+    return replica
+
+
+def _limits(
+    config: Config, shape: Shape, draft: Draft | None, device: torch.device, dtype: torch.dtype
+) -> Replica:
+    context = config.max_model_len or shape.max_positions
+    if context > shape.max_positions:
+        raise SetupError(
+            f"--max-model-len {context} exceeds the model's {shape.max_positions} positions"
+        )
+    on_gpu = device.type == "cuda"
+    running = config.max_running_requests or (256 if on_gpu else 32)
+    nodes = (
+        (config.speculative_num_draft_tokens or (128 if on_gpu else 16)) if config.speculates else 1
+    )
+    rows = max(config.max_batch_tokens or (4096 if on_gpu else 512), running, nodes)
+    depth = MAX_RUN - 1
+    if draft and config.no_suffix:
+        depth = draft_limits(config, draft, on_gpu).depth
+    return Replica(
+        max_model_len=context,
+        vocab_size=shape.vocab,
+        page_size=config.page_size,
+        max_running_requests=running,
+        max_rows=rows,
+        max_logit_rows=min(rows, running * nodes, 1024),
+        max_nodes=nodes,
+        max_run=min(depth + 1, nodes),
+        lookahead=int(draft is not None and draft.kind in ("eagle", "eagle3")),
+        device_type=device.type,
+        device_name=device_name(device),
+        dtype=dtype_name(dtype),
+        drafter=draft.kind if draft else "",
+    )
+
+
+def _working_bytes(config: Config, replica: Replica, shape: Shape, draft: Draft | None) -> int:
+    """An upper estimate of both workers' buffers and activations in their largest round."""
+    itemsize = getattr(torch, replica.dtype).itemsize
+
+    def one_pass(shape: Shape, rows: int, scratch: int) -> int:
+        row = 4 * shape.intermediate + 8 * max(shape.hidden, shape.heads * shape.head_dim)
+        return (2 * rows * row + scratch * shape.kv_width) * itemsize
+
+    entries = entry_capacity(replica)
+    total = one_pass(shape, replica.max_rows, replica.max_logit_rows)
+    # Logits, a raw copy of them for logprobs, and token counts for penalties.
+    total += (2 * replica.max_logit_rows + entries) * shape.vocab * 4
+    total += (entries + 16) * position_capacity(replica) * (3 * 4 + 2 * 4 // replica.page_size + 1)
+    if draft:
+        limits = draft_limits(config, draft, replica.device_type == "cuda")
+        rows = limits.entries(replica) * limits.scratch
+        total += one_pass(draft.model.shape, max(replica.max_rows, rows), rows)
+        total += 3 * replica.max_rows * len(draft.taps) * shape.hidden * itemsize
+        total += 3 * limits.entries(replica) * limits.logit_rows * shape.vocab * itemsize
+    return total

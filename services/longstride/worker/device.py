@@ -1,0 +1,81 @@
+"""Chooses the device and the dtype, and moves host values there without waiting."""
+
+import glob
+import os
+import platform
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from longstride.errors import SetupError
+
+
+def choose_device(name: str) -> torch.device:
+    """The device that `name` means. It becomes this thread's current one."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() or _gpu_is_visible() else "cpu"
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        device = torch.device("meta")
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if device.type != "cuda":
+        raise SetupError(f"unknown device {name!r}; use auto, cpu, cuda or cuda:N")
+    if not torch.cuda.is_available():
+        cause = "finds no working driver or GPU" if torch.version.cuda else "is a CPU build"
+        raise SetupError(
+            f"cannot use the GPU: torch {torch.__version__} {cause}. "
+            "Install a CUDA build that fits the driver, or pass --device cpu"
+        )
+    index = device.index or 0
+    if index >= torch.cuda.device_count():
+        raise SetupError(f"there is no {name}: torch sees {torch.cuda.device_count()} GPU(s)")
+    if torch.cuda.get_device_capability(index) < (8, 0):
+        raise SetupError(
+            f"{torch.cuda.get_device_name(index)} is too old: Ampere or later is needed"
+        )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def _gpu_is_visible() -> bool:
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return not hidden and bool(glob.glob("/dev/nvidia[0-9]*"))
+
+
+def choose_dtype(name: str, device: torch.device, stored: torch.dtype | None) -> torch.dtype:
+    if name != "auto":
+        return getattr(torch, name)
+    if device.type == "cpu":
+        return torch.float32
+    return torch.float16 if stored == torch.float16 else torch.bfloat16
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def ints(device: torch.device, *shape: int) -> Tensor:
+    return torch.zeros(shape, dtype=torch.int32, device=device)
+
+
+def upload(values: Sequence[float] | np.ndarray, to: Tensor) -> Tensor:
+    """Enqueue a copy of host values into `to`, and return it."""
+    staged = torch.empty(to.shape, dtype=to.dtype, pin_memory=to.is_cuda)
+    staged.numpy()[...] = values
+    return to.copy_(staged, non_blocking=True)
+
+
+def download(tensor: Tensor) -> Tensor:
+    """Enqueue a copy to the host. It is valid once the stream has passed this point."""
+    staged = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
+    return staged.copy_(tensor, non_blocking=True)

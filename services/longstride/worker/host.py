@@ -1,0 +1,86 @@
+"""A worker's gRPC server. Its threads only move messages; the main thread runs the rounds."""
+
+import contextlib
+import gc
+import queue
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import grpc
+import torch
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+
+from longstride.config import Config
+from longstride.errors import SetupError
+from longstride.rpc.channels import SERVER_OPTIONS, listen
+from longstride.rpc.metrics import export_metrics
+from longstride.v1.worker_pb2 import Plan
+
+
+def in_background(work: Callable[[], object], then: Callable[[], object]) -> None:
+    """Run `work`, which reads a stream, and call `then` however the stream ends."""
+
+    def run() -> None:
+        try:
+            with contextlib.suppress(grpc.RpcError):
+                work()
+        finally:
+            then()
+
+    threading.Thread(target=run, daemon=True).start()
+
+
+class Host:
+    def __init__(self) -> None:
+        self._health = health.HealthServicer()
+        self._health.set("", health_pb2.HealthCheckResponse.NOT_SERVING)
+        self._plans: queue.SimpleQueue[Plan | None] = queue.SimpleQueue()
+        self._claimed = threading.Lock()
+
+    @contextlib.contextmanager
+    def serving(
+        self, config: Config, address: str, register: Callable[[grpc.Server], Any]
+    ) -> Iterator[None]:
+        """Listen until the block ends, which SIGTERM and SIGINT cause quietly."""
+        server = grpc.server(ThreadPoolExecutor(32), options=SERVER_OPTIONS)
+        register(server)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+        export_metrics(server, config)
+        listen(server, address)
+        for number in signal.SIGTERM, signal.SIGINT:
+            signal.signal(number, lambda *_: sys.exit(0))
+        server.start()
+        try:
+            with torch.no_grad():
+                yield
+        except torch.OutOfMemoryError as error:
+            raise SetupError(
+                "the GPU ran out of memory; lower --gpu-memory-utilization, --kv-tokens or "
+                f"--max-batch-tokens, or stop what else uses it ({str(error).split('. ')[1]})"
+            ) from error
+        finally:
+            server.stop(None)
+
+    def receive(self, plans: Iterator[Plan], context: grpc.ServicerContext) -> None:
+        """Feed `plans()` from the scheduler's stream."""
+        if not self._claimed.acquire(blocking=False):
+            context.abort(grpc.StatusCode.FAILED_PRECONDITION, "this worker has a scheduler")
+
+        def forward() -> None:
+            for plan in plans:
+                self._plans.put(plan)
+
+        in_background(forward, self.stop)
+
+    def stop(self) -> None:
+        self._plans.put(None)
+
+    def plans(self) -> Iterator[Plan]:
+        """Report ready, then yield plans until the scheduler is gone."""
+        gc.freeze()  # A full collection over the imported libraries would stall many rounds.
+        self._health.set("", health_pb2.HealthCheckResponse.SERVING)
+        return iter(self._plans.get, None)

@@ -1,0 +1,57 @@
+"""A model's keys and values: pages, then one round's scratch."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from longstride.models.layers import Attention
+from longstride.models.shape import Shape
+from longstride.v1.job_pb2 import Replica
+from longstride.worker.device import ints
+from longstride.worker.future_map import position_capacity
+from longstride_kernels.attention import attend
+from longstride_kernels.rope import rope_and_store
+from longstride_kernels.tables import Batch, Requests
+
+
+class KVPool:
+    def __init__(
+        self, shape: Shape, replica: Replica, scratch: int, like: Tensor, requests: Requests
+    ) -> None:
+        """`scratch` slots follow the pages. `like` gives the device and the dtype."""
+        self.scratch_start = replica.pages * replica.page_size
+        slots = self.scratch_start + scratch
+        self.tensor = like.new_empty(shape.layers, 2, slots, shape.kv_heads, shape.head_dim)
+        self.rope = shape.rope_table(position_capacity(replica), like.device)
+        self.requests = requests
+
+    def context(self, batch: Batch) -> "PagedContext":
+        return PagedContext(self, batch)
+
+
+@dataclass(frozen=True)
+class PagedContext:
+    pool: KVPool
+    batch: Batch
+
+    def attend(self, layer: Attention, qkv: Tensor) -> Tensor:
+        planes, requests = self.pool.tensor[layer.index], self.pool.requests
+        queries = rope_and_store(qkv, planes, self.batch, self.pool.rope, layer.norms)
+        return attend(queries, planes, self.batch, requests, layer.window, layer.causal).flatten(1)
+
+    def store(self, layer: Attention, kv: Tensor) -> None:
+        rope_and_store(kv, self.pool.tensor[layer.index], self.batch, self.pool.rope, layer.norms)
+
+
+def empty_batch(slots: Tensor, rows: int, mask: Tensor | None = None) -> Batch:
+    """Buffers for `lay_out` to fill."""
+    device = slots.device
+    if mask is None:
+        mask = torch.zeros(1, 1, 1, dtype=torch.int8, device=device)
+    row_starts, row_counts, paged, scratch_starts, scratch_counts = ints(device, 5, len(slots))
+    tokens, positions, kv_slots = (ints(device, rows) for _ in range(3))
+    return Batch(
+        slots, row_starts, row_counts, paged, scratch_starts, scratch_counts, mask,
+        tokens, positions, kv_slots,
+    )  # fmt: skip
