@@ -32,6 +32,11 @@ log = logging.getLogger(__name__)
 
 # -P keeps files in the working directory from shadowing the modules that a service imports.
 PROGRAM = [sys.executable, "-P", "-m", "longstride"]
+# The services' defaults; the user's own values win.
+ENVIRONMENT = {
+    "GOMP_SPINCOUNT": "10000",  # On a CPU the workers take turns, so idle threads must not spin.
+    "GRPC_VERBOSITY": "ERROR",  # Or gRPC logs every connection that closes.
+}
 POLL_SECONDS = 0.05
 # From SIGTERM to SIGKILL: for a router with calls to finish, and for every other case.
 DRAIN_SECONDS = 30.0
@@ -92,13 +97,11 @@ class Supervisor:
             _terminate(list(self.processes.values()), STOP_SECONDS)
 
     def _spawn(self, name: str) -> subprocess.Popen[bytes]:
-        # On a CPU the workers take turns, so idle OpenMP threads must sleep soon, not spin.
-        defaults = {"GOMP_SPINCOUNT": "10000"} if name.endswith("worker") else {}
         return subprocess.Popen(
             [*PROGRAM, name, *command_line(self.config), f"--supervisor-folder={self._folder}"],
             stdin=subprocess.PIPE,
             stdout=2,  # Standard output belongs to the program that started us.
-            env=defaults | dict(os.environ),
+            env=ENVIRONMENT | dict(os.environ),
             start_new_session=True,  # Ctrl-C reaches only the supervisor, which keeps the order.
         )
 

@@ -69,6 +69,8 @@ def test_the_package_and_its_parser_import_nothing_heavy():
         (["bench", "m", "--metrics-port=9"], "--metrics-port is for a service run alone"),
         (["bench", "m", "--prompts=missing.jsonl"], "cannot read missing.jsonl"),
         (["bench", "m", "--json=missing/out.json"], "no such folder"),
+        (["bench", "--api=http", "--port=9"], "both --port and --grpc-port"),
+        (["bench", "m", "--api=http", '--options={"n": 2}'], "use --concurrency"),
     ],
 )
 def test_a_mistake_is_one_line(words, cause, capsys):

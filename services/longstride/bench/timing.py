@@ -58,7 +58,7 @@ async def http_sender(address: str, model: str) -> AsyncIterator[Send]:
         try:
             async with session.post(path, json=body) as response:
                 async for event in _events(response):
-                    if any(map(_has_output, event["choices"])):
+                    if event["choices"]:
                         arrivals.append(time.perf_counter())
                     usage = event.get("usage")
         except aiohttp.ClientError as error:
@@ -86,14 +86,6 @@ async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[dict[str, A
             if "error" in event:
                 raise SetupError(f"a request failed: {event['error']['message']}")
             yield event
-
-
-def _has_output(choice: dict[str, Any]) -> bool:
-    """False for the chunk that opens a chat answer with nothing but its role."""
-    delta = choice.get("delta", {})
-    return (
-        "role" not in delta or bool(choice["finish_reason"]) or sum(map(bool, delta.values())) > 1
-    )
 
 
 async def run_users(

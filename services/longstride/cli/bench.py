@@ -32,8 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from longstride.bench.report import print_report
 
-    if args.json and not Path(args.json).parent.is_dir():
-        raise SetupError(f"cannot write {args.json}: no such folder")
+    _check(args)
     report = _benchmark(args)
     if args.json == "-":
         print(json.dumps(report, indent=2))
@@ -44,6 +43,17 @@ def run(args: argparse.Namespace) -> None:
             Path(args.json).write_text(json.dumps(report, indent=2) + "\n")
         except OSError as error:
             raise SetupError(f"cannot write {args.json}: {error.strerror}") from error
+
+
+def _check(args: argparse.Namespace) -> None:
+    if args.json and not Path(args.json).parent.is_dir():
+        raise SetupError(f"cannot write {args.json}: no such folder")
+    if args.options.get("n", 1) != 1:
+        raise SetupError("each request must have one answer; use --concurrency in place of n")
+    # The report describes the server on the gRPC port, so a default port could be another server's.
+    running = not (args.model or args.model_path)
+    if running and args.api == "http" and ("port" in args) != ("grpc_port" in args):
+        raise SetupError("--api http needs both --port and --grpc-port, or neither")
 
 
 def _benchmark(args: argparse.Namespace) -> dict[str, Any]:
