@@ -156,10 +156,9 @@ def build_request(prompt: Prompt, options: Mapping[str, Any]) -> pb.GenerateRequ
     fields.pop("timeout", None)
     if unknown := fields.keys() - Options.__annotations__.keys():
         raise TypeError(f"unknown options: {', '.join(sorted(unknown))}")
-    formats = [name for name in ("json_schema", "regex", "grammar") if name in fields]
-    if fields.pop("json_object", False):
-        fields["json_object"] = True
-        formats.append("json_object")
+    if not fields.get("json_object"):
+        fields.pop("json_object", None)
+    formats = sorted(fields.keys() & {"json_object", "json_schema", "regex", "grammar"})
     if len(formats) > 1:  # Protobuf would silently keep the last.
         raise ValueError(f"set only one of {', '.join(formats)}")
     if isinstance(fields.get("stop"), str):
@@ -228,6 +227,7 @@ def _tool(function: Mapping[str, Any]) -> pb.Tool:
         name=function["name"],
         description=function.get("description"),
         parameters=_as_json(function.get("parameters") or ""),
+        strict=function.get("strict", False),
     )
 
 

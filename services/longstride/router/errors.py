@@ -1,0 +1,36 @@
+"""The error that a caller of either API sees."""
+
+from typing import Any
+
+from grpc import StatusCode
+from pydantic_core import from_json
+
+
+class ApiError(Exception):
+    """`param` names the field at fault, and `code` is OpenAI's name for the error."""
+
+    def __init__(
+        self, status: StatusCode, message: str, param: str | None = None, code: str | None = None
+    ) -> None:
+        # A message may quote the caller, and gRPC drops a status of more than 8 KB.
+        super().__init__(message[:600])
+        self.status, self.param, self.code = status, param, code
+
+
+def invalid(param: str, problem: str, code: str | None = None) -> ApiError:
+    return ApiError(StatusCode.INVALID_ARGUMENT, f"{param} {problem}", param, code)
+
+
+def unavailable(message: str) -> ApiError:
+    return ApiError(StatusCode.UNAVAILABLE, message)
+
+
+def json_object(param: str, text: str | bytes) -> dict[str, Any]:
+    """Parses a field that holds a JSON object."""
+    try:
+        value = from_json(text, allow_inf_nan=False)  # Limits nesting, unlike `json`.
+    except ValueError as error:
+        raise invalid(param, f"is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise invalid(param, "must be a JSON object")
+    return value

@@ -1,0 +1,151 @@
+"""Builds the llguidance grammar that holds a reply to its format and its tools."""
+
+import json
+from typing import Any
+
+from llguidance import LLMatcher, LLParserLimits, grammar_from
+
+from longstride.router.chat import END_THINK, THINK, Reply, Thinking, ToolFormat, parameters
+from longstride.router.errors import invalid, json_object
+from longstride.router.limits import MAX_GRAMMAR_CHARS
+from longstride.router.vocabulary import Vocabulary
+from longstride.v1.inference_pb2 import GenerateRequest, Tool
+
+# Room to indent, but not to write whitespace until max_tokens.
+JSON_WHITESPACE = r" |\n[ \t]{0,32}"
+ANY_TEXT = r"/(?s:.*)/"
+
+
+def output_format(request: GenerateRequest) -> str | None:
+    """The name of the field that restricts the text, if one does."""
+    name = request.WhichOneof("format")
+    return None if name == "json_object" and not request.json_object else name
+
+
+def restricts_calls(request: GenerateRequest) -> bool:
+    if not request.tools or request.tool_choice == "none":
+        return False
+    return _must_call(request) or _one_call(request) or any(tool.strict for tool in request.tools)
+
+
+def build_grammar(
+    request: GenerateRequest, reply: Reply, vocabulary: Vocabulary
+) -> tuple[str, int | None]:
+    """A grammar that is known to compile, and the token after which it applies, if any."""
+    text_format = None if _must_call(request) else output_format(request)
+    _check_size(request, reply)
+    builder = _Builder(vocabulary)
+    answers = []
+    if text_format:
+        answers.append(builder.include(text_format, _text_grammar(request, text_format)))
+    if reply.tool_format:
+        answers.append(builder.calls(request, reply.tool_format, text_allowed=not text_format))
+    start = vocabulary.added_ids.get(END_THINK) if reply.thinking is Thinking.BEGUN else None
+    reasoning = "gap" if start is not None else builder.reasoning(reply.thinking)
+    grammar = builder.finish(f"{reasoning} ({' | '.join(answers)})")
+    _check(text_format or "tools", grammar, vocabulary)
+    return grammar, start
+
+
+class _Builder:
+    """A Lark grammar that refers to the caller's schemas and grammars by name."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._rules = [r'gap: ("\n" | "\n\n")?']
+        self._included: list[dict[str, Any]] = []
+
+    def include(self, name: str, grammar: dict[str, Any]) -> str:
+        self._included.append(grammar | {"name": name})
+        return f"@{name}"
+
+    def reasoning(self, thinking: Thinking) -> str:
+        """Free text up to </think>. A start token would leave a model that never thinks free."""
+        if thinking is Thinking.NEVER:
+            return ""
+        rest = f"{self._text_until('reasoning', END_THINK)} gap"
+        return rest if thinking is Thinking.BEGUN else f"({self._literal(THINK)} {rest})?"
+
+    def calls(self, request: GenerateRequest, form: ToolFormat, text_allowed: bool) -> str:
+        tools = [tool for tool in request.tools if request.required_tool in ("", tool.name)]
+        choices = " | ".join(self._call(index, tool, form) for index, tool in enumerate(tools))
+        opener = self._literal(form.opener)
+        if form.opener:
+            self._rules.append(rf'call: "\n" ({choices}) "\n" {self._literal(form.closer)}')
+        else:
+            self._rules.append(f"call: {choices}")
+        separator = r'"\n"' if form.opener else '"; "'
+        calls = "call" if _one_call(request) else f"call ({separator} {opener} call)*"
+        if _must_call(request) or not text_allowed:
+            return f"{opener} {calls}"
+        if form.opener:
+            return f"{ANY_TEXT} | {self._text_until('preface', form.opener)} {calls}"
+        python_tag = self._vocabulary.added_ids.get("<|python_tag|>")
+        return r"/\s*[^{\s](?s:.*)/ | " + (f"<[{python_tag}]>? {calls}" if python_tag else calls)
+
+    def finish(self, start: str) -> str:
+        lark = "\n".join([f"start: {start}", *self._rules])
+        return json.dumps({"grammars": [{"lark_grammar": lark}, *self._included]})
+
+    def _call(self, index: int, tool: Tool, form: ToolFormat) -> str:
+        schema = {"type": "object"} | parameters(tool)
+        if schema.get("properties") is not None:
+            schema.setdefault("additionalProperties", False)
+        arguments = self.include(f"tool{index}", _json_grammar(schema, lenient=not tool.strict))
+        head = f'{{"name": "{tool.name}", "{form.arguments_key}": '
+        return f'{self._literal(head)} {arguments} "}}"'
+
+    def _literal(self, text: str) -> str:
+        """llguidance matches an added token only by its id, never as text."""
+        if (token_id := self._vocabulary.added_ids.get(text)) is not None:
+            return f"<[{token_id}]>"
+        return json.dumps(text, ensure_ascii=False) if text else ""
+
+    def _text_until(self, rule: str, marker: str) -> str:
+        lazy = "" if marker in self._vocabulary.added_ids else "[lazy]"
+        self._rules.append(f"{rule}{lazy}: {ANY_TEXT} {self._literal(marker)}")
+        return rule
+
+
+def _must_call(request: GenerateRequest) -> bool:
+    return request.tool_choice == "required" or bool(request.required_tool)
+
+
+def _one_call(request: GenerateRequest) -> bool:
+    serial = request.HasField("parallel_tool_calls") and not request.parallel_tool_calls
+    return serial or bool(request.required_tool)
+
+
+def _text_grammar(request: GenerateRequest, name: str) -> dict[str, Any]:
+    if name == "json_object":
+        return _json_grammar({"type": "object"})
+    if name == "json_schema":
+        return _json_grammar(json_object(name, request.json_schema))
+    try:
+        if name == "regex":
+            return json.loads(grammar_from("regex", request.regex))["grammars"][0]
+        return json.loads(grammar_from("grammar", request.grammar))["grammars"][0]
+    except ValueError as error:
+        raise invalid(name, f"is not valid: {error}") from None
+
+
+def _json_grammar(schema: dict[str, Any], lenient: bool = False) -> dict[str, Any]:
+    """`lenient` skips the keywords that llguidance cannot enforce, instead of refusing them."""
+    options = {"whitespace_pattern": JSON_WHITESPACE, "lenient": lenient}
+    return {"json_schema": schema | {"x-guidance": options}}
+
+
+def _check_size(request: GenerateRequest, reply: Reply) -> None:
+    sizes = {name: len(getattr(request, name)) for name in ("json_schema", "regex", "grammar")}
+    sizes["tools"] = sum(len(tool.parameters) for tool in request.tools if reply.tool_format)
+    for name, size in sizes.items():
+        if size > MAX_GRAMMAR_CHARS:
+            raise invalid(name, f"may have at most {MAX_GRAMMAR_CHARS} characters, not {size}")
+
+
+def _check(param: str, grammar: str, vocabulary: Vocabulary) -> None:
+    limits = LLParserLimits(verbose_errors=False, precompute_large_lexemes=False)
+    # Unlike `validate_grammar`, the constructor is documented to release the GIL.
+    matcher = LLMatcher(vocabulary.guidance, grammar, log_level=0, limits=limits)
+    if matcher.is_error():
+        raise invalid(param, f"cannot be compiled: {matcher.get_error()}")

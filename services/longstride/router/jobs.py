@@ -1,0 +1,134 @@
+"""Turns a request into the job that a scheduler runs. This is slow, so it runs in a thread."""
+
+import random
+from dataclasses import dataclass
+from typing import Any
+
+from longstride.config import MAX_STOP_TOKENS
+from longstride.router.chat import Reply
+from longstride.router.errors import invalid
+from longstride.router.grammars import build_grammar, output_format, restricts_calls
+from longstride.router.limits import check_ids, check_request
+from longstride.router.model_files import ModelFiles
+from longstride.router.vocabulary import Vocabulary
+from longstride.v1.inference_pb2 import GenerateRequest
+from longstride.v1.job_pb2 import Job, Replica
+
+# Below this, a temperature or top_p leaves only the best token, and could overflow float32.
+NEARLY_ZERO = 1e-5
+
+
+@dataclass(frozen=True)
+class Prepared:
+    request: GenerateRequest
+    job: Job
+    reply: Reply
+    vocabulary: Vocabulary | None
+
+    @property
+    def scores_only(self) -> bool:
+        """A job emits at least one token, which a request for none never sees."""
+        return self.request.HasField("max_tokens") and self.request.max_tokens == 0
+
+
+def needs_grammar(request: GenerateRequest) -> bool:
+    return bool(output_format(request)) or restricts_calls(request)
+
+
+def prepare(
+    request: GenerateRequest, files: ModelFiles, replica: Replica, default_max_tokens: int | None
+) -> Prepared:
+    check_request(request, replica.vocab_size)
+    prompt, reply = _prompt(request, files, replica.max_model_len)
+    max_tokens = _max_tokens(request, len(prompt), replica.max_model_len, default_max_tokens)
+    check_ids("prompt", prompt, replica.vocab_size)
+    job = Job(
+        prompt=prompt,
+        max_tokens=max_tokens,
+        min_tokens=request.min_tokens,
+        seed=request.seed % 2**64 if request.HasField("seed") else random.getrandbits(64),
+        stop_token_ids=_stop_token_ids(request, files, replica.vocab_size),
+        speculation=request.speculation or not request.HasField("speculation"),
+        frequency_penalty=request.frequency_penalty,
+        presence_penalty=request.presence_penalty,
+        logit_bias=request.logit_bias,
+        **_sampling(request, files, replica.vocab_size),
+    )
+    for name in ("logprobs", "prompt_logprobs"):
+        if request.HasField(name):
+            _vocabulary(files, name).token_bytes(0)  # Builds its table here, off the event loop.
+            setattr(job, name, min(getattr(request, name), replica.vocab_size))
+    if any(request.stop):
+        _vocabulary(files, "stop")
+    if request.prediction:
+        job.prediction.extend(_prediction(request, files, replica))
+    if needs_grammar(request):
+        job.grammar, start = build_grammar(request, reply, _vocabulary(files, "a grammar"))
+        if start is not None:
+            job.grammar_start_token = start
+    return Prepared(request, job, reply, files.vocabulary)
+
+
+def _vocabulary(files: ModelFiles, param: str) -> Vocabulary:
+    if files.vocabulary is None:
+        raise invalid(param, "needs a tokenizer, and this model has none: send only token ids")
+    return files.vocabulary
+
+
+def _prompt(request: GenerateRequest, files: ModelFiles, context: int) -> tuple[list[int], Reply]:
+    if request.token_ids:
+        return list(request.token_ids), Reply()
+    vocabulary = _vocabulary(files, "prompt")
+    if request.prompt:
+        return vocabulary.encode("prompt", request.prompt, context, add_special=True), Reply()
+    if files.template is None:
+        raise invalid("messages", "need a chat template; this model has none: see --chat-template")
+    text, reply = files.template.render(request)
+    return vocabulary.encode("prompt", text, context), reply
+
+
+def _max_tokens(request: GenerateRequest, length: int, context: int, default: int | None) -> int:
+    if length == 0:
+        raise invalid("prompt", "has no tokens")
+    if request.HasField("max_tokens"):
+        most = request.max_tokens
+    else:
+        most = max(min(default or context, context - length), request.min_tokens)
+    if request.min_tokens > most:
+        raise invalid("min_tokens", f"must be at most max_tokens, {most}, not {request.min_tokens}")
+    most = max(most, 1)
+    if length + most > context:
+        problem = (
+            f"has {length} tokens; with {most} for the output, that exceeds "
+            f"the maximum context length of {context} tokens"
+        )
+        raise invalid("prompt", problem, "context_length_exceeded")
+    return most
+
+
+def _sampling(request: GenerateRequest, files: ModelFiles, vocab_size: int) -> dict[str, Any]:
+    given = {field.name: value for field, value in request.ListFields()}
+    sampling = {name: given.get(name, default) for name, default in files.sampling.items()}
+    if min(sampling["temperature"], sampling["top_p"]) < NEARLY_ZERO:
+        sampling |= {"temperature": 0, "top_p": 1}
+    if not 0 < sampling["top_k"] < vocab_size:
+        sampling["top_k"] = 0
+    return sampling
+
+
+def _stop_token_ids(request: GenerateRequest, files: ModelFiles, vocab_size: int) -> list[int]:
+    ids = set(request.stop_token_ids)
+    if not request.ignore_eos:
+        ids |= {token for token in files.eos_ids if 0 <= token < vocab_size}
+    if len(ids) > MAX_STOP_TOKENS:
+        raise invalid("stop_token_ids", f"and the model's own may be at most {MAX_STOP_TOKENS}")
+    return sorted(ids)
+
+
+def _prediction(request: GenerateRequest, files: ModelFiles, replica: Replica) -> list[int]:
+    context = replica.max_model_len
+    ids = _vocabulary(files, "prediction").encode("prediction", request.prediction, context)
+    if len(ids) > context:
+        raise invalid("prediction", f"has {len(ids)} tokens, more than the context of {context}")
+    check_ids("prediction", ids, replica.vocab_size)
+    return ids

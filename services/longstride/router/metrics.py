@@ -1,0 +1,74 @@
+"""The router's Prometheus metrics, and the page that joins them with the other services'."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import grpc
+from prometheus_client import Counter, Gauge, Histogram, generate_latest
+
+from longstride.config import Config
+from longstride.router.errors import ApiError
+from longstride.rpc.channels import CHANNEL_OPTIONS
+from longstride.rpc.metrics import REGISTRY
+from longstride.v1.metrics_pb2 import ScrapeRequest
+from longstride.v1.metrics_pb2_grpc import MetricsStub
+
+SCRAPE_SECONDS = 2.0
+_BUCKETS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
+_OUTCOMES = {
+    grpc.StatusCode.INVALID_ARGUMENT: "invalid",
+    grpc.StatusCode.NOT_FOUND: "invalid",
+    grpc.StatusCode.RESOURCE_EXHAUSTED: "invalid",
+    grpc.StatusCode.UNAVAILABLE: "unavailable",
+}
+
+
+def _seconds(name: str, help: str) -> Histogram:
+    return Histogram(f"longstride_{name}_seconds", help, buckets=_BUCKETS, registry=REGISTRY)
+
+
+REQUESTS = Counter(
+    "longstride_requests", "Calls that have ended", ["api", "outcome"], registry=REGISTRY
+)
+OPEN_REQUESTS = Gauge("longstride_open_requests", "Calls in progress", registry=REGISTRY)
+DURATION = _seconds("request_duration", "From a successful call's arrival to its end")
+FIRST_TOKEN = _seconds("time_to_first_token", "From a call's arrival to an output's first token")
+PER_TOKEN = _seconds("time_per_output_token", "An output's mean time for a token after its first")
+CHUNK_GAP = _seconds("chunk_gap", "Between two rounds of an output, whatever their tokens")
+
+
+@contextmanager
+def track_call(api: str) -> Iterator[None]:
+    start, outcome = time.monotonic(), "error"
+    OPEN_REQUESTS.inc()
+    try:
+        yield
+        outcome = "ok"
+        DURATION.observe(time.monotonic() - start)
+    except ApiError as error:
+        outcome = _OUTCOMES.get(error.status, "error")
+        raise
+    except (asyncio.CancelledError, ConnectionError):
+        outcome = "cancelled"
+        raise
+    finally:
+        OPEN_REQUESTS.dec()
+        REQUESTS.labels(api, outcome).inc()
+
+
+async def metrics_page(config: Config) -> bytes:
+    """A service that does not answer in time is left out."""
+    addresses = [config.scheduler_address, config.target_address]
+    if config.speculates:
+        addresses.append(config.draft_address)
+    return b"".join([generate_latest(REGISTRY), *await asyncio.gather(*map(_scrape, addresses))])
+
+
+async def _scrape(address: str) -> bytes:
+    async with grpc.aio.insecure_channel(address, CHANNEL_OPTIONS) as channel:
+        try:
+            return (await MetricsStub(channel).Scrape(ScrapeRequest(), timeout=SCRAPE_SECONDS)).text
+        except grpc.RpcError:
+            return b""

@@ -1,0 +1,135 @@
+"""One job's output: takes the scheduler's updates and gives the caller's responses."""
+
+import time
+from collections import deque
+from dataclasses import dataclass, field
+
+from grpc import StatusCode
+
+from longstride.router import metrics
+from longstride.router.chat import Thinking
+from longstride.router.detokenizer import Detokenizer
+from longstride.router.errors import ApiError
+from longstride.router.jobs import Prepared
+from longstride.router.prediction import accepted_tokens
+from longstride.router.reply_parser import ReplyParser
+from longstride.v1.inference_pb2 import GenerateResponse, Logprob, Speculation, Usage
+from longstride.v1.job_pb2 import FINISH_ERROR, FINISH_LENGTH, FINISH_STOP, Run
+from longstride.v1.scheduler_pb2 import Update
+
+_REASONS = {FINISH_STOP: "stop", FINISH_LENGTH: "length"}
+
+
+@dataclass(slots=True)
+class _Unread:
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)
+
+
+class Output:
+    """Keeps up to `max_unread` rounds apart; later ones are joined to the last.
+
+    So a slow reader loses nothing, holds up no job and costs no more memory than its output.
+    """
+
+    def __init__(self, prepared: Prepared, max_unread: int, arrival: float) -> None:
+        self.prepared = prepared
+        self.finish_reason = ""
+        self.unread: deque[_Unread] = deque()
+        self._max_unread = max_unread
+        vocabulary, reply = prepared.vocabulary, prepared.reply
+        self._detokenizer = Detokenizer(prepared, vocabulary) if vocabulary else None
+        parsed = reply.tool_format or reply.thinking is not Thinking.NEVER
+        self._parser = ReplyParser(reply) if parsed else None
+        self._scores_only = prepared.scores_only
+        self._token_ids: list[int] = []
+        self._prompt_logprobs: list[Logprob] = []
+        self._rounds = self._drafted = self._cached = 0
+        self._arrival = self._first = self._last = arrival
+
+    def add(self, update: Update) -> None:
+        run = update.run
+        if run.finish == FINISH_ERROR:
+            status = StatusCode.INVALID_ARGUMENT if update.invalid else StatusCode.INTERNAL
+            raise ApiError(status, run.error)
+        self._cached = self._cached or update.cached_tokens
+        if run.prompt_scores and self.prepared.vocabulary:
+            start = 1 + len(self._prompt_logprobs)
+            scored = self.prepared.job.prompt[start : start + len(run.prompt_scores)]
+            self._prompt_logprobs += self.prepared.vocabulary.logprobs(scored, run.prompt_scores)
+        token_ids = run.token_ids[:]
+        if not token_ids and not run.finish:
+            return
+        if len(self.unread) < self._max_unread:
+            self.unread.append(_Unread())
+        if self._scores_only:
+            self.finish_reason = "length"
+            return
+        if token_ids:
+            self._add_tokens(token_ids, run)
+        if run.finish or self.finish_reason:
+            self._finish(run)
+
+    def read(self) -> GenerateResponse:
+        unread = self.unread.popleft()
+        last = bool(self.finish_reason) and not self.unread
+        response = GenerateResponse(token_ids=unread.token_ids)
+        if self._parser:
+            self._parser.parse(unread.text, last, response)
+        else:
+            response.text = unread.text
+        if unread.logprobs:
+            response.logprobs.extend(unread.logprobs)
+        if self._prompt_logprobs:
+            response.prompt_logprobs.extend(self._prompt_logprobs)
+            self._prompt_logprobs = []
+        if last:
+            called = self._parser and self._parser.calls and self.finish_reason == "stop"
+            response.finish_reason = "tool_calls" if called else self.finish_reason
+            response.usage.CopyFrom(self.usage())
+        return response
+
+    def usage(self) -> Usage:
+        job, tokens = self.prepared.job, len(self._token_ids)
+        predicted = accepted_tokens(job.prediction, self._token_ids)
+        return Usage(
+            prompt_tokens=len(job.prompt),
+            completion_tokens=tokens,
+            cached_tokens=self._cached,
+            speculation=Speculation(
+                rounds=self._rounds,
+                drafted=self._drafted,
+                accepted=max(0, tokens - 1 - self._rounds),
+            ),
+            accepted_prediction_tokens=predicted,
+            rejected_prediction_tokens=len(job.prediction) - predicted,
+        )
+
+    def _add_tokens(self, token_ids: list[int], run: Run) -> None:
+        unread, now = self.unread[-1], time.monotonic()
+        if self._detokenizer:
+            text, kept = self._detokenizer.add(token_ids)
+            unread.text += text
+            if self._detokenizer.stopped:
+                token_ids, self.finish_reason = token_ids[:kept], "stop"
+        if run.scores and self.prepared.vocabulary:
+            unread.logprobs += self.prepared.vocabulary.logprobs(token_ids, run.scores)
+        if self._token_ids:
+            self._rounds += 1
+            self._drafted += run.drafted
+            metrics.CHUNK_GAP.observe(now - self._last)
+        else:
+            self._first = now
+            metrics.FIRST_TOKEN.observe(now - self._arrival)
+        self._last = now
+        unread.token_ids += token_ids
+        self._token_ids += token_ids
+
+    def _finish(self, run: Run) -> None:
+        if self._detokenizer:
+            self.unread[-1].text += self._detokenizer.finish()
+        stopped = self._detokenizer and self._detokenizer.stopped
+        self.finish_reason = "stop" if stopped else _REASONS[run.finish]
+        if len(self._token_ids) > 1:
+            metrics.PER_TOKEN.observe((self._last - self._first) / (len(self._token_ids) - 1))

@@ -1,0 +1,213 @@
+"""A real router in this process, in front of a scheduler that follows a script."""
+
+import asyncio
+import json
+import queue
+import socket
+import threading
+import time
+import urllib.error
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache
+from itertools import pairwise
+
+import grpc
+import openai
+from transformers import AutoTokenizer
+
+from longstride.client import Client
+from longstride.config import Config
+from longstride.hub import locate
+from longstride.router.service import serve
+from longstride.rpc.channels import SERVER_OPTIONS
+from longstride.v1 import metrics_pb2_grpc, scheduler_pb2_grpc
+from longstride.v1.job_pb2 import FINISH_LENGTH, FINISH_STOP, Replica, Run, Score
+from longstride.v1.metrics_pb2 import ScrapeResponse
+from longstride.v1.scheduler_pb2 import Update, Updates
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EOS = 2
+CONTEXT = 2048
+VOCAB = 49_216  # Padded beyond the tokenizer's 49,152.
+HI = [{"role": "user", "content": "Hi"}]
+
+
+@cache
+def smol_tokenizer():
+    return AutoTokenizer.from_pretrained(locate(MODEL, None))
+
+
+def encode(text):
+    return smol_tokenizer().encode(text)
+
+
+def cuts(ids):
+    """Ways to cut `ids` into runs: whole, one by one, in threes, and in two at each boundary."""
+    edges = [[], range(1, len(ids)), range(1, len(ids), 3), *([i] for i in range(1, len(ids)))]
+    return [[ids[a:b] for a, b in pairwise([0, *inner, len(ids)])] for inner in edges]
+
+
+def wait_for(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.005)
+
+
+def free_port(host="127.0.0.1"):
+    with socket.create_server((host, 0), family=socket.getaddrinfo(host, 0)[0][0]) as server:
+        return server.getsockname()[1]
+
+
+def score(token, alternatives):
+    """A token scores -token/1000; the alternatives are the tokens from 300 on."""
+    ids = range(300, 300 + alternatives)
+    return Score(logprob=-token / 1000, top_token_ids=ids, top_logprobs=[-i / 1e4 for i in ids])
+
+
+class ScriptedScheduler:
+    """Answers each job with `runs`, one a message, cut as a target worker would cut them.
+
+    A job whose runs end before a stop token or max_tokens stays open.
+    """
+
+    def __init__(self):
+        self.address = f"127.0.0.1:{free_port()}"
+        self.runs, self.jobs, self.ids, self.cancelled, self.messages = [], [], [], [], 0
+
+    def start(self):
+        self.server = grpc.server(ThreadPoolExecutor(4), options=SERVER_OPTIONS)
+        scheduler_pb2_grpc.add_SchedulerServicer_to_server(self, self.server)
+        metrics_pb2_grpc.add_MetricsServicer_to_server(self, self.server)
+        self.server.add_insecure_port(self.address)
+        self.server.start()
+
+    def stop(self):
+        self.server.stop(0).wait()
+
+    def Scrape(self, request, context):
+        return ScrapeResponse(text=b"longstride_scripted 1\n")
+
+    def Serve(self, submissions, context):
+        self.outbox = outbox = queue.Queue()
+        context.add_callback(lambda: outbox.put(None))
+        threading.Thread(target=self._read, args=(submissions,), daemon=True).start()
+        shape = Replica(max_model_len=CONTEXT, vocab_size=VOCAB, dtype="float32", drafter="dflash")
+        yield Updates(replica=shape)
+        yield from iter(outbox.get, None)
+
+    def send(self, job_id, run, **fields):
+        self.outbox.put(Updates(updates=[Update(id=job_id, run=run, **fields)]))
+
+    def _read(self, submissions):
+        try:
+            for message in submissions:
+                self.messages += 1
+                for submission in message.jobs:
+                    self.ids.append(submission.id)
+                    self.jobs.append(submission.job)
+                    for run in self._play(submission.job):
+                        self.send(submission.id, run, cached_tokens=1)
+                self.cancelled += message.cancelled
+        except grpc.RpcError:
+            pass
+
+    def _play(self, job):
+        if job.HasField("prompt_logprobs"):
+            for chunk in (job.prompt[1:3], job.prompt[3:]):
+                yield Run(prompt_scores=[score(token, job.prompt_logprobs) for token in chunk])
+        count = 0
+        for tokens in self.runs:
+            run = Run(drafted=7 if count else 0)
+            for token in tokens:
+                count += 1
+                run.token_ids.append(token)
+                if job.HasField("logprobs"):
+                    run.scores.append(score(token, job.logprobs))
+                if token in job.stop_token_ids or count == job.max_tokens:
+                    run.finish = FINISH_STOP if token in job.stop_token_ids else FINISH_LENGTH
+                    yield run
+                    return
+            yield run
+
+
+@cache
+def event_loop():
+    """One for all routers, since grpc.aio wants one loop a process."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
+
+
+def in_loop(coroutine):
+    return asyncio.run_coroutine_threadsafe(coroutine, event_loop())
+
+
+class Server:
+    def __init__(self, model, settings):
+        self.scheduler = ScriptedScheduler()
+        host = settings.get("host", "127.0.0.1")
+        self.config = Config(
+            str(model),
+            **{"port": free_port(host), "grpc_port": free_port(host), **settings},
+            served_model_name="smol",
+            scheduler_address=self.scheduler.address,
+            target_address=self.scheduler.address,
+            draft_address=f"127.0.0.1:{free_port()}",
+        )
+        host = f"[{host}]" if ":" in host else host
+        self.url = f"http://{host}:{self.config.port}"
+        self.client = Client(f"{host}:{self.config.grpc_port}")
+        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+        self._stop = asyncio.Event()
+        self.task = in_loop(serve(self.config, self._stop))
+
+    @property
+    def job(self):
+        return self.scheduler.jobs[-1]
+
+    def say(self, text):
+        """Makes `text` and an EOS the reply, in runs of three."""
+        self.scheduler.runs = cuts([*encode(text), EOS])[2]
+
+    def chat(self, messages=HI, **options):
+        return self.openai.chat.completions.create(model="smol", messages=messages, **options)
+
+    def complete(self, prompt="Hi", **options):
+        return self.openai.completions.create(model="smol", prompt=prompt, **options)
+
+    def http(self, path, body=None):
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        try:
+            with urllib.request.urlopen(self.url + path, data) as reply:
+                return reply.status, reply.read().decode()
+        except urllib.error.HTTPError as error:
+            return error.code, error.read().decode()
+        except urllib.error.URLError:
+            return None, ""
+
+    def wait_until_serving(self):
+        wait_for(lambda: self.task.done() or self.http("/health")[0] == 200, 120)
+        if self.task.done():
+            self.task.result()
+
+    def signal(self):
+        event_loop().call_soon_threadsafe(self._stop.set)
+
+
+@contextmanager
+def serving(model=MODEL, **settings):
+    smol_tokenizer()  # Imports transformers here, not in two threads at once.
+    server = Server(model, settings)
+    server.scheduler.start()
+    try:
+        server.wait_until_serving()
+        yield server
+    finally:
+        server.client.close()
+        server.openai.close()
+        server.signal()
+        server.task.exception(60)
+        server.scheduler.stop()
