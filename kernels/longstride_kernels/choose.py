@@ -96,7 +96,7 @@ def _best_of_row(
         cell = tl.where(rank == step, tl.sum(tl.where(lane == winner, part * K + used, 0)), cell)
         used += (lane == winner).to(tl.int32)
         head = tl.load(tops + part * K + used, inside & (used < K), other=-float("inf"))
-    good = (peak < float("inf")) & (best > -float("inf"))
+    good = tl.where(peak < float("inf"), best, -float("inf")) > -float("inf")
     token = tl.load(columns + cell, good, other=-1)
     if vocabulary is not None:
         token = tl.load(vocabulary + token, good, other=-1)

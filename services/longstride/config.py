@@ -11,9 +11,16 @@ MAX_LOGIT_BIAS = 1024
 MAX_LOGPROBS = 20
 
 
-def option(default: Any, help: str, group: str, within: tuple[float, float] | None = None) -> Any:
-    """A field with its help text, its section in `--help`, and its inclusive range."""
-    return field(default=default, metadata={"help": help, "group": group, "within": within})
+def option(
+    default: Any,
+    help: str,
+    group: str,
+    within: tuple[float, float] | None = None,
+    aliases: tuple[str, ...] = (),
+) -> Any:
+    """A field with its help, its section in `--help`, its inclusive range and its other flags."""
+    metadata = {"help": help, "group": group, "within": within, "aliases": aliases}
+    return field(default=default, metadata=metadata)
 
 
 @dataclass(frozen=True)
@@ -44,6 +51,12 @@ class Config:
     )
     speculative_eagle_topk: int | None = option(
         None, "fix the branches followed at each depth; 1 is a chain", "speculation", (1, 16)
+    )
+    speculative_accept_threshold_single: float = option(
+        1.0, "lossy below 1: accept any node this probable", "speculation", (1e-6, 1)
+    )
+    speculative_accept_threshold_acc: float = option(
+        1.0, "lossy below 1: accept nodes within -log(this) of the winner", "speculation", (1e-6, 1)
     )
     link: Literal["auto", "cuda-ipc", "grpc"] = option(
         "auto", "how the workers share tensors; auto prefers cuda-ipc", "speculation"
@@ -104,6 +117,12 @@ class Config:
     def speculates(self) -> bool:
         """Whether the replica has a draft worker."""
         return self.speculation != "off" and (self.draft is not None or not self.no_suffix)
+
+    @property
+    def lossy(self) -> bool:
+        """Whether drafts can be accepted that the target would not have chosen."""
+        thresholds = self.speculative_accept_threshold_single, self.speculative_accept_threshold_acc
+        return self.speculates and min(thresholds) < 1
 
     @property
     def model_name(self) -> str:
