@@ -7,15 +7,15 @@ PROTOC := .tools/protoc/.installed
 
 # An edit repeats much of its input, so it shows speculation without a draft model.
 define PROMPT
-Rename the function `total` to `order_total`. Reply with the full code only.
-
-def total(items, tax_rate, discount):
+def order_total(items, tax_rate, discount):
     subtotal = 0
     for item in items:
         subtotal += item.price * item.quantity
     if discount is not None:
         subtotal -= subtotal * discount.percent / 100
     return round(subtotal * (1 + tax_rate), 2)
+
+Rewrite this function so that it rounds to 3 decimal places.
 endef
 export PROMPT
 
