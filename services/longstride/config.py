@@ -1,4 +1,4 @@
-"""The one configuration. Every service receives all of it, and each field is a command-line option."""
+"""The one configuration. Every service receives all of it, and each field is an option."""
 
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, get_args, get_origin
@@ -33,16 +33,33 @@ class Config:
     )
     device: str = option("auto", "auto, cpu, cuda or cuda:N", "model")
     max_model_len: int | None = option(
-        None, "context in tokens (default: the model's, or what memory holds)", "model", (2, 2**24)
+        None,
+        "context in tokens (default: the model's, or what memory holds)",
+        "model",
+        (2, 2**24),
+        aliases=("--context-length",),
     )
 
     draft: str | None = option(
-        None, "draft model: a Hugging Face name or a folder; its kind is detected", "speculation"
+        None,
+        "draft model: a Hugging Face name or a folder; its kind is detected",
+        "speculation",
+        aliases=("--speculative-draft-model-path", "--speculative-draft-model"),
     )
-    draft_revision: str | None = option(None, "branch, tag or commit of the draft", "speculation")
+    draft_revision: str | None = option(
+        None,
+        "branch, tag or commit of the draft",
+        "speculation",
+        aliases=("--speculative-draft-model-revision",),
+    )
     draft_device: str | None = option(None, "the drafter's device, if another", "speculation")
     speculation: Literal["auto", "off"] = option("auto", "off starts no drafter", "speculation")
     no_suffix: bool = option(False, "use the draft model without suffix matching", "speculation")
+    speculative_algorithm: Literal[
+        "auto", "eagle", "eagle3", "dflash", "dspark", "standalone", "ngram"
+    ] = option(
+        "auto", "the kind that --draft must be; ngram is suffix matching alone", "speculation"
+    )
     speculative_num_draft_tokens: int | None = option(
         None, "fix the nodes of a tree, root included", "speculation", (1, MAX_TREE_NODES)
     )
@@ -51,6 +68,12 @@ class Config:
     )
     speculative_eagle_topk: int | None = option(
         None, "fix the branches followed at each depth; 1 is a chain", "speculation", (1, 16)
+    )
+    speculative_dflash_block_size: int | None = option(
+        None, "rows in a DFlash pass, and nodes of a tree unless fixed too", "speculation", (2, 32)
+    )
+    speculative_token_map: str | None = option(
+        None, "torch-saved list of the only tokens that an EAGLE head drafts", "speculation"
     )
     speculative_accept_threshold_single: float = option(
         1.0, "lossy below 1: accept any node this probable", "speculation", (1e-6, 1)
@@ -72,17 +95,33 @@ class Config:
     )
 
     gpu_memory_utilization: float = option(
-        0.9, "share of the GPU's memory that both workers may use", "capacity", (0.001, 1)
+        0.9,
+        "share of the GPU's memory that both workers may use",
+        "capacity",
+        (0.001, 1),
+        aliases=("--mem-fraction-static", "--mem-fraction"),
     )
     kv_tokens: int | None = option(
-        None, "tokens in the KV pool (default: from free memory)", "capacity", (2, 2**30)
+        None,
+        "tokens in the KV pool (default: from free memory)",
+        "capacity",
+        (2, 2**30),
+        aliases=("--max-total-tokens",),
     )
     page_size: int = option(16, "tokens in a KV page", "capacity", (1, 1024))
     max_running_requests: int | None = option(
-        None, "requests decoded at once (default: 256 on a GPU, 32 on a CPU)", "capacity", (1, 1024)
+        None,
+        "requests decoded at once (default: 256 on a GPU, 32 on a CPU)",
+        "capacity",
+        (1, 1024),
+        aliases=("--max-num-seqs",),
     )
     max_batch_tokens: int | None = option(
-        None, "rows in a round (default: 4096 on a GPU, 512 on a CPU)", "capacity", (8, 32768)
+        None,
+        "rows in a round (default: 4096 on a GPU, 512 on a CPU)",
+        "capacity",
+        (8, 32768),
+        aliases=("--chunked-prefill-size", "--max-num-batched-tokens"),
     )
 
     scheduler_address: str = option("127.0.0.1:50052", "the scheduler's gRPC address", "services")
@@ -90,6 +129,15 @@ class Config:
     draft_address: str = option("127.0.0.1:50054", "the draft worker's gRPC address", "services")
     metrics_port: int | None = option(
         None, "HTTP port for the metrics of a scheduler or worker run alone", "services", (1, 65535)
+    )
+
+    tp: int = option(
+        1, "GPUs for the target", "compatibility", (1, 1), ("--tp-size", "--tensor-parallel-size")
+    )
+    trust_remote_code: bool = option(False, "no effect: a model's code never runs", "compatibility")
+    attention_backend: str | None = option(None, "no effect: there is one kernel", "compatibility")
+    cuda_graph_max_bs: int | None = option(
+        None, "no effect: every batch has a graph", "compatibility", (1, 65536)
     )
 
     disable_overlap_schedule: bool = option(False, "keep one round in flight", "debugging")
@@ -102,6 +150,7 @@ class Config:
     )
 
     def __post_init__(self) -> None:
+        self._set("speculative_algorithm", str(self.speculative_algorithm).lower())
         for spec in fields(self):
             value, flag = getattr(self, spec.name), "--" + spec.name.replace("_", "-")
             within = spec.metadata.get("within")
@@ -112,6 +161,31 @@ class Config:
                 raise SetupError(f"{flag} must be one of {choices}, not {value!r}")
         if self.simulate_accept_length and not self.random_weights:
             raise SetupError("--simulate-accept-length gives wrong text; it needs --random-weights")
+        self._read_as_sglang()
+
+    def _read_as_sglang(self) -> None:
+        """Naming the algorithm marks an SGLang command line, where some sizes overrule others."""
+        algorithm, steps = self.speculative_algorithm, self.speculative_num_steps
+        named = f"--speculative-algorithm {algorithm.upper()}"
+        if algorithm == "ngram":
+            if self.draft or self.no_suffix:
+                raise SetupError(f"{named} is suffix matching alone; omit --draft and --no-suffix")
+        elif algorithm != "auto" and not self.draft:
+            raise SetupError(f"{named} needs --speculative-draft-model-path")
+        elif algorithm in ("dflash", "dspark"):
+            self._set("speculative_num_steps", None)  # It counts passes there, and a block is one.
+        elif algorithm != "auto" and steps and self.speculative_eagle_topk == 1:
+            self._set("speculative_num_draft_tokens", steps + 1)
+        if not self.speculative_num_draft_tokens:
+            self._set("speculative_num_draft_tokens", self.speculative_dflash_block_size)
+
+    def _set(self, name: str, value: object) -> None:
+        object.__setattr__(self, name, value)
+
+    @property
+    def pins_a_size(self) -> bool:
+        sizes = self.speculative_num_steps, self.speculative_eagle_topk
+        return any((self.speculative_num_draft_tokens, *sizes))
 
     @property
     def speculates(self) -> bool:

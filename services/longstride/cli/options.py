@@ -24,7 +24,8 @@ def _parsing(spec: Field[Any]) -> dict[str, Any]:
     if kind is bool:
         return {"action": "store_true" if spec.default is False else argparse.BooleanOptionalAction}
     if get_origin(kind) is Literal:
-        return {"choices": get_args(kind), "type": type(get_args(kind)[0])}
+        # Config checks the value, so a wrong one gets its one-line error.
+        return {"type": type(get_args(kind)[0]), "metavar": "|".join(map(str, get_args(kind)))}
     return {"type": kind, "metavar": _PLACEHOLDERS.get(kind, spec.name.split("_")[-1].upper())}
 
 

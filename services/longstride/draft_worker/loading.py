@@ -8,11 +8,9 @@ from torch import Tensor
 
 from longstride.config import Config
 from longstride.draft_worker.proposer import Proposer
-from longstride.hub import locate
 from longstride.models.checkpoint import materialise
 from longstride.models.draft_head import Borrowed, DraftHead
-from longstride.models.drafts import open_draft
-from longstride.models.shape import read_config, read_shape
+from longstride.models.drafts import open_draft, target_shape
 from longstride.v1.job_pb2 import Replica
 from longstride.worker.exchange import Exchange
 
@@ -23,12 +21,16 @@ def load_proposer(
     config: Config, replica: Replica, device: torch.device, shared: dict[str, Tensor]
 ) -> Proposer:
     """`shared` holds the target's embedding and head, and its exchange if that is mapped."""
-    target = read_shape(read_config(locate(config.model, config.revision)), "the target")
+    target = target_shape(config)
     draft = open_draft(config, target)
     exchange = Exchange.allocate(replica, len(draft.taps) * target.hidden if draft else 0, device)
     exchange = replace(
         exchange, **{name: shared[name] for name in vars(exchange) if name in shared}
     )
+    if config.pins_a_size:
+        log.info("flags fix the size of the drafts; omitting them is usually faster")
+    if config.speculative_token_map and not (draft and draft.kind == "eagle"):
+        log.warning("--speculative-token-map is ignored: only EAGLE and EAGLE-2 heads use one")
     if draft:
         taps = f", reading layers {list(draft.taps)}" if draft.taps else ""
         log.info("loading %s drafter %r%s", draft.kind, config.draft, taps)

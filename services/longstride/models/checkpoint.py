@@ -1,9 +1,10 @@
 """Reads checkpoints into models."""
 
 import json
-import pickle
+import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -21,16 +22,30 @@ def open_tensors(name: str, revision: str | None) -> dict[str, Tensor]:
     files = files or _weight_files(name, revision, "pytorch_model", "bin")
     if not files:
         raise SetupError(f"model {name!r} has no model.safetensors or pytorch_model.bin")
-    tensors = {}
-    for file in files:
-        try:
-            if file.suffix == ".bin":
-                tensors |= torch.load(file, "cpu", weights_only=True, mmap=True)
-            else:
-                tensors |= load_file(file)
-        except (OSError, SafetensorError, RuntimeError, pickle.UnpicklingError) as error:
-            raise SetupError(f"cannot read {file}: {str(error).splitlines()[0]}") from error
+    tensors = {key: tensor for file in files for key, tensor in _read_shard(file).items()}
     return {key.removeprefix("model."): value for key, value in tensors.items()}
+
+
+def load_pickled(file: Path) -> Any:
+    """What `torch.save` wrote, provided that loading it runs no code."""
+    try:
+        return torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+    except OSError as error:
+        raise SetupError(f"cannot read {file}: {error.strerror}") from error
+    except Exception as error:  # A damaged pickle can raise nearly anything.
+        raise SetupError(
+            f"cannot read {file}: it is damaged, or holds more than tensors and plain values"
+        ) from error
+
+
+def _read_shard(file: Path) -> dict[str, Tensor]:
+    try:
+        tensors = load_pickled(file) if file.suffix == ".bin" else load_file(file)
+    except (OSError, SafetensorError) as error:
+        raise SetupError(f"cannot read {file}: {error}") from error
+    if not isinstance(tensors, dict) or not all(map(torch.is_tensor, tensors.values())):
+        raise SetupError(f"{file} does not hold tensors by name")
+    return tensors
 
 
 def _weight_files(name: str, revision: str | None, stem: str, suffix: str) -> list[Path]:
@@ -42,9 +57,9 @@ def _weight_files(name: str, revision: str | None, stem: str, suffix: str) -> li
         return []
     try:
         shards = set(json.loads(index.read_bytes())["weight_map"].values())
-    except (ValueError, KeyError) as error:
+        return [folder / shard for shard in sorted(shards)]
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise SetupError(f"{index} is not a valid index of shards: {error}") from error
-    return [folder / shard for shard in sorted(shards)]
 
 
 def checkpoint_views(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -78,6 +93,11 @@ def match_tensors(
         if tensors[key].shape != view.shape:
             found, wanted = list(tensors[key].shape), list(view.shape)
             raise SetupError(f"{name}: {key} has shape {found}, but {wanted} is needed")
+        if tensors[key].is_floating_point() != view.is_floating_point():
+            raise SetupError(f"{name}: {key} cannot have the type {tensors[key].dtype}")
+    head = None if "lm_head.weight" in views else tensors.get("lm_head.weight")
+    if head is not None and not head.equal(tensors.get("embed_tokens.weight", head)):
+        raise SetupError(f"{name} sets tie_word_embeddings, but its head and embedding differ")
     return [(view, tensors[key]) for key, view in views.items()]
 
 

@@ -25,6 +25,7 @@ class DFlashOptions:
     logit_scale: float = 1
     logit_cap: float = 0
     markov_rank: int = 0
+    shared_window: bool = False  # every row's sliding window ends just before the root
 
 
 class MarkovHead(nn.Module):

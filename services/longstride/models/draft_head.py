@@ -17,6 +17,18 @@ class Borrowed(NamedTuple):
     head: Tensor
 
 
+def offsets_to_tokens(d2t: Tensor) -> Tensor:
+    return torch.arange(len(d2t), device=d2t.device) + d2t
+
+
+def _is_copy(own: Linear | None, theirs: Tensor) -> bool:
+    """Float16 rounds the smallest values of a bfloat16 table, hence the tolerance."""
+    if own is None or own.weight.shape != theirs.shape:
+        return False
+    parts = zip(own.weight.split(4096), theirs.split(4096), strict=True)  # Bounds the temporaries.
+    return all(torch.allclose(ours, other, rtol=0, atol=1e-7) for ours, other in parts)
+
+
 class DraftHead(nn.Module):
     """A small model that reads the target's hidden states at `taps`.
 
@@ -39,8 +51,10 @@ class DraftHead(nn.Module):
 
     def borrow(self, borrowed: Borrowed) -> None:
         self.borrowed = borrowed
-        if self.embed_tokens and torch.equal(self.embed_tokens.weight, borrowed.embedding):
+        if _is_copy(self.embed_tokens, borrowed.embedding):
             self.embed_tokens = None
+        if _is_copy(self.lm_head, borrowed.head):
+            self.lm_head = None
 
     def embed(self, tokens: Tensor) -> Tensor:
         table = self.embed_tokens.weight if self.embed_tokens else self.borrowed.embedding
@@ -51,6 +65,4 @@ class DraftHead(nn.Module):
 
     def vocabulary(self) -> Tensor | None:
         """The token behind each column of the logits, unless that is the column's number."""
-        if self.d2t is None:
-            return None
-        return (torch.arange(len(self.d2t), device=self.d2t.device) + self.d2t).int()
+        return None if self.d2t is None else offsets_to_tokens(self.d2t).int()

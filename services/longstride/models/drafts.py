@@ -1,46 +1,33 @@
-"""Works out what kind of drafter a checkpoint holds, and whether it fits the target."""
+"""Builds the drafter that a checkpoint describes, and checks that it fits the target."""
 
-import re
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import torch
-from tokenizers import Tokenizer
 from torch import Tensor
 
 from longstride.config import Config
 from longstride.errors import SetupError
 from longstride.hub import locate
-from longstride.models.checkpoint import match_tensors, open_tensors
+from longstride.models.checkpoint import checkpoint_views, match_tensors
 from longstride.models.decoder import Decoder
 from longstride.models.dflash import DFlash, DFlashOptions
-from longstride.models.draft_head import DraftHead
+from longstride.models.draft_head import DraftHead, offsets_to_tokens
+from longstride.models.draft_source import Source, read_source
 from longstride.models.eagle import Eagle, Eagle3, Eagle3Options
 from longstride.models.shape import Shape, read_config, read_shape
+from longstride.models.vocabularies import (
+    check_tokenizers,
+    check_tokens,
+    read_token_map,
+    read_vocabulary,
+)
+from longstride_kernels.tables import MAX_RUN
 
-# Variants that are not served, and what gives each away in architectures or tensor names.
-_REFUSED = {
-    "DFlash2": r"(?i)dflash2|candidate_selector\.|attention_conv\.",
-    "Domino": r"domino|prefix_gru\.|corrector\.",
-    "LiLiCorr": r"(?i)lilicorr",
-    "DMTP": r"mtp_prefix_conditioner\.",
-    "DFly": r"dfly_layers\.",
-    "MTP (NEXTN)": r"eh_proj\.|(?i:nextn)",
-    "Medusa": r"(?i)medusa",
-    "DSpark with a gated Markov head": r"markov_head\.gate_proj",
-    "DSpark with a recurrent Markov head": r"markov_head\.joint_proj",
-}
-# Other spellings of a head's tensors.
-_RENAMED = {
-    r"^midlayer\.": "layers.0.",
-    r"^(layers\.[1-9]\d*)\.hidden_norm\.": r"\1.input_layernorm.",
-    r"^aux_norm_low\.": "fc_norm.0.",
-    r"^aux_norm_mid\.": "fc_norm.1.",
-    r"^aux_norm_high\.": "fc_norm.2.",
-}
-# Used only in training, or to shorten a chain.
-_UNUSED = ("t2d", "confidence_head.", "verifier_")
+T = TypeVar("T")
+
+# A head's tensors that serve only training, or that copy what it borrows from the target.
+_SPARE = ("t2d", "confidence_head.", "verifier_", "d2t", "embed_tokens.", "lm_head.weight")
 
 
 @dataclass(frozen=True)
@@ -55,113 +42,37 @@ class Draft:
         return self.model.taps if isinstance(self.model, DraftHead) else ()
 
 
+def target_shape(config: Config) -> Shape:
+    """The shape of MODEL, which must not be a draft head."""
+    name = f"model {config.model!r}"
+    raw = read_config(locate(config.model, config.revision))
+    # Only its tensors tell an EAGLE head from a Llama of one layer.
+    weights = raw.get("num_hidden_layers") == 1 and not config.random_weights
+    kind = read_source(config.model, config.revision, name, weights).kind
+    if kind != "standalone":
+        raise SetupError(
+            f"{name} is a draft head ({kind}); pass it as --draft, and its target as MODEL"
+        )
+    return read_shape(raw, name)
+
+
 def open_draft(config: Config, target: Shape) -> Draft | None:
     if config.draft is None or not config.speculates:
         return None
-    name, folder = f"drafter {config.draft!r}", locate(config.draft, config.draft_revision)
-    raw = read_config(folder)
-    tensors = None if config.random_weights else open_tensors(config.draft, config.draft_revision)
-    for old, new in _RENAMED.items():
-        tensors = tensors and {re.sub(old, new, key): value for key, value in tensors.items()}
-    kind = _detect(raw, list(tensors or ()), name)
-    layout = "speculators" if "speculators_model_type" in raw else "original"
-    family = "qwen3" if kind in ("dflash", "dspark") else "llama"
-    layer = {"model_type": family} | raw.get("transformer_layer_config", raw)
-    settings = layer | raw | (raw.get("dflash_config") or {})
-    shape = read_shape(layer, name)
-
-    source = _Source(name, settings, layout, tensors, shape, target)
-    target_folder = locate(config.model, config.revision)
+    name = f"drafter {config.draft!r}"
+    source = read_source(config.draft, config.draft_revision, name, not config.random_weights)
+    _check_flags(config, source)
     model: DFlash | Eagle | Eagle3 | Decoder
-    with torch.device("meta"):
-        if kind == "standalone":
-            _check_tokenizers(folder, target_folder, source)
+    if source.kind == "standalone":
+        shape = read_shape(read_config(source.folder), name)
+        folders = source.folder, locate(config.model, config.revision)
+        check_tokenizers(folders, (shape.vocab, target.vocab), name)
+        with torch.device("meta"):
             model = Decoder(shape)
-        else:
-            build = {"eagle": _eagle, "eagle3": _eagle3}.get(kind)
-            model = build(source) if build else _dflash(source, kind, target_folder)
-            _check_fit(model, source)
-    if tensors is not None:
-        wanted = model.state_dict()
-        optional = (*_UNUSED, "d2t", "embed_tokens.")
-        tensors = {k: v for k, v in tensors.items() if k in wanted or not k.startswith(optional)}
-        match_tensors(model, tensors, name)
-    return Draft(kind, layout, model, tensors)
-
-
-@dataclass(frozen=True)
-class _Source:
-    name: str
-    settings: dict[str, Any]  # nested sections merged with the top level
-    layout: str
-    tensors: dict[str, Tensor] | None
-    shape: Shape
-    target: Shape
-
-    def get(self, key: str, default: Any = None) -> Any:
-        return default if self.settings.get(key) is None else self.settings[key]
-
-    def rows(self, tensor: str, if_random: int = 0) -> int:
-        """The rows of a tensor that a checkpoint may lack."""
-        return if_random if self.tensors is None else len(self.tensors.get(tensor, ()))
-
-    @property
-    def draft_vocab(self) -> int:
-        """The rows of the drafter's own head, or 0."""
-        declared = self.get("draft_vocab_size", 0)
-        return self.rows("lm_head.weight", declared if declared < self.target.vocab else 0)
-
-
-def _detect(raw: dict[str, Any], keys: list[str], name: str) -> str:
-    declared = raw.get("speculators_model_type")
-    architectures = " ".join(raw.get("architectures") or [])
-    projector = (raw.get("dflash_config") or {}).get("projector_type")
-    evidence = f"{declared} {architectures} {projector} {' '.join(keys)}"
-    for variant, pattern in _REFUSED.items():
-        if re.search(pattern, evidence):
-            raise SetupError(f"{name} is a {variant} drafter, which is not supported")
-    if declared not in (None, "dflash", "dspark", "eagle3"):
-        raise SetupError(f"{name} is a speculators {declared!r} drafter, which is not supported")
-    if declared:
-        return declared
-    if "dflash_config" in raw or "hidden_norm.weight" in keys:
-        return "dspark" if re.search("(?i)dspark|markov_head", evidence) else "dflash"
-    if "layers.0.hidden_norm.weight" in keys or "Eagle3" in architectures:
-        return "eagle3"
-    return "eagle" if "fc.weight" in keys or "Eagle" in architectures else "standalone"
-
-
-def _dflash(source: _Source, kind: str, target_folder: Path) -> DFlash:
-    shape, layers, get = source.shape, source.target.layers, source.get
-    if get("num_target_layers", layers) != layers:
-        raise SetupError(
-            f"{source.name} was trained for a target of {get('num_target_layers')} layers, "
-            f"but this one has {layers}"
-        )
-    speculators = source.layout == "speculators"
-    sliding = [kind == "sliding_attention" for kind in get("layer_types", [""] * shape.layers)]
-    causal = [slides and not get("sliding_window_non_causal") for slides in sliding]
-    mask_token = get("mask_token_id", _vocabulary(target_folder).get("<|MASK|>"))
-    if mask_token is None or not 0 <= mask_token < source.target.vocab:
-        raise SetupError(f"{source.name} has no mask_token_id inside the target's vocabulary")
-    options = DFlashOptions(
-        taps=tuple(
-            get("aux_hidden_state_layer_ids")
-            or [layer + 1 for layer in get("target_layer_ids", [])]
-            or default_dflash_taps(layers, shape.layers)
-        ),
-        target_hidden=source.target.hidden,
-        block=get("block_size", 8 if speculators else 16),
-        mask_token=mask_token,
-        causal=tuple(bool(get("is_causal", by_type)) for by_type in causal),
-        root_predicts=get("sample_from_anchor", kind == "dspark"),
-        draft_vocab=source.draft_vocab if source.draft_vocab < source.target.vocab else 0,
-        embedding_scale=get("input_embedding_scale", 1),
-        logit_scale=get("output_multiplier", 1),
-        logit_cap=get("final_logit_softcapping", 0),
-        markov_rank=get("markov_rank", 256 if speculators else 0) if kind == "dspark" else 0,
-    )
-    return DFlash(replace(shape, qk_norm=True), options)
+    else:
+        model = _head(config, source, target)
+    layout = "speculators" if source.speculators else "original"
+    return Draft(source.kind, layout, model, _own_tensors(model, source))
 
 
 def default_dflash_taps(target_layers: int, layers: int) -> list[int]:
@@ -174,41 +85,119 @@ def default_eagle3_taps(target_layers: int) -> list[int]:
     return [2, target_layers // 2, target_layers - 3]
 
 
-def _eagle(source: _Source) -> Eagle:
-    shape = replace(source.shape, qkv_bias=source.get("qkv_bias", source.shape.qkv_bias))
-    return Eagle(shape, source.target.layers, bool(source.rows("fc.bias", source.get("bias", 1))))
+def _check_flags(config: Config, source: Source) -> None:
+    found, named = f"{source.name} is {source.kind.upper()}", config.speculative_algorithm
+    if named not in ("auto", source.kind):
+        raise SetupError(f"--speculative-algorithm is {named.upper()}, but {found}")
+    if config.speculative_dflash_block_size and source.kind not in ("dflash", "dspark"):
+        raise SetupError(f"--speculative-dflash-block-size is for DFLASH and DSPARK, but {found}")
 
 
-def _eagle3(source: _Source) -> Eagle3:
-    get, layers = source.get, source.target.layers
-    nested = get("eagle_config", {})
-    has_fc = nested.get("use_aux_hidden_state", True)
-    taps = (
-        [layer + 1 for layer in nested.get("eagle_aux_hidden_state_layer_ids") or []]
-        or get("eagle_aux_hidden_state_layer_ids")
-        or default_eagle3_taps(layers)
+def _head(config: Config, source: Source, target: Shape) -> DFlash | Eagle | Eagle3:
+    shape = _head_shape(source)
+    model: DFlash | Eagle | Eagle3
+    with torch.device("meta"):
+        if source.kind == "eagle":
+            model = Eagle(shape, target.layers, source.has("fc.bias", source.settings.bias))
+        elif source.kind == "eagle3":
+            model = Eagle3(shape, _eagle3_options(source, shape, target))
+        else:
+            model = DFlash(shape, _dflash_options(config, source, shape, target))
+    _check_fit(model, source, target)
+    if isinstance(model, Eagle) and config.speculative_token_map:
+        model.hot_tokens = read_token_map(config.speculative_token_map, target.vocab)
+    return model
+
+
+def _head_shape(source: Source) -> Shape:
+    """A head's config often starts as a copy of its target's, so the tensors overrule it."""
+    block = source.kind in ("dflash", "dspark")
+    layer = {"model_type": "qwen3" if block else "llama"} | source.layer
+    layer["use_sliding_window"] = "sliding_attention" in source.settings.layer_types
+    if source.midlayer:
+        layer |= {"num_hidden_layers": 1, "layer_types": source.settings.layer_types[:1] or None}
+    shape = read_shape(layer, source.name)
+    return replace(
+        shape,
+        qk_norm=block or source.has("q_norm", shape.qk_norm) or source.has("k_norm"),
+        qkv_bias=source.has("q_proj.bias", shape.qkv_bias or source.settings.qkv_bias),
     )
-    options = Eagle3Options(
-        taps=tuple(taps) if has_fc else (layers,),
-        target_hidden=source.target.hidden,
-        own_embedding=bool(source.rows("embed_tokens.weight")),
-        draft_vocab=source.draft_vocab,
-        has_fc=has_fc,
-        norm_before_fc=get("norm_before_fc", nested.get("norm_before_fc", False)),
-        fc_norm=get("fc_norm", get("use_aux_norm", False)),
-        norm_before_residual=get("norm_before_residual", False),
-        norm_output=get("norm_output", False),
+
+
+def _reduced_vocabulary(source: Source, shape: Shape) -> int:
+    """The rows of a head that covers part of the vocabulary, or 0."""
+    head = (source.tensors or {}).get("lm_head.weight")
+    stored = len(head) if head is not None and head.dim() else shape.vocab
+    rows = source.settings.draft_vocab_size or stored
+    if rows > shape.vocab:
+        raise SetupError(f"{source.name} drafts {rows} tokens of a vocabulary of {shape.vocab}")
+    return rows if rows < shape.vocab else 0
+
+
+def _dflash_options(config: Config, source: Source, shape: Shape, target: Shape) -> DFlashOptions:
+    settings, dspark = source.settings, source.kind == "dspark"
+    root_predicts = _or(settings.sample_from_anchor, dspark and not settings.dspark_bonus_anchor)
+    trained = _or(settings.block_size, 8 if source.speculators else 16)
+    block = config.speculative_dflash_block_size or trained
+    if not 2 - root_predicts <= block <= MAX_RUN:
+        raise SetupError(
+            f"{source.name} has block_size {block}, but blocks of 2 to {MAX_RUN} can be run; "
+            "choose one with --speculative-dflash-block-size"
+        )
+    mask_token = settings.mask_token_id
+    if mask_token is None:
+        mask_token = read_vocabulary(locate(config.model, config.revision)).get("<|MASK|>", -1)
+    if not 0 <= mask_token < target.vocab:
+        raise SetupError(f"{source.name} has no mask_token_id inside the target's vocabulary")
+    causal = (bool(window) and not settings.sliding_window_non_causal for window in shape.windows)
+    return DFlashOptions(
+        taps=tuple(
+            settings.aux_hidden_state_layer_ids
+            or [layer + 1 for layer in settings.target_layer_ids]
+            or default_dflash_taps(target.layers, shape.layers)
+        ),
+        target_hidden=target.hidden,
+        block=block,
+        mask_token=mask_token,
+        causal=tuple(_or(settings.is_causal, by_type) for by_type in causal),
+        root_predicts=root_predicts,
+        draft_vocab=_reduced_vocabulary(source, shape),
+        embedding_scale=settings.input_embedding_scale,
+        logit_scale=settings.output_multiplier,
+        logit_cap=max(settings.final_logit_softcapping, 0),
+        markov_rank=_or(settings.markov_rank, 256 if source.speculators else 0) if dspark else 0,
+        shared_window=source.speculators,
     )
-    return Eagle3(source.shape, options)
 
 
-def _check_fit(model: DraftHead, source: _Source) -> None:
-    shape, target = source.shape, source.target
-    self_contained = model.embed_tokens and model.lm_head
-    hidden = source.get("target_hidden_size", shape.hidden) if self_contained else shape.hidden
+def _eagle3_options(source: Source, shape: Shape, target: Shape) -> Eagle3Options:
+    settings = source.settings
+    listed = [layer + source.nested_taps for layer in settings.eagle_aux_hidden_state_layer_ids]
+    taps = listed or default_eagle3_taps(target.layers)
+    return Eagle3Options(
+        taps=tuple(taps) if settings.use_aux_hidden_state else (target.layers,),
+        target_hidden=target.hidden,
+        own_embedding=source.has("embed_tokens."),
+        draft_vocab=_reduced_vocabulary(source, shape) or shape.vocab * source.has("lm_head."),
+        has_fc=settings.use_aux_hidden_state,
+        norm_before_fc=settings.norm_before_fc,
+        fc_norm=settings.fc_norm,
+        norm_before_residual=settings.norm_before_residual,
+        # SpecForge gives this key another meaning than everyone else.
+        norm_output=bool(settings.norm_output) and not source.midlayer,
+        norm_before_head=settings.norm_output is not False or not source.midlayer,
+    )
+
+
+def _check_fit(model: DraftHead, source: Source, target: Shape) -> None:
+    shape, settings = model.shape, source.settings
+    # Only a head that borrows nothing and projects the target's states can have its own width.
+    own_width = model.embed_tokens and model.lm_head and settings.use_aux_hidden_state
     for what, its, ours in (
-        ("hidden size", hidden, target.hidden),
+        ("hidden size", _or(settings.target_hidden_size, shape.hidden), target.hidden),
+        ("hidden size", target.hidden if own_width else shape.hidden, target.hidden),
         ("vocabulary", shape.vocab, target.vocab),
+        ("layer count", _or(settings.num_target_layers, target.layers), target.layers),
     ):
         if its != ours:
             raise SetupError(
@@ -220,17 +209,25 @@ def _check_fit(model: DraftHead, source: _Source) -> None:
         )
 
 
-def _vocabulary(folder: Path) -> dict[str, int]:
-    path = folder / "tokenizer.json"
-    return Tokenizer.from_file(str(path)).get_vocab() if path.is_file() else {}
+def _own_tensors(model: DraftHead | Decoder, source: Source) -> dict[str, Tensor] | None:
+    """The checkpoint's tensors that fill the model, checked."""
+    tensors = source.tensors
+    if tensors is None:
+        return None
+    if isinstance(model, DraftHead):
+        wanted = dict(checkpoint_views(model))
+        # Offsets that move any token cannot be spare.
+        kept = {"d2t"} if "d2t" in tensors and tensors["d2t"].any() else set()
+        tensors = {
+            key: tensor
+            for key, tensor in tensors.items()
+            if key in wanted or key in kept or not key.startswith(_SPARE)
+        }
+    match_tensors(model, tensors, source.name)
+    if "d2t" in tensors:
+        check_tokens(offsets_to_tokens(tensors["d2t"]), model.shape.vocab, f"{source.name}: d2t")
+    return tensors
 
 
-def _check_tokenizers(folder: Path, target_folder: Path, source: _Source) -> None:
-    """One vocabulary may extend the other, and the tables may differ by padding."""
-    small, large = sorted([_vocabulary(folder), _vocabulary(target_folder)], key=len)
-    sizes = source.shape.vocab, source.target.vocab
-    if not small.items() <= large.items() or (not small and abs(sizes[0] - sizes[1]) > 1024):
-        raise SetupError(
-            f"{source.name} and the target use different tokenizers "
-            f"(vocabularies of {sizes[0]} and {sizes[1]})"
-        )
+def _or(value: T | None, default: T) -> T:
+    return default if value is None else value

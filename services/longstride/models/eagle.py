@@ -9,7 +9,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from longstride.models.draft_head import DraftHead
+from longstride.models.draft_head import Borrowed, DraftHead
 from longstride.models.layers import Context, Layer, Linear, Norm
 from longstride.models.shape import Shape
 
@@ -17,11 +17,22 @@ from longstride.models.shape import Shape
 class Eagle(DraftHead):
     """EAGLE-1 and EAGLE-2, which differ only in their trees."""
 
+    hot_tokens: Tensor | None = None  # if set, only these rows of the target's head are used
+
     def __init__(self, shape: Shape, tap: int, bias: bool) -> None:
         super().__init__(shape, (tap,), own_embedding=False, draft_vocab=0)
         self.fc = Linear(2 * shape.hidden, shape.hidden, bias)
         self.layers = nn.ModuleList(Layer(shape, index) for index in range(shape.layers))
         del self.layers[0].input_layernorm
+
+    def borrow(self, borrowed: Borrowed) -> None:
+        if self.hot_tokens is not None:
+            self.hot_tokens = self.hot_tokens.to(borrowed.head.device, torch.int32)
+            borrowed = borrowed._replace(head=borrowed.head[self.hot_tokens])
+        super().borrow(borrowed)
+
+    def vocabulary(self) -> Tensor | None:
+        return self.hot_tokens
 
     def project(self, features: Tensor) -> Tensor:
         return features
@@ -47,7 +58,8 @@ class Eagle3Options:
     norm_before_fc: bool = False
     fc_norm: bool = False
     norm_before_residual: bool = False
-    norm_output: bool = False
+    norm_output: bool = False  # the next row's feature is normalised
+    norm_before_head: bool = True
 
 
 class _FusingLayer(Layer):
@@ -86,7 +98,7 @@ class Eagle3(DraftHead):
         return _finish(self.layers, both, residual, context)
 
     def logits(self, states: Tensor) -> Tensor:
-        return self.head(self.norm(states))
+        return self.head(self.norm(states) if self.options.norm_before_head else states)
 
     def next_features(self, states: Tensor) -> Tensor:
         return self.norm(states) if self.options.norm_output else states

@@ -1,5 +1,6 @@
 """The shape of a decoder, read from a Hugging Face config."""
 
+import copy
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,14 @@ from longstride.errors import SetupError
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 # The other kinds change their frequencies as a sequence grows, which would spoil cached keys.
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+# transformers would fill in a 7B model's sizes, so these must be stated, each up to a limit.
+_SIZES = {
+    "vocab_size": 2**24,
+    "hidden_size": 2**20,
+    "intermediate_size": 2**20,
+    "num_hidden_layers": 1024,
+    "num_attention_heads": 1024,
+}
 
 
 @dataclass(frozen=True)
@@ -70,27 +79,47 @@ def read_shape(settings: dict[str, Any], name: str) -> Shape:
     if family not in FAMILIES:
         raise SetupError(f"{name} has model_type {family!r}; supported: {', '.join(FAMILIES)}")
     if quantised := settings.get("quantization_config"):
-        method = quantised.get("quant_method", "unknown method")
-        raise SetupError(f"{name} is quantised ({method}), which is not supported")
+        method = quantised.get("quant_method") if isinstance(quantised, dict) else None
+        raise SetupError(f"{name} is quantised ({method or 'somehow'}), which is not supported")
+    for key, most in _SIZES.items():
+        if type(settings.get(key)) is not int or not 1 <= settings[key] <= most:
+            raise SetupError(f"{name} needs {key} in config.json, as an integer from 1 to {most}")
     try:
-        config: Any = AutoConfig.for_model(**settings)
+        return _shape(AutoConfig.for_model(**copy.deepcopy(settings)))
     except Exception as error:  # transformers validates with exception types of its own.
-        raise SetupError(f"{name} has an invalid config: {' '.join(str(error).split())}") from error
-    if config.hidden_act != "silu":
-        raise SetupError(f"{name} has hidden_act {config.hidden_act!r}; only silu is supported")
+        raise SetupError(
+            f"{name} has an unusable config: {' '.join(str(error).split())}"
+        ) from error
 
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+def _shape(config: Any) -> Shape:
+    family, heads, kv_heads = (
+        config.model_type,
+        config.num_attention_heads,
+        config.num_key_value_heads,
+    )
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    if config.hidden_act != "silu":
+        raise ValueError(f"hidden_act is {config.hidden_act!r}; only silu is supported")
+    if kv_heads < 1 or heads % kv_heads:
+        raise ValueError("num_key_value_heads must divide num_attention_heads")
+    if head_dim not in range(2, 1025, 2):
+        raise ValueError("head_dim must be even, from 2 to 1024")
     window = getattr(config, "sliding_window", None) or 0
     uniform = "sliding_attention" if family == "mistral" else "full_attention"
     kinds = getattr(config, "layer_types", None) or [uniform] * config.num_hidden_layers
+    if other := set(kinds) - {"sliding_attention", "full_attention"}:
+        raise ValueError(f"layer type {min(other)!r} is not supported")
+    if type(window) is not int or window < 0:
+        raise ValueError("sliding_window must be a positive integer")
     bias = bool(getattr(config, "attention_bias", False))
-    frequencies, gain = _rope(config, head_dim, name)
+    frequencies, gain = _rope(config, head_dim)
     return Shape(
         vocab=config.vocab_size,
         hidden=config.hidden_size,
         intermediate=config.intermediate_size,
-        heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads,
+        heads=heads,
+        kv_heads=kv_heads,
         head_dim=head_dim,
         windows=tuple(window if kind == "sliding_attention" else 0 for kind in kinds),
         eps=config.rms_norm_eps,
@@ -106,10 +135,12 @@ def read_shape(settings: dict[str, Any], name: str) -> Shape:
     )
 
 
-def _rope(config: Any, head_dim: int, name: str) -> tuple[Tensor, float]:
+def _rope(config: Any, head_dim: int) -> tuple[Tensor, float]:
     kind = config.rope_parameters["rope_type"]
     if kind not in ROPE_TYPES:
-        raise SetupError(f"{name} has RoPE type {kind!r}; supported: {', '.join(ROPE_TYPES)}")
+        raise ValueError(f"RoPE type is {kind!r}; supported: {', '.join(ROPE_TYPES)}")
+    if config.rope_parameters.get("partial_rotary_factor", 1) != 1:
+        raise ValueError("partial_rotary_factor is not supported")
     if kind != "default":
         return ROPE_INIT_FUNCTIONS[kind](config)
     exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim

@@ -34,11 +34,15 @@ class KVPool:
 class PagedContext:
     pool: KVPool
     batch: Batch
+    viewpoints: Tensor | None = None  # where the rows' windows end, if not at their positions
 
     def attend(self, layer: Attention, qkv: Tensor) -> Tensor:
         planes, requests = self.pool.tensor[layer.index], self.pool.requests
         queries = rope_and_store(qkv, planes, self.batch, self.pool.rope, layer.norms)
-        return attend(queries, planes, self.batch, requests, layer.window, layer.causal).flatten(1)
+        batch = self.batch
+        if self.viewpoints is not None:
+            batch = batch._replace(positions=self.viewpoints)
+        return attend(queries, planes, batch, requests, layer.window, layer.causal).flatten(1)
 
     def store(self, layer: Attention, kv: Tensor) -> None:
         rope_and_store(kv, self.pool.tensor[layer.index], self.batch, self.pool.rope, layer.norms)

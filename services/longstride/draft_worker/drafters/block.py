@@ -1,5 +1,7 @@
 """DFlash and DSpark: one pass over a block of masks predicts every depth."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -20,6 +22,8 @@ class BlockDrafter(ModelDrafter):
         self._offsets = torch.arange(model.options.block, dtype=torch.int32, device=self.device)
         distances = self._offsets[:, None] - self._offsets
         self._mask = torch.where(distances >= 0, distances + 1, distances - 1).to(torch.int8)
+        if model.options.shared_window:
+            self._mask = self._mask.sign()  # No window hides a row of the block.
         self._depths = torch.arange(1, limits.depth + 1, dtype=torch.int32, device=self.device)
         # In DFlash's lattice, state j holds depth j + 1 whatever came before it.
         self._successors = self._depths.where(self._depths < limits.depth, -1)[:, None]
@@ -33,6 +37,9 @@ class BlockDrafter(ModelDrafter):
         roots = self.requests.tokens[slots, positions]
         mask = self._mask.expand(count, -1, -1)
         context = self.scratch_context(positions[:, None] + self._offsets, positions, mask)
+        if model.options.shared_window:
+            before = (positions - 1)[:, None].repeat(1, model.options.block)
+            context = replace(context, viewpoints=before.flatten())
         states = model(model.block_tokens(roots).flatten(), context)
         logits = model.logits(states[:, : self.limits.depth])
         if (markov := model.markov_head) is None:
