@@ -5,6 +5,7 @@ deepest such node plus that node's own choice, cut at a stop token or the length
 [E, MAX_RUN] receives the path's nodes, root first. A choice of -1 fails the request, and the round
 then commits nothing for it.
 
+`passed`, if given, flags the rows of drafts that count as right whatever their parent chose.
 `forced`, if not 0, simulates acceptance for timing: the first nodes are taken as the path.
 """
 
@@ -23,7 +24,7 @@ STOP, LENGTH, FAILED = map(tl.constexpr, (tables.STOP, tables.LENGTH, tables.FAI
 
 def _twin(
     requests: Requests, entries: Entries, trees: Trees, choices: Tensor, runs: Runs, paths: Tensor,
-    forced: int = 0,
+    forced: int = 0, passed: Tensor | None = None,
 ) -> None:  # fmt: skip
     for column in (runs.committed, runs.emitted, runs.finish):
         column.zero_()
@@ -34,7 +35,8 @@ def _twin(
         tokens, parents = trees.tokens[entry].tolist(), trees.parents[entry].tolist()
         accepted = {0: [0]}
         for node in range(1, size):
-            if parents[node] in accepted and tokens[node] == choice[parents[node]]:
+            lenient = passed is not None and passed[trees.first_nodes[entry] + node]
+            if parents[node] in accepted and (tokens[node] == choice[parents[node]] or lenient):
                 accepted[node] = [*accepted[parents[node]], node]
         path = list(range(min(forced, size))) if forced else max(accepted.values(), key=len)
 
@@ -59,7 +61,7 @@ def _twin(
 
 @triton.jit(do_not_specialize=["forced"])
 def _accept(
-    requests, entries, trees, choices, runs, paths, forced,
+    requests, entries, trees, choices, runs, paths, forced, passed,
     NODES: tl.constexpr, STOPS: tl.constexpr,
 ):  # fmt: skip
     entry = tl.program_id(0)
@@ -67,12 +69,15 @@ def _accept(
     committed, emitted, finish = chunk * 0, chunk * 0, chunk * 0
     if chunk > 0:
         slot = tl.load(entries.slots + entry)
-        choice = choices + tl.load(trees.first_nodes + entry)
+        first = tl.load(trees.first_nodes + entry)
+        choice = choices + first
         node, step = tl.arange(0, NODES), tl.arange(0, MAX_RUN)
         cell = entry * NODES + node
         drafted = (node > 0) & (node <= drafts)
         wanted = tl.load(choice + tl.load(trees.parents + cell, drafted, other=0))
         wrong = tl.load(trees.tokens + cell, drafted, other=0) != wanted
+        if passed is not None:
+            wrong &= tl.load(passed + first + node, drafted, other=0) == 0
         ancestry = trees.ancestry + cell[:, None] * NODES + node[None, :]
         lineage = tl.load(ancestry, drafted[:, None], other=0) > 0
         spoilt = tl.max((lineage & wrong[None, :]).to(tl.int32), 1) > 0
@@ -114,11 +119,11 @@ def _accept(
 
 def _launch(
     requests: Requests, entries: Entries, trees: Trees, choices: Tensor, runs: Runs, paths: Tensor,
-    forced: int = 0,
+    forced: int = 0, passed: Tensor | None = None,
 ) -> None:  # fmt: skip
     count, nodes = trees.tokens.shape
     stops = requests.stop_tokens.shape[1]
-    _accept[(count,)](requests, entries, trees, choices, runs, paths, forced, nodes, stops)
+    _accept[(count,)](requests, entries, trees, choices, runs, paths, forced, passed, nodes, stops)
 
 
 accept = Operation(_launch, _twin)

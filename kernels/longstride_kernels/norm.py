@@ -9,8 +9,7 @@ from longstride_kernels.operation import Operation
 
 
 def normalise(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    wide = x.float()
-    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype) * weight
+    return torch.rms_norm(x, x.shape[-1:], None, eps) * weight
 
 
 def _twin(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:

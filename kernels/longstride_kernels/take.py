@@ -87,7 +87,8 @@ def _launch(
     vocab: int, max_run: int,
 ) -> None:  # fmt: skip
     count, nodes = trees.tokens.shape
-    _take[(count,)](requests, entries, proposals, trees, vocab, max_run, nodes)
+    # Several warps could read different headers from a late drafter, and part ways at a barrier.
+    _take[(count,)](requests, entries, proposals, trees, vocab, max_run, nodes, num_warps=1)
 
 
 take = Operation(_launch, _twin)

@@ -95,7 +95,8 @@ def _truncate(logits, requests, slots, WIDTH: tl.constexpr, BLOCK: tl.constexpr)
             if top_k > 0:
                 floor = _cut(row, floor, peak, top_k, temperature, False, WIDTH, BLOCK)
             if top_p < 1:
-                under = floor - tl.maximum(tl.abs(floor) * 2.0**-23, 1e-30)
+                # This step rounds to exactly one float below, whatever the mantissa.
+                under = floor - tl.maximum(tl.abs(floor) * (0.625 * 2.0**-23), 1e-30)
                 mass, _, _ = _survey(row, under, peak, temperature, True, WIDTH, BLOCK)
                 floor = _cut(row, floor, peak, top_p * mass, temperature, True, WIDTH, BLOCK)
             if min_p > 0:

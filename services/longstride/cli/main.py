@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 
-from longstride.cli import bench, chat, serve, service
+from longstride.cli import bench, chat, serve, service, train
 from longstride.errors import SetupError
 
 # A command's module has `add_arguments(parser)` and `run(args)`, and imports heavy packages only
@@ -15,6 +15,7 @@ COMMANDS = {
     "serve": (serve, "start all the services for a model"),
     "chat": (chat, "chat in the terminal"),
     "bench": (bench, "measure a server's speed"),
+    "train": (train, "distil a drafter from a model"),
     "router": (service, "run only the router: the gRPC and HTTP APIs"),
     "scheduler": (service, "run only the scheduler: batching, KV pages and the prefix cache"),
     "draft-worker": (service, "run only the draft worker, which proposes tokens"),

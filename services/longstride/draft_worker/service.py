@@ -64,7 +64,12 @@ def run(config: Config) -> None:
             link, shared = join_link(config, device, messages, outbox.put)
         except grpc.RpcError as error:
             raise SetupError(f"cannot link to the target worker: {error.details()}") from error
-        in_background(lambda: link.follow(messages), lambda: (link.release(), host.stop()))
+
+        def unlink() -> None:
+            link.release()
+            host.stop()
+
+        in_background(lambda: link.follow(messages), unlink)
         try:
             proposer = load_proposer(config, replica, device, shared)
             proposer.warm_up()

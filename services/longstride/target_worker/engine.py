@@ -8,8 +8,9 @@ from longstride.config import Config
 from longstride.hub import locate
 from longstride.models.checkpoint import materialise, open_tensors, size_in_bytes
 from longstride.models.decoder import Decoder
-from longstride.models.drafts import open_draft
-from longstride.models.shape import read_config, read_shape
+from longstride.models.drafts import open_draft, target_shape
+from longstride.models.shape import read_config
+from longstride.target_worker.grammar import Compiler
 from longstride.target_worker.results import PendingResult
 from longstride.target_worker.sizing import GIB, size_replica
 from longstride.target_worker.verifier import Verifier
@@ -24,7 +25,9 @@ class TargetEngine:
     def __init__(self, config: Config) -> None:
         name = f"model {config.model!r}"
         self.device = choose_device(config.device)
-        shape = read_shape(read_config(locate(config.model, config.revision)), name)
+        folder = locate(config.model, config.revision)
+        settings = read_config(folder)
+        shape = target_shape(config)
         dtype = choose_dtype(config.dtype, self.device, shape.dtype)
         with torch.device("meta"):
             model = Decoder(shape)
@@ -34,16 +37,17 @@ class TargetEngine:
         log.info("loading %s on %s: %.1f GiB of %s", name, self.device, size, dtype_name(dtype))
         tensors = None if config.random_weights else open_tensors(config.model, config.revision)
         materialise(model, tensors, name, self.device, dtype)
-        self.verifier = Verifier(config, self.replica, model, draft.taps if draft else ())
+        compiler = Compiler(folder, shape.vocab, settings.get("eos_token_id"))
+        self.verifier = Verifier(config, self.replica, model, draft.taps if draft else (), compiler)
         self.link: Link | None = None
 
     def run(self, plan: Plan) -> PendingResult:
         """Enqueue a round."""
         verifier, link = self.verifier, self.link
-        round = verifier.futures.load(plan)
+        round = verifier.load(plan)
         if link:
             link.wait(round, verifier.exchange.drafted)
-        verifier.verify(round)
+        scores = verifier.verify(round)
         if link:
             link.post(round, verifier.exchange.verified)
-        return PendingResult(verifier, round)
+        return PendingResult(round, verifier.exchange.results, scores)

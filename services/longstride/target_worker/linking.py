@@ -18,7 +18,8 @@ def offer_link(
     verifier: Verifier, messages: Iterator[LinkMessage], send: Callable[[LinkMessage], None]
 ) -> Generator[LinkMessage, None, Link]:
     """Answer a draft worker's Join, up to but not including the closing Linked."""
-    model, lent = verifier.model, {}
+    model = verifier.model
+    lent: dict[str, Tensor] = {}
     if verifier.taps:
         lent["embedding"] = model.embed_tokens.weight
         if model.lm_head:

@@ -12,11 +12,20 @@ from prometheus_client import Counter, Gauge, Histogram
 from longstride.config import Config
 from longstride.rpc.metrics import REGISTRY
 from longstride.target_worker.engine import TargetEngine
+from longstride.target_worker.grammar import GrammarError
 from longstride.target_worker.linking import offer_link
 from longstride.target_worker.results import PendingResult
 from longstride.v1 import worker_pb2_grpc
 from longstride.v1.job_pb2 import Replica
-from longstride.v1.worker_pb2 import DescribeRequest, Linked, LinkMessage, Plan, Result
+from longstride.v1.worker_pb2 import (
+    CompileGrammarRequest,
+    CompileGrammarResponse,
+    DescribeRequest,
+    Linked,
+    LinkMessage,
+    Plan,
+    Result,
+)
 from longstride.worker.host import Host, in_background
 
 log = logging.getLogger(__name__)
@@ -28,6 +37,7 @@ HOST_TIME = Histogram(
     buckets=[0.0001 * 2**power for power in range(16)],
     registry=REGISTRY,
 )
+LOSSY = Gauge("longstride_lossy", "1 if the accept thresholds change output", registry=REGISTRY)
 LINK = Gauge("longstride_link", "1 for the link in use", ["kind"], registry=REGISTRY)
 
 
@@ -57,6 +67,15 @@ class TargetWorker(worker_pb2_grpc.TargetWorkerServicer):
         yield Result(round=0)
         for pending in iter(self.pending.get, None):
             yield pending.collect()
+
+    def CompileGrammar(
+        self, request: CompileGrammarRequest, context: grpc.ServicerContext
+    ) -> CompileGrammarResponse:
+        try:
+            self.engine.verifier.masking.compiler.compile(request.grammar)
+        except GrammarError as error:
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:1000])
+        return CompileGrammarResponse()
 
     def Link(
         self, messages: Iterator[LinkMessage], context: grpc.ServicerContext
@@ -88,6 +107,9 @@ def run(config: Config) -> None:
     ):
         engine = worker.engine = TargetEngine(config)
         worker.loaded.set()
+        LOSSY.set(config.lossy)
+        if config.lossy:
+            log.warning("an accept threshold is below 1: sampled output is lossy, not the model's")
         if engine.device.type == "cuda":
             log.info("compiling kernels and capturing graphs")
         engine.verifier.warm_up()

@@ -111,8 +111,8 @@ def _working_bytes(config: Config, replica: Replica, shape: Shape, draft: Draft 
 
     entries = entry_capacity(replica)
     total = one_pass(shape, replica.max_rows, replica.max_logit_rows)
-    # Logits, a raw copy of them for logprobs, and token counts for penalties.
-    total += (2 * replica.max_logit_rows + entries) * shape.vocab * 4
+    # Logits, two copies of them for logprobs, and token counts for penalties.
+    total += (3 * replica.max_logit_rows + entries) * shape.vocab * 4
     total += (entries + 16) * position_capacity(replica) * (3 * 4 + 2 * 4 // replica.page_size + 1)
     if draft:
         limits = draft_limits(config, draft, replica.device_type == "cuda")

@@ -1,12 +1,20 @@
 """One round on the target: take, forward, choose, accept, commit."""
 
+import functools
+import operator
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from longstride.config import Config
 from longstride.models.decoder import Decoder
-from longstride.v1.job_pb2 import Job, Replica
+from longstride.target_worker.controls import BIAS, PENALTIES, TRUNCATION, Controls
+from longstride.target_worker.grammar import Compiler
+from longstride.target_worker.logprobs import PendingScores, Scorer
+from longstride.target_worker.masking import Masking
+from longstride.v1.job_pb2 import Replica
+from longstride.v1.worker_pb2 import Plan
 from longstride.worker.device import ints
 from longstride.worker.exchange import Exchange
 from longstride.worker.future_map import FutureMap, Round, entry_capacity, node_capacity
@@ -17,15 +25,20 @@ from longstride_kernels.advance import advance
 from longstride_kernels.choose import choose
 from longstride_kernels.commit import commit
 from longstride_kernels.layout import lay_out
+from longstride_kernels.lenient import pass_leniently
 from longstride_kernels.pack import pack
 from longstride_kernels.tables import MAX_RUN, Trees
 from longstride_kernels.take import take
-from longstride_kernels.truncate import truncate
 
 
 class Verifier:
     def __init__(
-        self, config: Config, replica: Replica, model: Decoder, taps: tuple[int, ...]
+        self,
+        config: Config,
+        replica: Replica,
+        model: Decoder,
+        taps: tuple[int, ...],
+        compiler: Compiler,
     ) -> None:
         self.config, self.replica, self.model, self.taps = config, replica, model, taps
         head, shape = model.head, model.shape
@@ -41,28 +54,55 @@ class Verifier:
         self.states = head.new_zeros(replica.max_rows, shape.hidden)
         self.features = torch.zeros_like(self.exchange.hidden)
         self.logits = head.new_empty(replica.max_logit_rows, shape.vocab, dtype=torch.float32)
+        self.controls = Controls(self.futures, self.trees)
+        self.masking = Masking(compiler, self.trees)
+        self.scorer = Scorer(self.futures, self.trees, self.batch, self.paths)
 
     def warm_up(self) -> None:
         graphs = Graphs(self.states.device, not self.config.disable_cuda_graph)
+        self._run_take = graphs.capture(self._take, 1)
         self._run_forward = graphs.capture(self._forward, self.replica.max_rows)
         self._run_head = graphs.capture(self._head, self.replica.max_logit_rows)
         self._run_decide = graphs.capture(self._decide, self.replica.max_logit_rows)
-        truncate(self.logits[:1], self.requests, self.trees.node_slots[:1].fill_(-1))
+        if self.logits.is_cuda:
+            self.controls.apply(self.logits[:1], BIAS | PENALTIES | TRUNCATION, 1)
+            self.masking.warm_up(self.logits)
+            self.scorer.score(self.logits[:1], self.paths[0, :1])
 
-    def verify(self, round: Round) -> None:
+    def load(self, plan: Plan) -> Round:
+        for admission in plan.admissions:
+            self.controls.admit(admission.future_index, admission.job)
+            self.masking.admit(admission)
+            self.scorer.admit(admission)
+        return self.futures.load(plan)
+
+    def verify(self, round: Round) -> list[PendingScores]:
         """Enqueue the round. Its runs end up in the exchange."""
-        jobs = [self.futures.jobs[entry.future_index] for entry in round.entries]
+        slots = [entry.future_index for entry in round.entries]
+        steps = functools.reduce(operator.or_, (self.controls.steps[slot] for slot in slots))
+        scored = not self.scorer.wanted.keys().isdisjoint(slots)
+        self._run_take(1)
+        masked = self.masking.begin(round)
         self._run_forward(round.rows)
         self._run_head(round.nodes)
-        # Steps that only some requests need run between the graphs, in the rounds that have one.
-        if any(map(_truncates, jobs)):
-            truncate(self.logits[: round.nodes], self.requests, self.trees.node_slots)
+        raw = logits = self.logits[: round.nodes]
+        if scored and (steps or masked):
+            raw = logits.clone()
+        if masked:
+            self.masking.apply(logits)
+        self.controls.apply(logits, steps, len(slots))
         self._run_decide(round.nodes)
+        if masked:
+            self.masking.end(self.exchange.results)
+        scores = [self.scorer.score_runs(round, raw, self.exchange.runs)] if scored else []
+        return [*scores, *self.scorer.score_prompts(round, self.states, self.project)]
+
+    def _take(self, _: int) -> None:
+        limits = self.replica.vocab_size, self.replica.max_run
+        take(self.requests, self.entries, self.exchange.proposals, self.trees, *limits)
 
     def _forward(self, rows: int) -> None:
-        requests, trees, batch, replica = self.requests, self.trees, self.batch, self.replica
-        proposals = self.exchange.proposals
-        take(requests, self.entries, proposals, trees, replica.vocab_size, replica.max_run)
+        requests, trees, batch = self.requests, self.trees, self.batch
         lay_out(requests, batch, trees.starts, trees.chunks, rows, trees, self.pool.scratch_start)
         rows = live(rows, batch.row_counts)
         last, tapped = self.model(batch.tokens[:rows], self.pool.context(batch), self.taps)
@@ -83,19 +123,15 @@ class Verifier:
 
     def _decide(self, nodes: int) -> None:
         requests, entries, trees, batch = self.requests, self.entries, self.trees, self.batch
-        runs, forced = self.exchange.runs, self.config.simulate_accept_length or 0
-        choices, _ = choose(
-            self.logits[:nodes], requests, trees.node_slots, trees.node_positions, 1
-        )
-        accept(
-            requests,
-            entries,
-            trees,
-            choices.view(-1),
-            runs,
-            self.paths,
-            min(forced, self.replica.max_run),
-        )
+        config, runs, logits = self.config, self.exchange.runs, self.logits[:nodes]
+        choices = choose(logits, requests, trees.node_slots, trees.node_positions, 1)[0].view(-1)
+        passed = None
+        if config.lossy:
+            single = config.speculative_accept_threshold_single
+            acc = config.speculative_accept_threshold_acc
+            passed = pass_leniently(logits, requests, trees, choices, single, acc)
+        forced = min(config.simulate_accept_length or 0, self.replica.max_run)
+        accept(requests, entries, trees, choices, runs, self.paths, forced, passed)
         advance(requests, entries, runs)
         if self.replica.max_nodes > 1:
             commit(self.pool.tensor, requests, batch, runs, self.paths, min(nodes, len(self.paths)))
@@ -103,16 +139,12 @@ class Verifier:
             pack(self.features, batch, trees, runs, self.paths, self.exchange.hidden)
 
 
-def _truncates(job: Job) -> bool:
-    return job.temperature > 0 and (job.top_k > 0 or job.top_p < 1 or job.min_p > 0)
-
-
 def _empty_trees(replica: Replica, device: torch.device) -> Trees:
     entries, nodes = entry_capacity(replica), node_capacity(replica)
-    return Trees(
-        *ints(device, 3, entries),
-        *ints(device, 3, entries, nodes),
-        torch.zeros(entries, nodes, nodes, dtype=torch.int8, device=device),
-        *ints(device, 2, entries),
-        *(ints(device, replica.max_logit_rows) for _ in range(4)),
-    )
+    shapes = {name: [entries] for name in Trees._fields}
+    shapes |= {name: [entries, nodes] for name in ("tokens", "parents", "depths")}
+    for name in "node_rows", "node_entries", "node_slots", "node_positions":
+        shapes[name] = [replica.max_logit_rows]
+    tables = {name: ints(device, *shape) for name, shape in shapes.items()}
+    ancestry = torch.zeros(entries, nodes, nodes, dtype=torch.int8, device=device)
+    return Trees(**tables | {"ancestry": ancestry})

@@ -79,3 +79,16 @@ def download(tensor: Tensor) -> Tensor:
     """Enqueue a copy to the host. It is valid once the stream has passed this point."""
     staged = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
     return staged.copy_(tensor, non_blocking=True)
+
+
+class Milestone:
+    """The point that the stream will have reached when all work enqueued so far is done."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._event = torch.cuda.Event(blocking=True) if device.type == "cuda" else None
+        if self._event:
+            self._event.record()
+
+    def wait(self) -> None:
+        if self._event:
+            self._event.synchronize()

@@ -113,7 +113,7 @@ class FutureMap:
         temperature = job.temperature if job.temperature >= _GREEDY_BELOW else 0
         upload([temperature, job.top_p, job.min_p], self._floats[:, slot])
 
-    def _append_pages(self, additions: list[tuple[int, Sequence[int]]]) -> None:
+    def _append_pages(self, additions: Sequence[tuple[int, Sequence[int]]]) -> None:
         cells: list[int] = []
         pages: list[int] = []
         for slot, new in additions:

@@ -1,0 +1,49 @@
+"""Distil a drafter from MODEL itself, on a GPU or a CPU. The model answers your prompts, or prompts
+of its own, and the drafter learns to predict those answers. Repeat an interrupted command to resume
+it. Serve the result with: longstride serve MODEL --draft DIR"""
+
+import argparse
+import math
+from dataclasses import fields
+from pathlib import Path
+
+from longstride.cli.requests import count
+from longstride.errors import SetupError
+from longstride.train.settings import METHODS, Training
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a Hugging Face name or a folder")
+    add("--method", choices=METHODS, required=True, help="the kind of drafter")
+    add("--output", type=Path, required=True, metavar="DIR", help="where to write the drafter")
+    add(
+        "--prompts", type=Path, metavar="FILE", help="JSON Lines or text (default: the model's own)"
+    )
+    add("--minutes", type=float, metavar="M", help="time for the whole run (default: %(default)s)")
+    add("--answers", type=count, metavar="N", help="write this many answers, however long it takes")
+    add("--steps", type=count, metavar="N", help="train this many steps, however long it takes")
+    add("--overwrite", action="store_true", help="replace a finished drafter in DIR")
+    add("--revision", help="branch, tag or commit of the model")
+    add("--device", help="auto, cpu, cuda or cuda:N (default: %(default)s)")
+    add(
+        "--gpu-memory-utilization",
+        type=float,
+        metavar="X",
+        help="while writing answers (default: %(default)s)",
+    )
+    add("--seed", type=int, metavar="N", help="default: %(default)s")
+    parser.set_defaults(**{spec.name: spec.default for spec in fields(Training)[3:]})
+
+
+def run(args: argparse.Namespace) -> None:
+    if not 0 < args.minutes < math.inf:
+        raise SetupError(f"--minutes must be positive, not {args.minutes}")
+    from longstride.train.trainer import Trainer
+
+    trainer = Trainer(
+        Training(**{spec.name: getattr(args, spec.name) for spec in fields(Training)})
+    )
+    score = trainer.run()
+    print(f"Wrote {args.output} in {trainer.clock():.0f} s.")
+    print(f"Held out: {score:.2f} tokens a round as a chain; served as a tree, it gets more.")

@@ -1,0 +1,161 @@
+"""Has the target write the training text, on the server's own scheduler core and target engine."""
+
+import itertools
+import logging
+import random
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from longstride.client import build_request
+from longstride.errors import SetupError
+from longstride.prompts import ChatPrompt
+from longstride.router.errors import ApiError
+from longstride.router.model_files import ModelFiles
+from longstride.scheduler.core import Core
+from longstride.scheduler.request import Request
+from longstride.target_worker.engine import TargetEngine
+from longstride.target_worker.results import PendingResult
+from longstride.train.answers import Answer
+from longstride.v1.job_pb2 import FINISH_ERROR, Job
+
+log = logging.getLogger(__name__)
+
+QUESTION_TOKENS, ANSWER_TOKENS = 128, 384
+HELD_OUT = 64  # answers at most, and at most one in eight
+SAMPLED_SHARE = 0.25  # of the answers to the target's own prompts; the rest are greedy
+DOCUMENT_SHARE = 0.1  # of the target's own prompts, which quote earlier answers and so grow long
+PASSES = 16  # over a user's prompts; the first is greedy
+
+
+@dataclass(frozen=True)
+class _Task:
+    prompt: list[int]
+    temperature: float
+    held_out: bool = False
+    asks: bool = False  # The target writes the rest of a user's turn, not an answer.
+
+
+class Writer:
+    def __init__(
+        self, engine: TargetEngine, files: ModelFiles, answers: list[Answer], seed: int
+    ) -> None:
+        """Adds to `answers`, which may hold those of an interrupted run."""
+        self._engine, self._files, self.answers = engine, files, answers
+        self._stops = sorted(files.eos_ids)
+        self._random = random.Random(f"{seed} {len(answers)}")
+        self._context = engine.replica.max_model_len
+        self._asked, self._held_out = 0, sum(answer.held_out for answer in answers)
+
+    def write(self, prompts: list[ChatPrompt] | None, enough: Callable[[int], bool]) -> None:
+        """Runs until the prompts are used up or `enough(answers so far)`, unfinished ones too."""
+        core = Core(self._engine.verifier.config, self._engine.replica)
+        tasks = self._own_questions() if prompts is None else self._given(prompts)
+        running: dict[Request, _Task] = {}
+        flights: deque[PendingResult] = deque()
+        for turn in itertools.count():
+            room = self._engine.replica.max_running_requests - len(running)
+            for task in itertools.islice(tasks, room):
+                running[self._submit(core, task)] = task
+            flights.extend(map(self._engine.run, iter(core.plan, None)))
+            if not flights:
+                return
+            for request, run in core.apply(flights.popleft().collect()):
+                if not run.finish:
+                    continue
+                task = running.pop(request)
+                if run.finish == FINISH_ERROR:
+                    raise SetupError(f"the target cannot answer a prompt: {run.error}")
+                if task.asks:
+                    follow_up = self._answer_to(request.tokens.tolist())
+                    running[self._submit(core, follow_up)] = follow_up
+                else:
+                    self._keep(request, task)
+            if turn % 16 == 0 and enough(len(self.answers) + sum(map(_usable, running.items()))):
+                break
+        for request, task in filter(_usable, running.items()):
+            self._keep(request, task)
+
+    def _submit(self, core: Core, task: _Task) -> Request:
+        most = min(QUESTION_TOKENS, self._context // 8) if task.asks else ANSWER_TOKENS
+        job = Job(
+            prompt=task.prompt,
+            max_tokens=min(most, self._context - len(task.prompt)),
+            temperature=task.temperature,
+            top_p=1,
+            repetition_penalty=1,
+            seed=self._random.getrandbits(64),
+            stop_token_ids=self._stops,
+        )
+        request = Request(job, self._engine.replica)
+        core.submit(request)
+        return request
+
+    def _keep(self, request: Request, task: _Task) -> None:
+        if len(request.tokens) > len(task.prompt) + 1:
+            tokens = np.array(request.tokens, np.int32)
+            self.answers.append(Answer(tokens, len(task.prompt), task.temperature, task.held_out))
+
+    def _encode(self, text: str) -> list[int]:
+        assert self._files.vocabulary
+        return self._files.vocabulary.backend.encode(text, add_special_tokens=False).ids
+
+    def _render(self, messages: list[dict[str, Any]]) -> str:
+        """As the router renders it. A model without a chat template continues the text."""
+        if self._files.template is None:
+            return "\n\n".join(message["content"] for message in messages)
+        try:
+            return self._files.template.render(build_request(messages, {}))[0]
+        except ApiError as error:
+            raise SetupError(f"cannot use a prompt: {error}") from error
+
+    def _own_questions(self) -> Iterator[_Task]:
+        """Given the chat template up to the user's first word, a model writes what users ask."""
+        before, after = self._render([{"role": "user", "content": "\x00"}]).split("\x00")
+        opening, gap, self._closing = map(self._encode, (before, "\n\n", after))
+        opening = opening or self._stops[:1] or gap
+        while True:
+            quoted: list[int] = []
+            if self.answers and self._random.random() < DOCUMENT_SHARE:
+                for answer in self._random.choices(self.answers, k=self._random.randint(1, 5)):
+                    if not answer.held_out:
+                        quoted += answer.tokens[answer.start : -1].tolist() + gap
+            yield _Task(opening + quoted[: self._context * 2 // 3], temperature=1, asks=True)
+
+    def _answer_to(self, question: list[int]) -> _Task:
+        prompt = question[:-1] + self._closing
+        self._asked += 1
+        held_out = self._held_out < HELD_OUT and self._asked % 8 == 2
+        self._held_out += held_out
+        sampled = not held_out and self._random.random() < SAMPLED_SHARE
+        return _Task(prompt, float(sampled), held_out)
+
+    def _given(self, prompts: list[ChatPrompt]) -> Iterator[_Task]:
+        """A prompt is encoded when its turn comes: a file may hold more than time allows."""
+        prompts = random.Random(0).sample(prompts, len(prompts))
+        answered = {tuple(answer.tokens[: answer.start].tolist()) for answer in self.answers}
+        fitting: list[tuple[int, ...]] = []
+        held: set[tuple[int, ...]] = set()
+        for prompt in prompts:
+            ids = tuple(self._encode(self._render(prompt.messages)))
+            if len(ids) > self._context * 7 // 8 or ids in held:
+                continue
+            if len(held) < HELD_OUT and len(fitting) > 7 * len(held) and ids not in fitting:
+                held.add(ids)
+            else:
+                fitting.append(ids)
+            if ids not in answered:
+                yield _Task(list(ids), 0, ids in held)
+        if skipped := len(prompts) - len(fitting) - len(held):
+            log.warning("%d prompts are left out: too long, or repeats of held-out ones", skipped)
+        for _ in range(1, PASSES):
+            for ids in fitting:
+                yield _Task(list(ids), self._random.uniform(0.5, 1))
+
+
+def _usable(item: tuple[Request, _Task]) -> bool:
+    request, task = item
+    return not task.asks and len(request.tokens) >= len(task.prompt) + 32
