@@ -1,0 +1,116 @@
+"""Compiles, without a GPU, whatever each operation launches for Qwen3-8B's shapes."""
+
+import functools
+import re
+from pathlib import Path
+
+import kernel_tables
+import pytest
+import torch
+import triton
+from kernel_tables import full, operations
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import JITFunction, create_function_from_signature
+
+from longstride.config import MAX_LOGIT_BIAS, MAX_TREE_NODES
+from longstride_kernels.bias import Biases
+from longstride_kernels.penalise import Penalties
+from longstride_kernels.rope import HeadNorms
+from longstride_kernels.tables import BRANCHES, MAX_RUN
+
+SHARED_KB = {80: 163, 89: 99, 90: 227}  # the most shared memory that a block can have
+LAYERS, HIDDEN, INNER, HEADS, KV_HEADS, DIM, VOCAB = 36, 4096, 12288, 32, 8, 128, 151936
+ENTRIES, SLOTS, ROWS, PREFILL_ROWS = 256, 272, 64, 4096
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    """Nothing touches its memory."""
+    return torch.empty(shape, dtype=dtype)
+
+
+@functools.cache
+def calls():
+    """For each operation, the arguments of the calls that the workers make."""
+    requests = kernel_tables.make_requests(SLOTS, context=1024)
+    entries = kernel_tables.make_entries([], [], size=ENTRIES)
+    proposals = kernel_tables.empty_proposals(ENTRIES, MAX_TREE_NODES)
+    trees = kernel_tables.empty_trees(ROWS, ENTRIES, MAX_TREE_NODES)
+    batch = kernel_tables.empty_batch(entries.slots, ROWS, trees.ancestry[:, :, 1:])
+    runs, paths = kernel_tables.empty_runs(ENTRIES), full(ENTRIES, MAX_RUN)
+    lattice, guesses = kernel_tables.empty_lattice(8, 47), kernel_tables.empty_guesses(SLOTS)
+    hidden, features, pool = empty(ROWS, HIDDEN), empty(ROWS, 5 * HIDDEN), (2, 64, KV_HEADS)
+    floats = functools.partial(empty, dtype=torch.float32)
+    logits, column, norms = floats(ROWS, VOCAB), full(ROWS), HeadNorms(empty(DIM), empty(DIM), 1e-6)
+    biases = Biases(full(SLOTS, MAX_LOGIT_BIAS), floats(SLOTS, MAX_LOGIT_BIAS), full(SLOTS))
+    penalties = Penalties(full(SLOTS), *floats(3, SLOTS))
+
+    def attention(rows=ROWS, dim=DIM, dtype=torch.bfloat16, window=0, causal=True):
+        q, planes = empty(rows, HEADS, dim, dtype=dtype), empty(*pool, dim, dtype=dtype)
+        return q, planes, batch, requests, window, causal
+
+    return {
+        "accept": [(requests, entries, trees, column, runs, paths, 0, column)],
+        "add_biases": [(logits, requests, trees, biases)],
+        "add_rms_norm": [(hidden, residual, empty(HIDDEN), 1e-6) for residual in (hidden, None)],
+        "advance": [(requests, entries, runs)],
+        "attend": [
+            *(attention(rows) for rows in (1, ROWS, PREFILL_ROWS)),
+            attention(dim=64, window=2048, causal=False),
+            attention(dim=256),
+            attention(dtype=torch.float32),
+        ],
+        "choose": [
+            (logits, requests, column, column, 1),
+            (empty(ROWS, VOCAB), requests, column, column, BRANCHES, full(VOCAB)),
+        ],
+        "commit": [(empty(LAYERS, *pool, DIM), requests, batch, runs, paths, 8)],
+        "forbid": [(logits, trees, full(4, 2 + VOCAB // 32))],
+        "graft": [(lattice, entries, guesses, 15)],
+        "grow_trees": [(lattice, requests, entries, proposals, 15, BRANCHES, MAX_RUN)],
+        "lay_out": [
+            (requests, batch, trees.starts, trees.chunks, ROWS, given, 48)
+            for given in (trees, None)
+        ],
+        "match_suffixes": [(requests, entries, guesses, 8, 512)],
+        "pack": [(features, batch, trees, runs, paths, features)],
+        "pass_leniently": [(logits, requests, trees, column, 0.5, 0.5)],
+        "penalise": [(logits, requests, entries, trees, penalties, full(8, VOCAB))],
+        "rope_and_store": [
+            (empty(ROWS, heads * DIM), empty(*pool, DIM), batch, floats(1024, DIM), norms)
+            for heads in (HEADS + 2 * KV_HEADS, 2 * KV_HEADS)
+        ],
+        "silu_mul": [(empty(ROWS, 2 * INNER),)],
+        "take": [(requests, entries, proposals, trees, VOCAB, MAX_RUN)],
+        "truncate": [(logits, requests, column)],
+    }
+
+
+def compile_launch(function, target, args, kwargs):
+    """What `JITFunction.run` does before it needs a driver."""
+    backend = make_backend(target)
+    bind = create_function_from_signature(function.signature, function.params, backend)
+    options, *source = function._pack_args(backend, kwargs, *bind(*args, **kwargs))
+    return triton.compile(ASTSource(function, *source), target, vars(options))
+
+
+@pytest.mark.parametrize("name", operations())
+@pytest.mark.parametrize("capability", SHARED_KB, ids="sm{}".format)
+def test_kernels_compile_within_shared_memory(monkeypatch, capability, name):
+    target, kernels = GPUTarget("cuda", capability, 32), []
+
+    def run(function, *args, grid, warmup, **kwargs):
+        kernels.append(compile_launch(function, target, args, kwargs))
+
+    monkeypatch.setattr(JITFunction, "run", run)
+    for args in calls()[name]:
+        operations()[name].kernel(*args)
+    assert kernels
+    for kernel in kernels:
+        assert kernel.asm["cubin"]
+        assert kernel.metadata.shared <= SHARED_KB[capability] * 1024, kernel.name
+
+
+def test_every_operation_is_compared_with_its_twin():
+    source = "".join(path.read_text() for path in Path(__file__).parent.glob("test_*.py"))
+    assert set(operations()) <= set(re.findall(r"\b(?:compare|call)\(\s*(\w+),", source))
