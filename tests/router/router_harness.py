@@ -160,7 +160,9 @@ class Server:
         host = f"[{host}]" if ":" in host else host
         self.url = f"http://{host}:{self.config.port}"
         self.client = Client(f"{host}:{self.config.grpc_port}")
-        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+        self.openai = openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=30
+        )
         self._stop = asyncio.Event()
         self.task = in_loop(serve(self.config, self._stop))
 

@@ -1,19 +1,14 @@
 """One API call's jobs, from submission until their outputs are read or the caller leaves."""
 
 import asyncio
-import logging
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
-from grpc import StatusCode
-
-from longstride.router.errors import ApiError
+from longstride.router.errors import ApiError, internal
 from longstride.router.output import Output
 from longstride.router.scheduler_stream import SchedulerStream
 from longstride.v1.inference_pb2 import GenerateResponse
 from longstride.v1.scheduler_pb2 import Update
-
-log = logging.getLogger(__name__)
 
 
 class Call:
@@ -61,9 +56,8 @@ class Call:
             output.add(update)
         except ApiError as error:
             return self.fail(error)
-        except Exception:  # This runs in the loop that serves every call.
-            log.exception("could not process an update")
-            return self.fail(ApiError(StatusCode.INTERNAL, "the router failed; see its log"))
+        except Exception as error:  # This runs in the loop that serves every call.
+            return self.fail(internal(error))
         if output.finish_reason:
             self._running -= 1
             self._scheduler.cancel(self._job_ids[index])  # It knows nothing of stop strings.

@@ -26,7 +26,7 @@ class Detokenizer:
 
     def __init__(self, prepared: Prepared, vocabulary: Vocabulary) -> None:
         self.stopped = False
-        self._backend = vocabulary.backend
+        self._backend, self._any_word = vocabulary.backend, vocabulary.any_word
         self._stops = [stop for stop in prepared.request.stop if stop]
         self._unchecked = prepared.job.min_tokens  # Tokens left in which no stop string counts.
         self._silent = vocabulary.special_ids | set(prepared.job.stop_token_ids)
@@ -34,7 +34,7 @@ class Detokenizer:
             markers = (THINK, END_THINK, HERMES.opener, HERMES.closer)
             self._silent -= {vocabulary.added_ids.get(marker) for marker in markers}
         # SentencePiece drops the space that opens a text, but a completion continues one.
-        self._stream = DecodeStream(None if prepared.request.messages else vocabulary.any_word)
+        self._stream = DecodeStream(None if prepared.request.messages else self._any_word)
         self._incomplete: list[int] = []  # Tokens that end inside a character.
         self._held = ""  # Text that may be the start of a stop string.
 
@@ -59,7 +59,7 @@ class Detokenizer:
         try:
             text = self._stream.step(self._backend, token)
         except Exception:  # With byte fallback, a bad byte changes text that is already out.
-            self._stream = DecodeStream()
+            self._stream = DecodeStream(self._any_word)
             return self._flush()
         if text is None:
             return ""

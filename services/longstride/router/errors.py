@@ -1,5 +1,6 @@
 """The error that a caller of either API sees."""
 
+import logging
 from typing import Any
 
 from grpc import StatusCode
@@ -23,6 +24,12 @@ def invalid(param: str, problem: str, code: str | None = None) -> ApiError:
 
 def unavailable(message: str) -> ApiError:
     return ApiError(StatusCode.UNAVAILABLE, message)
+
+
+def internal(error: Exception) -> ApiError:
+    """Logs a fault of the router's own, whose details the caller does not see."""
+    logging.getLogger(__name__).error("a call failed", exc_info=error)
+    return ApiError(StatusCode.INTERNAL, "the router failed; its log has the cause")
 
 
 def json_object(param: str, text: str | bytes) -> dict[str, Any]:

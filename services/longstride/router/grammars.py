@@ -3,11 +3,13 @@
 import json
 from typing import Any
 
-from llguidance import LLMatcher, LLParserLimits, grammar_from
+from llguidance import LLMatcher
+from llguidance.gbnf_to_lark import any_to_lark
 
 from longstride.router.chat import END_THINK, THINK, Reply, Thinking, ToolFormat, parameters
 from longstride.router.errors import invalid, json_object
-from longstride.router.limits import MAX_GRAMMAR_CHARS
+from longstride.router.grammar_check import grammar_problem
+from longstride.router.limits import MAX_GRAMMAR_CHARS, MAX_SCHEMA_CHARS
 from longstride.router.vocabulary import Vocabulary
 from longstride.v1.inference_pb2 import GenerateRequest, Tool
 
@@ -34,6 +36,8 @@ def build_grammar(
     """A grammar that is known to compile, and the token after which it applies, if any."""
     text_format = None if _must_call(request) else output_format(request)
     _check_size(request, reply)
+    if request.min_tokens:
+        raise invalid("min_tokens", "cannot be used with a grammar, which may have to end sooner")
     builder = _Builder(vocabulary)
     answers = []
     if text_format:
@@ -43,7 +47,8 @@ def build_grammar(
     start = vocabulary.added_ids.get(END_THINK) if reply.thinking is Thinking.BEGUN else None
     reasoning = "gap" if start is not None else builder.reasoning(reply.thinking)
     grammar = builder.finish(f"{reasoning} ({' | '.join(answers)})")
-    _check(text_format or "tools", grammar, vocabulary)
+    if problem := grammar_problem(grammar):
+        raise invalid(text_format or "tools", f"cannot be compiled: {problem}")
     return grammar, start
 
 
@@ -121,11 +126,11 @@ def _text_grammar(request: GenerateRequest, name: str) -> dict[str, Any]:
         return _json_grammar({"type": "object"})
     if name == "json_schema":
         return _json_grammar(json_object(name, request.json_schema))
+    if name == "regex":
+        return json.loads(LLMatcher.grammar_from_regex(request.regex))["grammars"][0]
     try:
-        if name == "regex":
-            return json.loads(grammar_from("regex", request.regex))["grammars"][0]
-        return json.loads(grammar_from("grammar", request.grammar))["grammars"][0]
-    except ValueError as error:
+        return {"lark_grammar": any_to_lark(request.grammar.removeprefix("\ufeff"))}
+    except Exception as error:  # The GBNF converter has no error type of its own.
         raise invalid(name, f"is not valid: {error}") from None
 
 
@@ -139,13 +144,6 @@ def _check_size(request: GenerateRequest, reply: Reply) -> None:
     sizes = {name: len(getattr(request, name)) for name in ("json_schema", "regex", "grammar")}
     sizes["tools"] = sum(len(tool.parameters) for tool in request.tools if reply.tool_format)
     for name, size in sizes.items():
-        if size > MAX_GRAMMAR_CHARS:
-            raise invalid(name, f"may have at most {MAX_GRAMMAR_CHARS} characters, not {size}")
-
-
-def _check(param: str, grammar: str, vocabulary: Vocabulary) -> None:
-    limits = LLParserLimits(verbose_errors=False, precompute_large_lexemes=False)
-    # Unlike `validate_grammar`, the constructor is documented to release the GIL.
-    matcher = LLMatcher(vocabulary.guidance, grammar, log_level=0, limits=limits)
-    if matcher.is_error():
-        raise invalid(param, f"cannot be compiled: {matcher.get_error()}")
+        most = MAX_GRAMMAR_CHARS if name in ("regex", "grammar") else MAX_SCHEMA_CHARS
+        if size > most:
+            raise invalid(name, f"may have at most {most} characters, not {size}")

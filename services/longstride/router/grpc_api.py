@@ -29,6 +29,8 @@ class _Inference(inference_pb2_grpc.InferenceServicer):
                             await context.write(response)
         except ApiError as error:
             await context.abort(error.status, str(error))
+        except grpc.aio.InternalError:
+            pass  # The caller left during a write.
 
     async def GetModel(self, _: GetModelRequest, context: grpc.aio.ServicerContext) -> Model:
         try:

@@ -56,7 +56,7 @@ def prepare(
     )
     for name in ("logprobs", "prompt_logprobs"):
         if request.HasField(name):
-            _vocabulary(files, name).token_bytes(0)  # Builds its table here, off the event loop.
+            _vocabulary(files, name)
             setattr(job, name, min(getattr(request, name), replica.vocab_size))
     if any(request.stop):
         _vocabulary(files, "stop")

@@ -8,7 +8,8 @@ from longstride.router.errors import invalid
 from longstride.v1.inference_pb2 import GenerateRequest
 
 MAX_REQUEST_BYTES = 16 * 2**20
-MAX_GRAMMAR_CHARS = 256 * 2**10
+MAX_SCHEMA_CHARS = 256 * 2**10
+MAX_GRAMMAR_CHARS = 64 * 2**10
 MAX_STOP_CHARS = 256
 MAX_CHOICES = 1024
 

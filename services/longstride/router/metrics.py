@@ -9,7 +9,7 @@ import grpc
 from prometheus_client import Counter, Gauge, Histogram, generate_latest
 
 from longstride.config import Config
-from longstride.router.errors import ApiError
+from longstride.router.errors import ApiError, internal
 from longstride.rpc.channels import CHANNEL_OPTIONS
 from longstride.rpc.metrics import REGISTRY
 from longstride.v1.metrics_pb2 import ScrapeRequest
@@ -41,6 +41,7 @@ CHUNK_GAP = _seconds("chunk_gap", "Between two rounds of an output, whatever the
 
 @contextmanager
 def track_call(api: str) -> Iterator[None]:
+    """Counts a call by how it ends. A fault of the router's own leaves as an ApiError."""
     start, outcome = time.monotonic(), "error"
     OPEN_REQUESTS.inc()
     try:
@@ -50,9 +51,11 @@ def track_call(api: str) -> Iterator[None]:
     except ApiError as error:
         outcome = _OUTCOMES.get(error.status, "error")
         raise
-    except (asyncio.CancelledError, ConnectionError):
+    except (asyncio.CancelledError, ConnectionError, grpc.aio.InternalError):  # A failed write.
         outcome = "cancelled"
         raise
+    except Exception as error:
+        raise internal(error) from error
     finally:
         OPEN_REQUESTS.dec()
         REQUESTS.labels(api, outcome).inc()

@@ -36,22 +36,25 @@ def load_model_files(config: Config) -> ModelFiles:
     eos_ids = frozenset(eos if isinstance(eos, list) else [eos])
     if config.random_weights and not any(folder.glob("tokenizer*")):
         return ModelFiles(sampling, eos_ids)
-    tokenizer = _load_tokenizer(config, folder)
+    tokenizer, vocabulary = _load_tokenizer(config, folder)
     if source is not None:
         tokenizer.chat_template = source
     if tokenizer.eos_token_id is not None:
         eos_ids |= {tokenizer.eos_token_id}
     template = ChatTemplate(tokenizer, variables) if tokenizer.chat_template else None
-    return ModelFiles(sampling, eos_ids, Vocabulary(tokenizer.backend_tokenizer), template)
+    return ModelFiles(sampling, eos_ids, vocabulary, template)
 
 
-def _load_tokenizer(config: Config, folder: Path) -> Any:
+def _load_tokenizer(config: Config, folder: Path) -> tuple[Any, Vocabulary]:
     from transformers import AutoTokenizer
 
     if not any(folder.glob("tokenizer*")):
-        raise SetupError(f"model {config.model!r} has no tokenizer files")
+        raise SetupError(
+            f"model {config.model!r} has no tokenizer files; a draft head belongs in --draft"
+        )
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        return tokenizer, Vocabulary(tokenizer.backend_tokenizer)
     except Exception as error:  # The tokenizers library raises plain Exceptions.
         raise SetupError(f"cannot load the tokenizer of {config.model!r}: {error}") from error
 

@@ -1,7 +1,6 @@
 """Text to token ids, and token ids to bytes."""
 
 from collections.abc import Sequence
-from functools import cached_property
 
 from llguidance import LLTokenizer
 from tokenizers import Tokenizer
@@ -22,6 +21,8 @@ class Vocabulary:
         self.special_ids = frozenset(id for id, token in added.items() if token.special)
         self.added_ids = {token.content: id for id, token in added.items()}
         self.any_word = self.backend.encode("a", add_special_tokens=False).ids
+        # The tokenizer itself cannot spell a token that holds part of a character.
+        self._bytes = LLTokenizer(self.backend.to_str(), eos_token=0, slices=[])
         self._longest_token = max(map(len, self.backend.get_vocab()))
 
     def encode(self, param: str, text: str, context: int, add_special: bool = False) -> list[int]:
@@ -32,15 +33,10 @@ class Vocabulary:
         # Unlike `encode`, this releases the GIL.
         return self.backend.encode_batch_fast([text], add_special_tokens=add_special)[0].ids
 
-    @cached_property
-    def guidance(self) -> LLTokenizer:
-        """The vocabulary as llguidance sees it. The first use takes up to a second."""
-        return LLTokenizer(self.backend.to_str(), slices=[])
-
     def token_bytes(self, token_id: int) -> bytes:
         """Empty for an id that only pads the model's embedding."""
-        known = token_id < self.guidance.vocab_size
-        return self.guidance.decode_bytes([token_id]) if known else b""
+        known = token_id < self._bytes.vocab_size
+        return self._bytes.decode_bytes([token_id]) if known else b""
 
     def logprobs(self, token_ids: Sequence[int], scores: Sequence[Score]) -> list[Logprob]:
         """One for each of `token_ids`; scores beyond them are dropped."""

@@ -1,0 +1,87 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from router_harness import cuts
+
+from longstride.router.chat import HERMES, LLAMA, Reply, Thinking
+from longstride.router.reply_parser import ReplyParser
+from longstride.v1.inference_pb2 import GenerateResponse
+
+NAMES = frozenset("fg")
+QWEN = Reply(Thinking.MAYBE, HERMES, NAMES)
+BEGUN = Reply(Thinking.BEGUN)
+META = Reply(Thinking.NEVER, LLAMA, NAMES)
+TRICKY = r'{"a": "}\" </tool_call> \\", "b": [{"c": {}}]}'
+
+
+def parse(reply, pieces):
+    parser, reasoning, text, calls = ReplyParser(reply), "", "", []
+    for count, piece in enumerate(pieces, 1):
+        parser.parse(piece, count == len(pieces), response := GenerateResponse())
+        reasoning += response.reasoning_content
+        text += response.text
+        for part in response.tool_calls:
+            assert part.index == len(calls) - (not part.id)
+            if part.id:
+                calls.append((part.name, ""))
+            calls[-1] = (calls[-1][0], calls[-1][1] + part.arguments)
+    return reasoning, text, calls
+
+
+def tag(call):
+    return f"<tool_call>\n{call}\n</tool_call>"
+
+
+F = '{"name": "f", "arguments": {"a": 1}}'
+LLAMA_F = '{"name": "f", "parameters": {"a": 1}}'
+CALL = ("f", '{"a": 1}')
+
+
+@pytest.mark.parametrize(
+    ("reply", "output", "expected"),
+    [
+        (QWEN, "<think>\nA\n\nB\n</think>\n\n  C\n", ("A\n\nB", "  C\n", [])),
+        (QWEN, "<think>\n\n</think>\n\nC", ("", "C", [])),
+        (QWEN, "<think>Cut at </thi", ("Cut at </thi", "", [])),
+        (QWEN, " <thin air> <think>", ("", " <thin air> <think>", [])),
+        (QWEN, f"<think>{tag(F)}</think>", (tag(F), "", [])),
+        (BEGUN, "A</think>B</think>", ("A", "B</think>", [])),
+        (QWEN, f"<think>A</think>\n\n{tag(F)}", ("A", "", [CALL])),
+        (QWEN, f"One.\n\n{tag(F)}\n{tag(F)}\nTwo.", ("", "One.Two.", [CALL, CALL])),
+        (QWEN, tag(f'{{"name":"g","arguments":{TRICKY}}}'), ("", "", [("g", TRICKY)])),
+        (QWEN, tag('{"arguments": {"a": 1}, "name": "f"}'), ("", "", [CALL])),
+        (QWEN, tag('{"name": "f"}'), ("", "", [("f", "{}")])),
+        (QWEN, tag(r'{"name": "f", "arguments": "{\"a\": 1}"}'), ("", "", [CALL])),
+        (QWEN, tag(F[:-1]) + tag(F), ("", "", [CALL, CALL])),
+        (QWEN, tag(F)[:-5], ("", "", [CALL])),
+        (QWEN, '<tool_call>{"name": "f", "arguments": {"a', ("", "", [("f", '{"a')])),
+        (QWEN, '<tool_call>{"nam', ("", '<tool_call>{"nam', [])),
+        (QWEN, "Use\n<tool_call> tags <tool", ("", "Use\n<tool_call> tags <tool", [])),
+        (QWEN, tag("{oops}"), ("", tag("{oops}"), [])),
+        (META, LLAMA_F, ("", "", [CALL])),
+        (META, f"{LLAMA_F}; {LLAMA_F}\n{LLAMA_F}", ("", "", [CALL] * 3)),
+        (META, '{"type": "function", ' + LLAMA_F[1:], ("", "", [CALL])),
+        (META, ' {"name": "Ann", "pets": {}} ok', ("", ' {"name": "Ann", "pets": {}} ok', [])),
+        (META, f"Send {LLAMA_F}", ("", f"Send {LLAMA_F}", [])),
+    ],
+)
+def test_every_cut_parses_alike(reply, output, expected):
+    for pieces in cuts(output):
+        assert parse(reply, pieces) == expected
+        assert parse(reply, [*pieces, ""]) == expected
+
+
+FRAGMENTS = [
+    *["<think>", "</think>", "<tool_call>", "</tool_call>", "</tool", F, LLAMA_F, F[:27]],
+    *'{}[]"\\<; \na',
+]
+
+
+@settings(max_examples=500, derandomize=True, deadline=None, database=None)
+@given(st.sampled_from([QWEN, BEGUN, META]), st.lists(st.sampled_from(FRAGMENTS), max_size=14))
+def test_any_text_parses_alike_whole_and_by_character(reply, fragments):
+    output = "".join(fragments)
+    whole = parse(reply, [output])
+    assert parse(reply, [*output, ""]) == whole == parse(reply, [*fragments, ""])
+    if reply is not BEGUN and not whole[2] and not output.lstrip().startswith("<think>"):
+        assert whole[1] == output
