@@ -3,23 +3,26 @@
 import functools
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import kernel_tables
 import pytest
 import torch
 import triton
 from kernel_tables import full, operations
+from torch.utils._pytree import tree_map_only
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from longstride.config import MAX_LOGIT_BIAS, MAX_TREE_NODES
+from longstride.config import MAX_LOGIT_BIAS, MAX_LOGPROBS, MAX_TREE_NODES
 from longstride_kernels.bias import Biases
 from longstride_kernels.penalise import Penalties
 from longstride_kernels.rope import HeadNorms
 from longstride_kernels.tables import BRANCHES, MAX_RUN
 
 SHARED_KB = {80: 163, 89: 99, 90: 227}  # the most shared memory that a block can have
+MULTIPROCESSORS = {80: 108, 89: 142, 90: 132}
 LAYERS, HIDDEN, INNER, HEADS, KV_HEADS, DIM, VOCAB = 36, 4096, 12288, 32, 8, 128, 151936
 ENTRIES, SLOTS, ROWS, PREFILL_ROWS = 256, 272, 64, 4096
 
@@ -62,6 +65,7 @@ def calls():
         ],
         "choose": [
             (logits, requests, column, column, 1),
+            (logits, requests, column, column, triton.next_power_of_2(MAX_LOGPROBS)),
             (empty(ROWS, VOCAB), requests, column, column, BRANCHES, full(VOCAB)),
         ],
         "commit": [(empty(LAYERS, *pool, DIM), requests, batch, runs, paths, 8)],
@@ -86,6 +90,19 @@ def calls():
     }
 
 
+def pretend_card(monkeypatch, capability):
+    """Returns a function that makes a CPU tensor tell launchers that it is on such a card."""
+
+    class OnCard(torch.Tensor):
+        # Launchers cache what they learn about a device, so each card has its own index.
+        device, is_cuda = torch.device("cuda", capability), True
+
+    card = SimpleNamespace(multi_processor_count=MULTIPROCESSORS[capability])
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: divmod(capability, 10))
+    return lambda tensor: tensor.as_subclass(OnCard)
+
+
 def compile_launch(function, target, args, kwargs):
     """What `JITFunction.run` does before it needs a driver."""
     backend = make_backend(target)
@@ -103,7 +120,7 @@ def test_kernels_compile_within_shared_memory(monkeypatch, capability, name):
         kernels.append(compile_launch(function, target, args, kwargs))
 
     monkeypatch.setattr(JITFunction, "run", run)
-    for args in calls()[name]:
+    for args in tree_map_only(torch.Tensor, pretend_card(monkeypatch, capability), calls()[name]):
         operations()[name].kernel(*args)
     assert kernels
     for kernel in kernels:

@@ -8,6 +8,7 @@ import triton.language as tl
 from kernel_tables import in_each_dtype, ints, make_requests
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from longstride.config import MAX_LOGPROBS
 from longstride_kernels.choose import choose
 from longstride_kernels.noise import gumbel, gumbel_twin
 from longstride_kernels.tables import BRANCHES
@@ -36,6 +37,15 @@ def test_choose_for_greedy_sampled_and_padding_rows(compare, dtype, k):
     assert tokens[0].tolist() == best.indices.tolist()
     torch.testing.assert_close(scores[0], best.values if k > 1 else torch.zeros(1))
     assert tokens[2].eq(-1).all() and scores[2].eq(-INF).all()
+
+
+def test_choose_gives_log_probabilities_when_the_best_share_a_block(compare):
+    logits, k = torch.randn(1, WIDTH) - 300, triton.next_power_of_2(MAX_LOGPROBS)
+    logits[0, -40:] += 10
+    tokens, scores = compare(choose, logits, make_requests(), ints([0]), ints([0]), k)
+    best = logits.log_softmax(1).topk(k)
+    assert tokens.tolist() == best.indices.tolist()
+    torch.testing.assert_close(scores, best.values, atol=1e-4, rtol=0)
 
 
 def test_choose_gives_a_tie_to_the_lowest_token(compare):
