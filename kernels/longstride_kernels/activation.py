@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from longstride_kernels.operation import Operation
+from longstride_kernels.overlap import follow, overlapping
 
 
 def _twin(gate_up: Tensor) -> Tensor:
@@ -14,7 +15,8 @@ def _twin(gate_up: Tensor) -> Tensor:
 
 
 @triton.jit
-def _silu_mul(gate_up, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def _silu_mul(gate_up, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
+    follow(OVERLAP)
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = column < WIDTH
@@ -26,7 +28,9 @@ def _silu_mul(gate_up, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
 def _launch(gate_up: Tensor) -> Tensor:
     width, block = gate_up.shape[-1] // 2, 1024
     out = gate_up.new_empty(*gate_up.shape[:-1], width)
-    _silu_mul[(out.numel() // width, triton.cdiv(width, block))](gate_up, out, width, block)
+    _silu_mul[(out.numel() // width, triton.cdiv(width, block))](
+        gate_up, out, width, block, **overlapping(out.device)
+    )
     return out
 
 

@@ -17,6 +17,7 @@ import triton.language as tl
 from torch import Tensor
 
 from longstride_kernels.operation import Operation
+from longstride_kernels.overlap import follow, overlapping
 from longstride_kernels.tables import Batch, Requests, active, locate
 
 MAX_SPLITS = tl.constexpr(16)
@@ -70,16 +71,13 @@ def _attend(
     mask, mask_entry, mask_row, pages, page_stride, workers,
     PAGE: tl.constexpr, WINDOW: tl.constexpr, CAUSAL: tl.constexpr, SCALE: tl.constexpr,
     ENTRIES: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     kv_head = tl.program_id(0)
     counts = tl.load(row_counts + tl.arange(0, ENTRIES))
     tiles = tl.cdiv(counts * GROUP, BLOCK_M)
     tile_count = tl.sum(tiles)
     splits = tl.minimum(tl.maximum(workers // tl.maximum(tile_count, 1), 1), MAX_SPLITS)
-    if (kv_head == 0) & (tl.program_id(1) == 0):
-        tl.store(summary, splits)
-        tl.store(summary + 1, tl.sum(counts))
     column = tl.arange(0, BLOCK_D)[None, :]
     in_head = column < DIM
 
@@ -96,7 +94,6 @@ def _attend(
         end = tl.load(paged + entry)
         position = tl.load(positions + row, real, other=0)
         cell = (row * KV_HEADS * GROUP + head)[:, None] * DIM + column
-        query = tl.load(q + cell, real[:, None] & in_head, other=0)
 
         # The blocks of the pages and then of the scratch are numbered in one sequence.
         end = tl.minimum(end, tl.max(position) + 1)
@@ -110,6 +107,8 @@ def _attend(
         first = skipped + split * share
         last = tl.minimum(first + share, blocks)
 
+        follow(OVERLAP)  # The batch was laid out before the pass began.
+        query = tl.load(q + cell, real[:, None] & in_head, other=0)
         state = (
             tl.full([BLOCK_M], -1e30, tl.float32),
             tl.zeros([BLOCK_M], tl.float32),
@@ -147,9 +146,17 @@ def _attend(
             if first < last:
                 tl.store(parts + part[:, None] * DIM + column, mixed, real[:, None] & in_head)
 
+    follow(OVERLAP)
+    if (kv_head == 0) & (tl.program_id(1) == 0):
+        tl.store(summary, splits)
+        tl.store(summary + 1, tl.sum(counts))
+
 
 @triton.jit
-def _merge(out, parts, part_sums, summary, DIM: tl.constexpr, BLOCK_D: tl.constexpr):
+def _merge(
+    out, parts, part_sums, summary, DIM: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAP: tl.constexpr
+):
+    follow(OVERLAP)
     row = tl.program_id(1)
     splits = tl.load(summary)
     if (splits > 1) & (row < tl.load(summary + 1)):
@@ -199,10 +206,12 @@ def _launch(
         requests.pages, requests.page_stride, workers,
         requests.page_size, window, causal, dim**-0.5 * 1.4426950408889634,
         len(batch.row_counts), kv_heads, group, dim, block_m, block_n, block_d,
-        num_warps=4, num_stages=3,
+        num_warps=4, num_stages=3, **overlapping(q.device),
     )  # fmt: skip
     if workers > 1:
-        _merge[(heads, rows)](out, parts, part_sums, summary, dim, block_d, num_warps=1)
+        _merge[(heads, rows)](
+            out, parts, part_sums, summary, dim, block_d, num_warps=1, **overlapping(q.device)
+        )
     return out
 
 

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from longstride_kernels.operation import Operation
+from longstride_kernels.overlap import follow, overlapping
 
 
 def normalise(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -18,12 +19,23 @@ def _twin(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tup
 
 
 @triton.jit
-def _add_norm(x, residual, weight, out, total, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def _add_norm(
+    x,
+    residual,
+    weight,
+    out,
+    total,
+    eps,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):
     column = tl.arange(0, BLOCK)
     inside = column < WIDTH
     cell = tl.program_id(0) * WIDTH + column
     dtype = out.dtype.element_ty
     gain = tl.load(weight + column, inside).to(tl.float32)
+    follow(OVERLAP)
     value = tl.load(x + cell, inside, other=0).to(tl.float32)
     if residual is not None:
         rounded = (value + tl.load(residual + cell, inside, other=0).to(tl.float32)).to(dtype)
@@ -42,7 +54,16 @@ def _launch(
     width = x.shape[-1]
     block = triton.next_power_of_2(width)
     _add_norm[(x.numel() // width,)](
-        x, residual, weight, out, total, eps, width, block, num_warps=min(max(block // 512, 1), 16)
+        x,
+        residual,
+        weight,
+        out,
+        total,
+        eps,
+        width,
+        block,
+        num_warps=min(max(block // 512, 1), 16),
+        **overlapping(x.device),
     )
     return out, total
 

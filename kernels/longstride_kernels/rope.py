@@ -13,6 +13,7 @@ from torch import Tensor
 
 from longstride_kernels.norm import normalise
 from longstride_kernels.operation import Operation
+from longstride_kernels.overlap import follow, overlapping
 from longstride_kernels.tables import Batch
 
 
@@ -75,7 +76,9 @@ def _rope(
     HALF: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):
+    follow(OVERLAP)
     row = tl.program_id(0)
     head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
     column = tl.arange(0, BLOCK)[None, :]
@@ -112,6 +115,7 @@ def _launch(
     _rope[(rows, triton.cdiv(heads + 2 * kv_heads, block_heads))](
         qkv, out, pool[0], pool[1], batch.positions, batch.kv_slots, table, norms,
         heads, kv_heads, dim // 2, block_heads, triton.next_power_of_2(dim // 2), num_warps=2,
+        **overlapping(qkv.device),
     )  # fmt: skip
     return out
 

@@ -18,16 +18,17 @@ class GrammarError(ValueError):
 class Compiler:
     def __init__(self, folder: Path, vocab: int, eos: int | list[int] | None) -> None:
         """Building the vocabulary's trie takes up to a second, so it is done at start-up."""
-        path = folder / "tokenizer.json"
-        self.tokenizer = None
-        if path.is_file():
-            text = path.read_text("utf-8-sig")
+        self.tokenizer, self._problem = None, ""
+        try:
+            text = (folder / "tokenizer.json").read_text("utf-8-sig")
             self.tokenizer = LLTokenizer(text, n_vocab=vocab, eos_token=eos)
+        except (OSError, ValueError) as error:  # Such a model still serves everything else.
+            self._problem = error.strerror or "" if isinstance(error, OSError) else str(error)
         self.compile = functools.lru_cache(256)(self._compile)
 
     def _compile(self, grammar: str) -> LLMatcher:
         if self.tokenizer is None:
-            raise GrammarError("a grammar needs the model's tokenizer.json, which is missing")
+            raise GrammarError(f"grammars cannot use this model's tokenizer.json: {self._problem}")
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self.tokenizer, grammar, log_level=0, limits=limits)
         matcher.compute_bitmask()  # The first mask builds most of the lexer.

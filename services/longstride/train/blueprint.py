@@ -17,6 +17,7 @@ BLOCK, LAYERS, MARKOV_RANK, DRAFT_VOCAB = 16, 5, 256, 32000
 
 def draft_config(method: str, target: Shape, counts: Tensor) -> dict[str, Any]:
     """`counts` says how often each token occurs in the training text."""
+    base = (target.frequencies[0] / target.frequencies[1]) ** (target.head_dim / 2)  # unscaled
     common = {
         "vocab_size": target.vocab,
         "hidden_size": target.hidden,
@@ -27,7 +28,7 @@ def draft_config(method: str, target: Shape, counts: Tensor) -> dict[str, Any]:
         "hidden_act": "silu",
         "attention_bias": False,
         "rms_norm_eps": target.eps,
-        "rope_theta": round(target.frequencies[1] ** (-target.head_dim / 2), -2),
+        "rope_theta": round(base, -2) or base,
         "max_position_embeddings": target.max_positions,
         "tie_word_embeddings": False,
         "dtype": "bfloat16",

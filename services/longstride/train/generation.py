@@ -99,9 +99,11 @@ class Writer:
             tokens = np.array(request.tokens, np.int32)
             self.answers.append(Answer(tokens, len(task.prompt), task.temperature, task.held_out))
 
-    def _encode(self, text: str) -> list[int]:
+    def _encode(self, text: str, first: bool = True) -> list[int]:
+        """The tokenizer adds its BOS to the start of a prompt, unless a template sees to that."""
         assert self._files.vocabulary
-        return self._files.vocabulary.backend.encode(text, add_special_tokens=False).ids
+        special = first and self._files.template is None
+        return self._files.vocabulary.backend.encode(text, add_special_tokens=special).ids
 
     def _render(self, messages: list[dict[str, Any]]) -> str:
         """As the router renders it. A model without a chat template continues the text."""
@@ -115,8 +117,8 @@ class Writer:
     def _own_questions(self) -> Iterator[_Task]:
         """Given the chat template up to the user's first word, a model writes what users ask."""
         before, after = self._render([{"role": "user", "content": "\x00"}]).split("\x00")
-        opening, gap, self._closing = map(self._encode, (before, "\n\n", after))
-        opening = opening or self._stops[:1] or gap
+        gap, self._closing = self._encode("\n\n", first=False), self._encode(after, first=False)
+        opening = self._encode(before) or self._stops[:1] or gap
         while True:
             quoted: list[int] = []
             if self.answers and self._random.random() < DOCUMENT_SHARE:

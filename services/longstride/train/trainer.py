@@ -12,12 +12,10 @@ import torch
 
 from longstride.config import Config
 from longstride.errors import SetupError
-from longstride.hub import locate
 from longstride.models.decoder import Decoder
 from longstride.models.dflash import DFlash
-from longstride.models.drafts import open_draft
+from longstride.models.drafts import open_draft, target_shape
 from longstride.models.eagle import Eagle3
-from longstride.models.shape import read_config, read_shape
 from longstride.prompts import read_prompts
 from longstride.router.model_files import load_model_files
 from longstride.target_worker.engine import TargetEngine
@@ -87,16 +85,14 @@ class Trainer:
     def _engine_config(self) -> Config:
         training = self.training
         on_gpu = choose_device(training.device).type == "cuda"
-        settings = read_config(locate(training.model, training.revision))
+        shape = target_shape(Config(training.model, revision=training.revision))
         return Config(
             training.model,
             revision=training.revision,
             device=training.device,
             dtype="bfloat16" if on_gpu else "float32",
             speculation="off",
-            max_model_len=min(
-                CONTEXT, read_shape(settings, f"model {training.model!r}").max_positions
-            ),
+            max_model_len=min(CONTEXT, shape.max_positions),
             max_running_requests=1024 if on_gpu else 32,
             gpu_memory_utilization=training.gpu_memory_utilization,
         )
@@ -158,6 +154,7 @@ class Trainer:
         lessons = map(teacher.teach, itertools.chain.from_iterable(epochs))
         begun, first = self.clock(), done
         if begun >= self._end and not (self.training.steps or student.steps):
+            self._save_answers(complete=False)  # A longer run should write more of them.
             raise SetupError(f"no time is left to train after {begun:.0f} s; raise --minutes")
 
         def save() -> None:

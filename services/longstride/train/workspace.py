@@ -6,6 +6,7 @@ import hashlib
 import json
 import shutil
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,6 +25,8 @@ class Workspace:
         # What each saved stage depends on.
         self._origins = {"answers": text, "student": text | {"method": training.method}}
         self._overwrite = training.overwrite
+        if self.output.resolve() == Path(training.model).expanduser().resolve():
+            raise SetupError("--output is the model's own folder; a drafter needs another")
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:

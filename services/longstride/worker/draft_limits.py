@@ -35,6 +35,6 @@ def draft_limits(config: Config, draft: Draft, on_gpu: bool) -> DraftLimits:
         frontier = frontier if draft.model.markov_head else 1
         return DraftLimits(max(depth, 1), frontier, draft.model.options.block, depth + frontier)
     # A whole model's pass costs more than a head's.
-    steps = config.speculative_num_steps or (4 if draft.kind == "standalone" else 6)
+    steps = config.speculative_num_steps or (4 if draft.kind == "standalone" else 8)
     depth = max(min(steps, deepest), 1)
     return DraftLimits(depth, frontier, (depth - 1) * frontier, frontier)

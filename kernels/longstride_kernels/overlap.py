@@ -1,0 +1,27 @@
+"""Programmatic dependent launch: from Hopper on, a kernel can start before the last one has ended.
+
+A kernel launched with `overlapping(...)` must call `follow` before it writes anything, or reads
+what a kernel of the same pass wrote.
+"""
+
+import functools
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+@functools.cache
+def overlapping(device: torch.device) -> dict[str, bool]:
+    """Launch options for a kernel with an OVERLAP parameter."""
+    able = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
+    return {"OVERLAP": able, "launch_pdl": able}
+
+
+@triton.jit
+def follow(OVERLAP: tl.constexpr):
+    """Lets the next kernel start, and waits for the previous one's results."""
+    if OVERLAP:
+        gdc_launch_dependents()
+        gdc_wait()
