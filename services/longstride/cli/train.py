@@ -4,6 +4,7 @@ it. Serve the result with: longstride serve MODEL --draft DIR"""
 
 import argparse
 import math
+import signal
 from dataclasses import fields
 from pathlib import Path
 
@@ -41,6 +42,7 @@ def run(args: argparse.Namespace) -> None:
         raise SetupError(f"--minutes must be positive, not {args.minutes}")
     from longstride.train.trainer import Trainer
 
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # It saves, as Ctrl-C does.
     trainer = Trainer(
         Training(**{spec.name: getattr(args, spec.name) for spec in fields(Training)})
     )
