@@ -184,7 +184,9 @@ def test_a_call_cut_by_the_length_limit_says_so(hermes):
 )
 def test_what_a_grammar_allows(hermes, options, allowed, refused):
     hermes.chat("", **options)
-    assert [text for text in allowed + refused if hermes.allows(text)] == allowed
+    may_think = "<think>" in hermes.tokenizer.get_added_vocab() or hermes.allows("Hello <b>")
+    expected = [text for text in allowed if may_think or not text.startswith("<think>")]
+    assert [text for text in allowed + refused if hermes.allows(text)] == expected
 
 
 def test_a_grammar_starts_where_begun_reasoning_ends(hermes):

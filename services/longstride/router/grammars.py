@@ -66,7 +66,9 @@ class _Builder:
 
     def reasoning(self, thinking: Thinking) -> str:
         """Free text up to </think>. A start token would leave a model that never thinks free."""
-        if thinking is Thinking.NEVER:
+        # Where <think> is no token of its own, any model could stray into it by way of "<".
+        untrained = thinking is Thinking.MAYBE and THINK not in self._vocabulary.added_ids
+        if thinking is Thinking.NEVER or untrained:
             return ""
         rest = f"{self._text_until('reasoning', END_THINK)} gap"
         return rest if thinking is Thinking.BEGUN else f"({self._literal(THINK)} {rest})?"
