@@ -46,7 +46,9 @@ class Controls:
         steps = steps_for(job)
         changed, self.steps[slot] = steps | self.steps[slot], steps  # The last job's must go too.
         if changed & (BIAS | PENALTIES):
-            upload([len(job.prompt), len(job.prompt) + job.min_tokens], self._lengths[:, slot])
+            # Without min_tokens it is 0, so that it also fits later jobs that upload nothing.
+            first_stop = job.min_tokens and len(job.prompt) + job.min_tokens
+            upload([len(job.prompt), first_stop], self._lengths[:, slot])
             amounts = [job.repetition_penalty, job.frequency_penalty, job.presence_penalty]
             upload(amounts, self._amounts[:, slot])
         if changed & BIAS:

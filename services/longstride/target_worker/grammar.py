@@ -49,6 +49,7 @@ class Follower:
         self._compiled = compiler.compile(job.grammar)
         self._matcher = self._compiled.deep_copy()
         self._consumed: list[int] = []
+        self.known = len(job.prompt)  # tokens of the prompt and the output
         self._start = job.grammar_start_token if job.HasField("grammar_start_token") else None
         self._phase = _Phase.ACTIVE if self._start is None else _Phase.WAITING
         self._eos = set(compiler.tokenizer.eos_tokens)
@@ -57,6 +58,7 @@ class Follower:
             self._endings[token // 32] |= 1 << token % 32
 
     def advance(self, tokens: list[int]) -> None:
+        self.known += len(tokens)
         for token in tokens:
             self._phase = self._step(self._phase, token)
 

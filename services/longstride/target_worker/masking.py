@@ -37,7 +37,7 @@ class Masking:
         }
         if self._active:
             trees, count = self._trees, len(round.entries)
-            tables = trees.chunks, trees.drafts, trees.tokens, trees.parents
+            tables = trees.starts, trees.chunks, trees.drafts, trees.tokens, trees.parents
             self._copies = [download(table[:count]) for table in tables]
             self._copied = Milestone(trees.chunks.device)
         return bool(self._active)
@@ -48,11 +48,11 @@ class Masking:
             followers, runs = self._unread[0], view_runs(self._unread[1])
             for index, follower in followers.items():
                 follower.advance(runs.tokens[index, : runs.emitted[index]].tolist())
-        chunks, drafts, tokens, parents = (copy.tolist() for copy in self._copies)
+        starts, chunks, drafts, tokens, parents = (copy.tolist() for copy in self._copies)
         rows = [
             np.concatenate([np.array([index, node], np.uint32), mask]).view(np.int32)
             for index, follower in self._active.items()
-            if chunks[index]
+            if starts[index] + chunks[index] == follower.known  # Only such a chunk emits.
             for node, mask in follower.masks(tokens[index][: drafts[index] + 1], parents[index])
         ]
         if rows:
