@@ -112,7 +112,8 @@ class Supervisor:
             return None
         with suppress(FileNotFoundError):
             return (self._folder / f"{name}.error").read_text()
-        if status is None:
+        # A worker ends quietly when its scheduler does, which another service's reason explains.
+        if status is None or (status == 0 and any(self._folder.glob("*.error"))):
             return None
         if status < 0:
             return f"the {name} was ended by signal {-status} ({signal.strsignal(-status)})"
