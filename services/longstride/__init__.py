@@ -7,13 +7,19 @@ from longstride.config import Config
 from longstride.errors import SetupError
 
 if TYPE_CHECKING:
+    from longstride.admin import AdminClient
     from longstride.client import AsyncClient, Client
     from longstride.launcher import launch
 
-__all__ = ["AsyncClient", "Client", "Config", "SetupError", "launch"]
+__all__ = ["AdminClient", "AsyncClient", "Client", "Config", "SetupError", "launch"]
 
 # These need gRPC, so they are imported on first use.
-_MODULES = {"AsyncClient": "client", "Client": "client", "launch": "launcher"}
+_MODULES = {
+    "AdminClient": "admin",
+    "AsyncClient": "client",
+    "Client": "client",
+    "launch": "launcher",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -97,14 +97,14 @@ class Client:
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Generator[Chunk, None, None]:
         """Yields a chunk for each round. Leaving early cancels the request."""
         call = self._stub.Generate(build_request(prompt, options), timeout=options.get("timeout"))
-        with _finishing(call):
+        with finishing(call):
             yield from map(_chunk, call)
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Result:
         return join(list(self.stream(prompt, **options)))
 
     def model(self, timeout: float | None = None) -> pb.Model:
-        with _finishing(self._stub.GetModel.future(pb.GetModelRequest(), timeout=timeout)) as call:
+        with finishing(self._stub.GetModel.future(pb.GetModelRequest(), timeout=timeout)) as call:
             return call.result()
 
     def close(self) -> None:
@@ -130,7 +130,7 @@ class AsyncClient:
     ) -> AsyncGenerator[Chunk, None]:
         """Yields a chunk for each round. Leaving early cancels the request."""
         call = self._stub.Generate(build_request(prompt, options), timeout=options.get("timeout"))
-        with _finishing(call):
+        with finishing(call):
             async for response in call:
                 yield _chunk(response)
 
@@ -138,7 +138,7 @@ class AsyncClient:
         return join([chunk async for chunk in self.stream(prompt, **options)])
 
     async def model(self, timeout: float | None = None) -> pb.Model:
-        with _finishing(self._stub.GetModel(pb.GetModelRequest(), timeout=timeout)) as call:
+        with finishing(self._stub.GetModel(pb.GetModelRequest(), timeout=timeout)) as call:
             return await call
 
     async def close(self) -> None:
@@ -208,7 +208,7 @@ def _chunk(response: pb.GenerateResponse) -> Chunk:
 
 
 @contextmanager
-def _finishing(call: Any) -> Iterator[Any]:
+def finishing(call: Any) -> Iterator[Any]:
     """Cancels `call` on the way out, and turns its failure into a RequestError."""
     try:
         yield call

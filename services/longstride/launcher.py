@@ -27,6 +27,7 @@ class LaunchedClient(Client):
         self.config = server.config
         self.grpc_address = server.grpc_address
         self.http_address = server.http_address
+        self.admin_address = server.config.scheduler_address
         self.addresses = server.addresses
         self.pids = {name: process.pid for name, process in server.processes.items()}
 

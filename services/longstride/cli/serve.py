@@ -22,5 +22,6 @@ def run(args: argparse.Namespace) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     with suppress(KeyboardInterrupt), supervise(given_settings(args)) as server:
+        log.info("admin address, for update-weights: %s", server.config.scheduler_address)
         log.info("ready: gRPC at %s, HTTP at http://%s", server.grpc_address, server.http_address)
         server.watch()

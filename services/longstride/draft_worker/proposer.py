@@ -28,7 +28,7 @@ class Proposer:
         self, config: Config, replica: Replica, draft: Draft | None, exchange: Exchange
     ) -> None:
         """The draft's model is materialised, on the exchange's device."""
-        self.config, self.replica, self.exchange = config, replica, exchange
+        self.config, self.replica, self.draft, self.exchange = config, replica, draft, exchange
         device = exchange.hidden.device
         self.futures = FutureMap(replica, device, token_sections=1 if config.no_suffix else 2)
         self.requests, self.entries = self.futures.requests, self.futures.entries

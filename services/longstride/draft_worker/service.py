@@ -13,6 +13,7 @@ from longstride.config import Config
 from longstride.draft_worker.linking import join_link
 from longstride.draft_worker.loading import load_proposer
 from longstride.draft_worker.proposer import Proposer
+from longstride.draft_worker.weights import DraftWeights
 from longstride.errors import SetupError
 from longstride.rpc.channels import CHANNEL_OPTIONS
 from longstride.rpc.metrics import REGISTRY
@@ -74,6 +75,7 @@ def run(config: Config) -> None:
             proposer = load_proposer(config, replica, device, shared)
             proposer.warm_up()
             log.info("linked to the target by %s", link.name)
+            host.updater.weights = DraftWeights(proposer, shared) if proposer.draft else None
             plans = host.plans()
             worker.replies.put(DraftReady(link=link.name))
             _draft(plans, proposer, link)

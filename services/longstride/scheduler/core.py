@@ -35,6 +35,7 @@ class Core:
         self._page_size = replica.page_size
         self._slack = 2 * replica.max_run  # the round being planned, and the one not yet seen
         self._depth = 1 if config.disable_overlap_schedule else 2
+        self.admitting = True  # If not, only retracted requests leave the queue.
         self._round = 0
         # For each entry of each unreported round: its request and prompt chunk, 0 if decoding.
         self._flights: deque[list[tuple[Request, int]]] = deque()
@@ -60,6 +61,11 @@ class Core:
             del self.running[request]
             if not request.in_flight:
                 self._release(request)
+
+    @property
+    def drained(self) -> bool:
+        """Whether every request that has started has also ended, and no round is in flight."""
+        return not (self.running or self._flights or any(r.started for r in islice(self.queue, 1)))
 
     def plan(self) -> Plan | None:
         """The next round, or None if there is none until a result, job or cancellation comes."""
@@ -180,6 +186,8 @@ class Core:
     def _admissions(self, plan: Plan) -> Iterator[Request]:
         """Admits one queued request each time it is advanced, until one does not fit."""
         candidates = list(islice(self.queue, len(self._future_indices)))
+        if not self.admitting:
+            candidates = [request for request in candidates if request.started]
         if not candidates:
             return
         # Keys that prefills under way will publish.

@@ -65,6 +65,11 @@ class PagePool:
             else:
                 self._free.append(page)
 
+    def flush(self) -> None:
+        """Forgets what the unused pages hold."""
+        while self._cached:
+            self._free.append(self._evict())
+
     def _evict(self) -> int:
         page, _ = self._cached.popitem(last=False)
         del self._page_of[self._key_of.pop(page)]

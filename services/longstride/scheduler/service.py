@@ -12,11 +12,12 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from longstride.config import Config
 from longstride.rpc.channels import SERVER_OPTIONS, listen
 from longstride.rpc.metrics import REGISTRY, export_metrics
+from longstride.scheduler.admin import Admin
 from longstride.scheduler.engine import Engine
 from longstride.scheduler.metrics import Occupancy
 from longstride.scheduler.routers import RouterStream
 from longstride.scheduler.workers import WorkerLost, Workers
-from longstride.v1 import scheduler_pb2_grpc
+from longstride.v1 import admin_pb2_grpc, scheduler_pb2_grpc
 from longstride.v1.scheduler_pb2 import Submissions
 
 log = logging.getLogger(__name__)
@@ -59,6 +60,8 @@ async def serve(config: Config) -> None:
     scheduler, status, workers = Scheduler(), health.aio.HealthServicer(), Workers()
     await status.set("", health_pb2.HealthCheckResponse.NOT_SERVING)
     scheduler_pb2_grpc.add_SchedulerServicer_to_server(scheduler, server)
+    admin = Admin(workers)
+    admin_pb2_grpc.add_AdminServicer_to_server(admin, server)
     health_pb2_grpc.add_HealthServicer_to_server(status, server)
     export_metrics(server, config)
     listen(server, config.scheduler_address)
@@ -66,7 +69,7 @@ async def serve(config: Config) -> None:
     async with AsyncExitStack() as stack:
         stack.push_async_callback(server.stop, SHUTDOWN_GRACE)
         await workers.connect(config, stack)
-        engine = Engine(config, workers)
+        engine = admin.engine = Engine(config, workers)
         occupancy = Occupancy(engine.core.pool, engine.core.running, engine.core.queue)
         REGISTRY.register(occupancy)
         stack.callback(REGISTRY.unregister, occupancy)

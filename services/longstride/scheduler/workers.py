@@ -13,7 +13,7 @@ from longstride.errors import SetupError
 from longstride.rpc.channels import CHANNEL_OPTIONS
 from longstride.v1.job_pb2 import Replica
 from longstride.v1.worker_pb2 import CompileGrammarRequest, DescribeRequest, Plan
-from longstride.v1.worker_pb2_grpc import DraftWorkerStub, TargetWorkerStub
+from longstride.v1.worker_pb2_grpc import DraftWorkerStub, TargetWorkerStub, WeightsStub
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +61,7 @@ class Workers:
     replica: Replica
     target: PlanStream
     draft: PlanStream | None = None
+    weights: dict[str, WeightsStub]  # of the target and the drafter
 
     async def connect(self, config: Config, channels: AsyncExitStack) -> None:
         """Returns once both workers take plans. Closing `channels` ends the streams."""
@@ -71,13 +72,15 @@ class Workers:
             return opened
 
         log.info("waiting for the target worker at %s", config.target_address)
-        self._stub = TargetWorkerStub(channel(config.target_address))
+        target = channel(config.target_address)
+        self._stub, self.weights = TargetWorkerStub(target), {"target": WeightsStub(target)}
         try:
             self.replica = await self._stub.Describe(DescribeRequest(), wait_for_ready=True)
             self.target = PlanStream("target worker", self._stub.Verify)
             if config.speculates:
-                stub = DraftWorkerStub(channel(config.draft_address))
-                self.draft = PlanStream("draft worker", stub.Draft)
+                draft = channel(config.draft_address)
+                self.draft = PlanStream("draft worker", DraftWorkerStub(draft).Draft)
+                self.weights["drafter"] = WeightsStub(draft)
             await self.target.receive()
             if self.draft:
                 log.info("waiting for the draft worker at %s", config.draft_address)

@@ -15,6 +15,7 @@ from longstride.target_worker.engine import TargetEngine
 from longstride.target_worker.grammar import GrammarError
 from longstride.target_worker.linking import offer_link
 from longstride.target_worker.results import PendingResult
+from longstride.target_worker.weights import TargetWeights
 from longstride.v1 import worker_pb2_grpc
 from longstride.v1.job_pb2 import Replica
 from longstride.v1.worker_pb2 import (
@@ -113,6 +114,7 @@ def run(config: Config) -> None:
         if engine.device.type == "cuda":
             log.info("compiling kernels and capturing graphs")
         engine.verifier.warm_up()
+        host.updater.weights = TargetWeights(engine)
         plans = host.plans()
         worker.warm.set()
         for plan in plans:

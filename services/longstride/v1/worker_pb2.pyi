@@ -144,3 +144,29 @@ class Post(_message.Message):
     round: int
     slices: _containers.RepeatedScalarFieldContainer[bytes]
     def __init__(self, round: _Optional[int] = ..., slices: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class WeightStep(_message.Message):
+    __slots__ = ("folder", "tensor", "lent", "end", "commit")
+    FOLDER_FIELD_NUMBER: _ClassVar[int]
+    TENSOR_FIELD_NUMBER: _ClassVar[int]
+    LENT_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    COMMIT_FIELD_NUMBER: _ClassVar[int]
+    folder: str
+    tensor: TensorPart
+    lent: TensorPart
+    end: Done
+    commit: Done
+    def __init__(self, folder: _Optional[str] = ..., tensor: _Optional[_Union[TensorPart, _Mapping]] = ..., lent: _Optional[_Union[TensorPart, _Mapping]] = ..., end: _Optional[_Union[Done, _Mapping]] = ..., commit: _Optional[_Union[Done, _Mapping]] = ...) -> None: ...
+
+class WeightReply(_message.Message):
+    __slots__ = ("lent", "tensors")
+    LENT_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    lent: TensorPart
+    tensors: int
+    def __init__(self, lent: _Optional[_Union[TensorPart, _Mapping]] = ..., tensors: _Optional[int] = ...) -> None: ...
+
+class Done(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...

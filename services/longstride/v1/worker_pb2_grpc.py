@@ -308,3 +308,80 @@ class DraftWorker(object):
             timeout,
             metadata,
             _registered_method=True)
+
+
+class WeightsStub(object):
+    """Replaces a worker's weights. Both workers serve it.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Replace = channel.stream_stream(
+                '/longstride.v1.Weights/Replace',
+                request_serializer=longstride_dot_v1_dot_worker__pb2.WeightStep.SerializeToString,
+                response_deserializer=longstride_dot_v1_dot_worker__pb2.WeightReply.FromString,
+                _registered_method=True)
+
+
+class WeightsServicer(object):
+    """Replaces a worker's weights. Both workers serve it.
+    """
+
+    def Replace(self, request_iterator, context):
+        """One update, held in host memory until its `commit` and dropped if the call ends first. Each step is answered before
+        the next is sent. INVALID_ARGUMENT if the weights do not fit.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_WeightsServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Replace': grpc.stream_stream_rpc_method_handler(
+                    servicer.Replace,
+                    request_deserializer=longstride_dot_v1_dot_worker__pb2.WeightStep.FromString,
+                    response_serializer=longstride_dot_v1_dot_worker__pb2.WeightReply.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'longstride.v1.Weights', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('longstride.v1.Weights', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Weights(object):
+    """Replaces a worker's weights. Both workers serve it.
+    """
+
+    @staticmethod
+    def Replace(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/longstride.v1.Weights/Replace',
+            longstride_dot_v1_dot_worker__pb2.WeightStep.SerializeToString,
+            longstride_dot_v1_dot_worker__pb2.WeightReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)

@@ -19,6 +19,8 @@ from longstride.errors import SetupError
 from longstride.rpc.channels import SERVER_OPTIONS, listen
 from longstride.rpc.metrics import export_metrics
 from longstride.v1.worker_pb2 import Plan
+from longstride.v1.worker_pb2_grpc import add_WeightsServicer_to_server
+from longstride.worker.updates import Updater
 
 
 def in_background(work: Callable[[], object], then: Callable[[], object]) -> None:
@@ -38,7 +40,8 @@ class Host:
     def __init__(self) -> None:
         self._health = health.HealthServicer()
         self._health.set("", health_pb2.HealthCheckResponse.NOT_SERVING)
-        self._plans: queue.SimpleQueue[Plan | None] = queue.SimpleQueue()
+        self._plans: queue.SimpleQueue[Plan | Callable[[], None] | None] = queue.SimpleQueue()
+        self.updater = Updater(self.between_rounds)
         self._claimed = threading.Lock()
 
     @contextlib.contextmanager
@@ -48,6 +51,7 @@ class Host:
         """Listen until the block ends, which SIGTERM and SIGINT cause quietly."""
         server = grpc.server(ThreadPoolExecutor(32), options=SERVER_OPTIONS)
         register(server)
+        add_WeightsServicer_to_server(self.updater, server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         export_metrics(server, config)
         listen(server, address)
@@ -76,6 +80,14 @@ class Host:
 
         in_background(forward, self.stop)
 
+    def between_rounds(self, work: Callable[[], None], wanted: Callable[[], bool]) -> None:
+        """Have the main thread do `work` after the plans so far, and wait while that is wanted."""
+        done = threading.Event()
+        self._plans.put(work)
+        self._plans.put(done.set)
+        while not done.wait(0.2) and wanted():
+            pass
+
     def stop(self) -> None:
         self._plans.put(None)
 
@@ -83,4 +95,11 @@ class Host:
         """Report ready, then yield plans until the scheduler is gone."""
         gc.freeze()  # A full collection over the imported libraries would stall many rounds.
         self._health.set("", health_pb2.HealthCheckResponse.SERVING)
-        return iter(self._plans.get, None)
+        return self._take_plans()
+
+    def _take_plans(self) -> Iterator[Plan]:
+        while (item := self._plans.get()) is not None:
+            if isinstance(item, Plan):
+                yield item
+            else:
+                item()

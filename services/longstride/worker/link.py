@@ -71,7 +71,7 @@ def _tensor(data: bytearray, dtype: torch.dtype) -> Tensor:
 
 def tensor_parts(name: str, tensor: Tensor) -> Iterator[TensorPart]:
     raw, dtype = _raw(tensor), dtype_name(tensor.dtype)
-    for start in range(0, len(raw), _PART_BYTES):
+    for start in range(0, max(len(raw), 1), _PART_BYTES):
         data = raw[start : start + _PART_BYTES].tobytes()
         yield TensorPart(name=name, shape=tensor.shape, dtype=dtype, data=data)
 

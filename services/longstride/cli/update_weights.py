@@ -1,0 +1,37 @@
+"""Replace the weights of a running server's target or drafter from a folder, without a restart.
+Running requests finish on the old weights. A folder that does not fit changes nothing."""
+
+import argparse
+
+from longstride.config import Config
+from longstride.errors import SetupError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("folder", metavar="DIR", help="a checkpoint that the worker can read")
+    add("--drafter", action="store_true", help="update the drafter, not the target")
+    add(
+        "--address",
+        default=Config.scheduler_address,
+        help="the admin address that `serve` logs, which is the scheduler's (default: %(default)s)",
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    import grpc
+
+    from longstride.admin import AdminClient
+    from longstride.client import RequestError
+
+    try:
+        with AdminClient(args.address) as admin:
+            count = admin.update_weights(args.folder, drafter=args.drafter)
+    except RequestError as error:
+        if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
+            raise SetupError(f"nothing was changed: {error}") from error
+        raise SetupError(
+            f"the update failed at {args.address}, which should be the admin address that `serve` "
+            f"logs: {error}"
+        ) from error
+    print(f"Replaced {count} tensors of the {'drafter' if args.drafter else 'target'}.")

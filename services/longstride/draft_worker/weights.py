@@ -1,0 +1,53 @@
+"""The drafter's side of a weight update."""
+
+from dataclasses import replace
+
+from torch import Tensor
+
+from longstride.draft_worker.proposer import Proposer
+from longstride.errors import SetupError
+from longstride.models.checkpoint import checkpoint_views
+from longstride.models.dflash import DFlash
+from longstride.models.draft_head import DraftHead, offsets_to_tokens
+from longstride.models.drafts import open_draft, target_shape
+from longstride.models.eagle import Eagle, Eagle3
+from longstride.models.vocabularies import check_tokens
+from longstride.worker.updates import Weights, check_same
+
+
+class DraftWeights(Weights):
+    def __init__(self, proposer: Proposer, shared: dict[str, Tensor]) -> None:
+        """`shared` holds the target's embedding and head, if the drafter uses them."""
+        assert proposer.draft and proposer.drafter
+        borrowed = {name: shared[name] for name in shared.keys() & {"embedding", "head"}}
+        super().__init__(proposer.config, proposer.draft.model, borrowed)
+        self._kind, self._vocabulary = proposer.draft.kind, proposer.drafter.vocabulary
+        self._target = target_shape(proposer.config)
+
+    def read(self, folder: str) -> dict[str, Tensor]:
+        name = f"drafter {folder!r}"
+        draft = open_draft(replace(self.config, draft=folder, draft_revision=None), self._target)
+        assert draft and draft.tensors
+        if draft.kind != self._kind:
+            raise SetupError(f"{name} is {draft.kind}, but {self._kind} is served; restart for it")
+        check_same(self.model.shape, draft.model.shape, name)
+        if isinstance(self.model, DFlash | Eagle3):
+            check_same(self.model.options, draft.model.options, name)
+        tensors = {key: draft.tensors[key] for key, _ in checkpoint_views(draft.model)}
+        if lacking := dict(checkpoint_views(self.model)).keys() - tensors.keys():
+            raise SetupError(f"{name} lacks {min(lacking)}")
+        return tensors
+
+    def check(self, staged: dict[str, Tensor]) -> None:
+        super().check(staged)
+        if "d2t" in staged:
+            check_tokens(offsets_to_tokens(staged["d2t"]), self._target.vocab, "d2t")
+
+    def refresh(self) -> None:
+        model = self.model
+        if isinstance(model, Eagle) and model.hot_tokens is not None:
+            head = self.borrowed.get("head", self.borrowed["embedding"])
+            model.borrowed.head.copy_(head[model.hot_tokens])
+        elif isinstance(model, DraftHead) and (tokens := model.vocabulary()) is not None:
+            assert self._vocabulary is not None
+            self._vocabulary.copy_(tokens)

@@ -1,0 +1,30 @@
+"""The target's side of a weight update."""
+
+from dataclasses import replace
+
+from torch import Tensor
+
+from longstride.models.checkpoint import checkpoint_views, match_tensors, open_tensors
+from longstride.models.drafts import target_shape
+from longstride.target_worker.engine import TargetEngine
+from longstride.worker.link import GrpcLink
+from longstride.worker.updates import EMBEDDING, HEAD, Weights, check_same
+
+
+class TargetWeights(Weights):
+    def __init__(self, engine: TargetEngine) -> None:
+        super().__init__(engine.verifier.config, engine.verifier.model, {})
+        self._engine = engine
+
+    def read(self, folder: str) -> dict[str, Tensor]:
+        name, config = f"model {folder!r}", replace(self.config, model=folder, revision=None)
+        check_same(self.model.shape, target_shape(config), name)
+        tensors = open_tensors(folder, None)
+        match_tensors(self.model, tensors, name)
+        return {key: tensors[key] for key, _ in checkpoint_views(self.model)}
+
+    def lend(self, staged: dict[str, Tensor]) -> dict[str, Tensor]:
+        if not (self._engine.verifier.taps and isinstance(self._engine.link, GrpcLink)):
+            return {}
+        names = {"embedding": EMBEDDING, "head": HEAD}
+        return {lent: staged[key] for lent, key in names.items() if key in staged}

@@ -1,0 +1,69 @@
+"""New weights, gathered and checked in host memory before any of them reaches a model."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+import psutil
+import torch
+from torch import Tensor
+
+from longstride.errors import SetupError
+from longstride.v1.worker_pb2 import TensorPart
+from longstride.worker.device import dtype_name
+from longstride.worker.link import join_parts
+
+_FLOATS, _INTEGERS = ("bfloat16", "float16", "float32", "float64"), ("int32", "int64")
+# What a checkpoint may hold beside the weights that are served.
+_UNUSED = ("rotary_emb", "t2d", "confidence_head.")
+
+
+class Staging:
+    def __init__(self, places: Mapping[str, Tensor]) -> None:
+        """`places` are the tensors that may be replaced. They bound what can be staged."""
+        self.places = places
+        self.tensors: dict[str, Tensor] = {}
+        self._parts: defaultdict[str, list[TensorPart]] = defaultdict(list)
+
+    def add(self, name: str, tensor: Tensor) -> None:
+        place = self._place(name, list(tensor.shape), dtype_name(tensor.dtype))
+        # A copy, because a file that is mapped could change before the commit.
+        self.tensors[name] = tensor.to(place.dtype, copy=True)
+        if not self.tensors[name].isfinite().all():
+            raise SetupError(f"{name} has values that are not finite in {dtype_name(place.dtype)}")
+
+    def add_part(self, part: TensorPart) -> None:
+        name = part.name.removeprefix("model.").replace("midlayer.", "layers.0.")
+        if any(word in name for word in _UNUSED):
+            return
+        place, parts = self._place(name, list(part.shape), part.dtype), self._parts[name]
+        parts.append(part)
+        if not part.data or (part.name, part.dtype) != (parts[0].name, parts[0].dtype):
+            raise SetupError(f"{name} has a part that is empty or does not match its first")
+        size = place.numel() * getattr(torch, part.dtype).itemsize
+        missing = size - sum(len(earlier.data) for earlier in parts)
+        if missing < 0:
+            raise SetupError(f"{name} has more than the {size} bytes that its shape holds")
+        if not missing:
+            self.add(name, join_parts(iter(self._parts.pop(name)))[part.name])
+
+    def check_complete(self) -> None:
+        if self._parts:
+            raise SetupError(f"the upload ended in the middle of {min(self._parts)}")
+
+    def commit(self) -> None:
+        """In place: CUDA graphs and the other worker hold the tensors' addresses."""
+        for name, tensor in self.tensors.items():
+            self.places[name].copy_(tensor)
+
+    def _place(self, name: str, shape: list[int], dtype: str) -> Tensor:
+        if (place := self.places.get(name)) is None:
+            raise SetupError(f"the model has no tensor named {name[:200]!r}")
+        if name in self.tensors:
+            raise SetupError(f"{name} was sent twice")
+        if shape != list(place.shape):
+            raise SetupError(f"{name} has shape {shape[:8]}, but {list(place.shape)} is needed")
+        if dtype not in (_FLOATS if place.is_floating_point() else _INTEGERS):
+            raise SetupError(f"{name} cannot have the type {dtype[:200]!r}")
+        if 4 * place.nbytes > psutil.virtual_memory().available:
+            raise SetupError("too little host memory to hold the update; send fewer tensors")
+        return place
