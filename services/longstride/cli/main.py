@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 
-from longstride.cli import bench, chat, serve, service, train
+from longstride.cli import bench, chat, check, serve, service, train, update_weights
 from longstride.errors import SetupError
 
 # A command's module has `add_arguments(parser)` and `run(args)`, and imports heavy packages only
@@ -16,6 +16,8 @@ COMMANDS = {
     "chat": (chat, "chat in the terminal"),
     "bench": (bench, "measure a server's speed"),
     "train": (train, "distil a drafter from a model"),
+    "check": (check, "tell whether a drafter works with a model"),
+    "update-weights": (update_weights, "replace a running server's weights"),
     "router": (service, "run only the router: the gRPC and HTTP APIs"),
     "scheduler": (service, "run only the scheduler: batching, KV pages and the prefix cache"),
     "draft-worker": (service, "run only the draft worker, which proposes tokens"),

@@ -39,6 +39,23 @@ class _Task:
     asks: bool = False  # The target writes the rest of a user's turn, not an answer.
 
 
+def render_chat(files: ModelFiles, messages: list[dict[str, Any]]) -> str:
+    """As the router renders it. A model without a chat template continues the text."""
+    if files.template is None:
+        return "\n\n".join(message["content"] for message in messages)
+    try:
+        return files.template.render(build_request(messages, {}))[0]
+    except ApiError as error:
+        raise SetupError(f"cannot use a prompt: {error}") from error
+
+
+def encode_prompt(files: ModelFiles, text: str, first: bool = True) -> list[int]:
+    """The tokenizer adds its BOS to the first part of a prompt, unless a template sees to that."""
+    assert files.vocabulary
+    special = first and files.template is None
+    return files.vocabulary.backend.encode(text, add_special_tokens=special).ids
+
+
 class Writer:
     def __init__(
         self, engine: TargetEngine, files: ModelFiles, answers: list[Answer], seed: int
@@ -99,26 +116,14 @@ class Writer:
             tokens = np.array(request.tokens, np.int32)
             self.answers.append(Answer(tokens, len(task.prompt), task.temperature, task.held_out))
 
-    def _encode(self, text: str, first: bool = True) -> list[int]:
-        """The tokenizer adds its BOS to the start of a prompt, unless a template sees to that."""
-        assert self._files.vocabulary
-        special = first and self._files.template is None
-        return self._files.vocabulary.backend.encode(text, add_special_tokens=special).ids
-
-    def _render(self, messages: list[dict[str, Any]]) -> str:
-        """As the router renders it. A model without a chat template continues the text."""
-        if self._files.template is None:
-            return "\n\n".join(message["content"] for message in messages)
-        try:
-            return self._files.template.render(build_request(messages, {}))[0]
-        except ApiError as error:
-            raise SetupError(f"cannot use a prompt: {error}") from error
-
     def _own_questions(self) -> Iterator[_Task]:
         """Given the chat template up to the user's first word, a model writes what users ask."""
-        before, after = self._render([{"role": "user", "content": "\x00"}]).split("\x00")
-        gap, self._closing = self._encode("\n\n", first=False), self._encode(after, first=False)
-        opening = self._encode(before) or self._stops[:1] or gap
+        before, after = render_chat(self._files, [{"role": "user", "content": "\x00"}]).split(
+            "\x00"
+        )
+        gap = encode_prompt(self._files, "\n\n", first=False)
+        self._closing = encode_prompt(self._files, after, first=False)
+        opening = encode_prompt(self._files, before) or self._stops[:1] or gap
         while True:
             quoted: list[int] = []
             if self.answers and self._random.random() < DOCUMENT_SHARE:
@@ -142,7 +147,7 @@ class Writer:
         fitting: list[tuple[int, ...]] = []
         held: set[tuple[int, ...]] = set()
         for prompt in prompts:
-            ids = tuple(self._encode(self._render(prompt.messages)))
+            ids = tuple(encode_prompt(self._files, render_chat(self._files, prompt.messages)))
             if len(ids) > self._context * 7 // 8 or ids in held:
                 continue
             if len(held) < HELD_OUT and len(fitting) > 7 * len(held) and ids not in fitting:

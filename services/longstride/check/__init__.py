@@ -1,0 +1,1 @@
+"""Tells whether a drafter works with a target."""

@@ -1,0 +1,106 @@
+"""What a trial shows, and the likely causes when that is bad."""
+
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import PurePath
+
+from longstride.check.trial import Answer, Trial
+from longstride.hub import locate
+from longstride.models.shape import read_config
+
+# The gap in logprob within which rounding can swap two tokens.
+NEAR_TIE = {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.3}
+# Tokens a round as a tree. Below the first, drafting costs more than it saves.
+USELESS, WEAK = 1.25, 2.0
+
+
+@dataclass(frozen=True)
+class Findings:
+    facts: dict[str, str]
+    causes: list[str]
+    verdict: str
+    works: bool
+
+
+def examine(trial: Trial) -> Findings:
+    tree, chain, draft = trial.tree, trial.chain, trial.draft
+    gaps = [
+        _gap(answer, plain)
+        for decoding in (tree, chain)
+        for answer, plain in zip(decoding.answers, trial.plain.answers, strict=False)
+    ]
+    differences = [gap for gap in gaps if gap is not None]
+    ties = sum(gap <= NEAR_TIE[trial.replica.dtype] for gap in differences)
+    wrong, faults = len(differences) - ties, tree.faults + chain.faults
+    first = sum(run > 1 for run in chain.runs) / len(chain.runs)
+    tokens = Counter(token for answer in tree.answers for token in answer.tokens)
+    chance = max(tokens.values()) / tokens.total()
+
+    facts = {
+        "drafter": f"{draft.kind}, in the {draft.layout} layout",
+        "taps": f"the states entering layers {list(draft.taps)}" if draft.taps else "none",
+        "device": f"{trial.replica.device_name}, {trial.replica.dtype}",
+        "text": f"{tokens.total()} greedy tokens for {len(tree.answers)} built-in prompts",
+        "chain": f"{chain.tokens_per_round:.2f} tokens a round with {chain.nodes} nodes",
+        "tree": f"{tree.tokens_per_round:.2f} tokens a round with {tree.nodes} nodes",
+        "first depth": f"{first:.0%} right; always guessing the commonest token gets {chance:.0%}",
+        "agreement": f"{len(gaps) - len(differences)} of {len(gaps)} answers equal plain decoding; "
+        f"{ties} part at a near-tie, {wrong} elsewhere",
+    }
+    weak, causes = tree.tokens_per_round < WEAK, []
+    guessing = weak and first <= chance + 0.03
+    if wrong:
+        causes.append("Speculation changed the output. No drafter can: this is a Longstride bug.")
+    if faults:
+        advice = "try --dtype bfloat16" if trial.replica.dtype == "float16" else "check its weights"
+        causes.append(f"The drafter's logits were NaN or infinite for {faults} trees: {advice}.")
+    elif weak:
+        causes += _why_seldom_accepted(trial, guessing)
+
+    if wrong or faults or guessing or tree.tokens_per_round < USELESS:
+        return Findings(facts, causes, "This pair does not work.", works=False)
+    verdict = "This pair works, but gains little." if causes else "This pair works."
+    return Findings(facts, causes, verdict, works=True)
+
+
+def _gap(answer: Answer, plain: Answer) -> float | None:
+    """At the first difference, how much less likely plain decoding found the answer's token."""
+    for token, expected, score in zip(answer.tokens, plain.tokens, plain.scores, strict=False):
+        if token != expected:
+            rivals = dict(zip(score.top_token_ids, score.top_logprobs, strict=True))
+            return score.logprob - rivals.get(token, float("-inf"))
+    return None
+
+
+def _why_seldom_accepted(trial: Trial, guessing: bool) -> list[str]:
+    causes, config = [], trial.config
+    made_for = _declared_target(trial)
+    if made_for and PurePath(made_for).name.lower() not in config.model.lower().split("/"):
+        causes.append(f"Its config says that it was trained for {made_for!r}.")
+    if not trial.has_template:
+        causes.append(
+            "The model has no chat template, and most drafters learn from chats: use the "
+            "instruct model, or give --chat-template."
+        )
+    if guessing:
+        taps = "its config names the wrong taps, " if trial.draft.taps else ""
+        causes.append(
+            f"The first depth is no better than chance: {taps}it is untrained, or it was made for "
+            "another model of this shape, such as the base in place of the instruct model."
+        )
+    else:
+        causes.append(
+            "It predicts this model, but weakly: it learnt from another fine-tune, from other "
+            "text or too briefly. `longstride train` makes a drafter for this model."
+        )
+    return causes
+
+
+def _declared_target(trial: Trial) -> str | None:
+    assert trial.config.draft
+    config = read_config(locate(trial.config.draft, trial.config.draft_revision))
+    try:
+        name = config["speculators_config"]["verifier"]["name_or_path"]
+    except (KeyError, TypeError):
+        name = config.get("base_model_name_or_path")
+    return name if isinstance(name, str) else None

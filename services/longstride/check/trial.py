@@ -1,0 +1,148 @@
+"""Decodes the built-in prompts as a tree, as a chain and plainly.
+
+The scheduler's core and both workers run in this process, so the target is loaded only once.
+"""
+
+import itertools
+import time
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from longstride.config import Config
+from longstride.draft_worker.loading import load_proposer
+from longstride.errors import SetupError
+from longstride.models.drafts import Draft, open_draft
+from longstride.prompts import read_prompts
+from longstride.router.model_files import ModelFiles, load_model_files
+from longstride.scheduler.core import Core
+from longstride.scheduler.request import Request
+from longstride.target_worker.engine import TargetEngine
+from longstride.train.generation import encode_prompt, render_chat
+from longstride.v1.job_pb2 import FINISH_ERROR, Job, Replica, Score
+from longstride.worker.device import choose_device
+from longstride.worker.draft_limits import draft_limits
+
+ANSWER_TOKENS = 128
+MIN_ROUNDS = 12  # of each way of decoding, however slow they are
+
+
+@dataclass
+class Answer:
+    prompt: list[int]
+    tokens: list[int] = field(default_factory=list)
+    runs: list[int] = field(default_factory=list)  # the tokens of each round after the prefill
+    scores: list[Score] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Decoding:
+    nodes: int
+    answers: list[Answer]
+    faults: int  # trees lost to NaN or infinite draft logits
+
+    @property
+    def runs(self) -> list[int]:
+        return [run for answer in self.answers for run in answer.runs]
+
+    @property
+    def tokens_per_round(self) -> float:
+        return sum(self.runs) / len(self.runs)
+
+
+@dataclass(frozen=True)
+class Trial:
+    config: Config
+    replica: Replica
+    draft: Draft
+    has_template: bool
+    tree: Decoding
+    chain: Decoding
+    plain: Decoding
+
+
+@torch.no_grad()
+def run_trial(settings: dict[str, Any], seconds: float) -> Trial:
+    """`settings` are fields of Config. Decoding takes about `seconds` at most."""
+    on_gpu = choose_device(Config(**settings).device).type == "cuda"
+    users = 8 if on_gpu else 2
+    sizes = {"max_running_requests": users, "kv_tokens": 512 * users, "max_batch_tokens": 512}
+    settings = sizes | settings
+    config = Config(**settings)
+    nodes = config.speculative_num_draft_tokens or (64 if on_gpu else 16)
+    config = replace(
+        config, no_suffix=True, speculative_num_draft_tokens=nodes, disable_overlap_schedule=True
+    )
+    files, engine = load_model_files(config), TargetEngine(config)
+    draft = open_draft(config, engine.verifier.model.shape)
+    assert draft
+    engine.verifier.warm_up()
+
+    context = engine.replica.max_model_len
+    jobs = [
+        _job(prompt, min(ANSWER_TOKENS, context - len(prompt)), stop_token_ids=files.eos_ids)
+        for prompt in _prompts(files)
+        if len(prompt) <= context * 3 // 4
+    ]
+    if not jobs:
+        raise SetupError(f"no built-in prompt fits a context of {context} tokens")
+    tree = _decode(engine, config, jobs, seconds / 4)
+    if not tree.runs:
+        raise SetupError("the model ends every answer at once; is its chat template right?")
+
+    # The other two repeat the text that the tree had time for.
+    text = [(answer.prompt, len(answer.tokens)) for answer in tree.answers]
+    length = min(draft_limits(config, draft, on_gpu).depth + 1, nodes)
+    narrow = replace(config, speculative_eagle_topk=1, speculative_num_draft_tokens=length)
+    chain = _decode(engine, narrow, [_job(*answer) for answer in text], seconds * 3 / 8)
+    jobs = [_job(*answer, speculation=False, logprobs=5) for answer in text]
+    plain = _decode(engine, replace(config, speculation="off"), jobs, seconds * 3 / 8)
+    return Trial(config, engine.replica, draft, files.template is not None, tree, chain, plain)
+
+
+def _job(prompt: list[int], max_tokens: int, **settings: Any) -> Job:
+    greedy: dict[str, Any] = {"top_p": 1, "repetition_penalty": 1, "speculation": True}
+    return Job(prompt=prompt, max_tokens=max_tokens, **greedy | settings)
+
+
+def _prompts(files: ModelFiles) -> list[list[int]]:
+    """One of each category in turn, so that a short trial still sees several."""
+    categories = itertools.groupby(read_prompts(None), lambda prompt: prompt.category)
+    turns = itertools.zip_longest(*(list(prompts) for _, prompts in categories))
+    chats = [prompt.messages for turn in turns for prompt in turn if prompt]
+    return [encode_prompt(files, render_chat(files, messages)) for messages in chats]
+
+
+def _decode(engine: TargetEngine, config: Config, jobs: list[Job], seconds: float) -> Decoding:
+    """Runs the jobs until they end or the time is up. Returns the answers that were begun."""
+    verifier, proposer = engine.verifier, None
+    if config.speculates:
+        lent = {"embedding": verifier.model.embed_tokens.weight, "head": verifier.model.head}
+        shared = vars(verifier.exchange) | lent
+        proposer = load_proposer(config, engine.replica, engine.device, shared)
+        proposer.warm_up()
+    core = Core(config, engine.replica)
+    answers = {Request(job, engine.replica): Answer(list(job.prompt)) for job in jobs}
+    for request in answers:
+        core.submit(request)
+
+    deadline = time.monotonic() + seconds
+    for plan in iter(core.plan, None):
+        round = proposer.propose(plan) if proposer else None
+        result = engine.run(plan).collect()
+        if proposer and round:
+            proposer.absorb(round)
+        for request, run in core.apply(result):
+            if run.finish == FINISH_ERROR:
+                raise SetupError(f"the target cannot answer a prompt: {run.error}")
+            answer = answers[request]
+            if answer.tokens:
+                answer.runs.append(len(run.token_ids))
+            answer.tokens += run.token_ids
+            answer.scores += run.scores
+        if plan.round >= MIN_ROUNDS and time.monotonic() > deadline:
+            break
+    begun = [answer for answer in answers.values() if answer.tokens]
+    faults = int(proposer.faults) if proposer else 0
+    return Decoding(config.speculative_num_draft_tokens or 1, begun, faults)

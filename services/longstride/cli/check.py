@@ -1,0 +1,43 @@
+"""Tell whether a drafter works with MODEL: what it is, its tokens a round on built-in prompts,
+whether the output equals plain decoding, and the likely cause when few drafts are accepted.
+Exits with status 1 if the pair does not work."""
+
+import argparse
+import logging
+import textwrap
+
+from longstride.cli.options import add_config_options, given_settings
+from longstride.cli.requests import count
+from longstride.config import Config
+from longstride.errors import SetupError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s MODEL --draft PATH [options]"
+    parser.add_argument(
+        "--seconds", type=count, default=40, metavar="N", help="time for decoding (default: 40)"
+    )
+    add_config_options(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    settings = given_settings(args)
+    config = Config(**settings)
+    if not config.draft:
+        raise SetupError("give the drafter to check with --draft")
+    if config.speculation == "off" or config.random_weights or config.draft_device:
+        raise SetupError("check cannot use --speculation off, --random-weights or --draft-device")
+    from longstride.check.findings import examine
+    from longstride.check.trial import run_trial
+
+    # These would report the trial's own sizes as if the user had chosen them.
+    logging.getLogger("longstride.draft_worker.loading").setLevel(logging.WARNING)
+    logging.getLogger("longstride.target_worker.sizing").setLevel(logging.ERROR)
+    findings = examine(run_trial(settings, args.seconds))
+    for name, fact in findings.facts.items():
+        print(f"{name:<12} {fact}")
+    print(f"\n{findings.verdict}")
+    for cause in findings.causes:
+        print(textwrap.fill(cause, 100, initial_indent="- ", subsequent_indent="  "))
+    if not findings.works:
+        raise SystemExit(1)
