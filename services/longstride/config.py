@@ -124,6 +124,31 @@ class Config:
         aliases=("--chunked-prefill-size", "--max-num-batched-tokens"),
     )
 
+    api_key_file: str | None = option(None, "file of API keys, one a line", "security")
+    allow_no_api_key: bool = option(False, "listen beyond loopback without API keys", "security")
+    tls_cert_file: str | None = option(
+        None, "PEM certificate chain of both public ports", "security"
+    )
+    tls_key_file: str | None = option(None, "PEM private key of that certificate", "security")
+    service_secret_file: str | None = option(
+        None, "file with the secret that services share; needed beyond loopback", "security"
+    )
+
+    replicas: str | None = option(
+        None, "the router's schedulers: HOST:PORT,... (default: --scheduler-address)", "services"
+    )
+    max_queued_requests: int = option(
+        4096, "requests that may wait in a replica; more are refused", "services", (1, 2**20)
+    )
+    drain_seconds: float = option(
+        60.0, "after SIGTERM, how long running requests may go on", "services", (0, 86400)
+    )
+    stall_seconds: float | None = option(
+        None,
+        "a round this long counts as frozen (default: 10 on a GPU, 120 on a CPU)",
+        "services",
+        (0.1, 86400),
+    )
     scheduler_address: str = option("127.0.0.1:50052", "the scheduler's gRPC address", "services")
     target_address: str = option("127.0.0.1:50053", "the target worker's gRPC address", "services")
     draft_address: str = option("127.0.0.1:50054", "the draft worker's gRPC address", "services")

@@ -1,6 +1,7 @@
 """Finds a model's files in a folder or on the Hugging Face Hub."""
 
 import functools
+import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -27,6 +28,13 @@ def locate(name: str, revision: str | None, files: Sequence[str] = SETTINGS) -> 
     if not (folder / "config.json").is_file():
         raise SetupError(f"model {name!r} has no config.json")
     return folder
+
+
+def tokenizer_fingerprint(folder: Path) -> str:
+    """Covers the files that give tokens their ids, and not the chat template."""
+    names = "tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt"
+    present = [folder / name for name in names if (folder / name).is_file()]
+    return hashlib.sha256(present[0].read_bytes() if present else b"").hexdigest()[:16]
 
 
 @functools.cache

@@ -4,6 +4,9 @@ import grpc
 
 from longstride.errors import SetupError
 
+# Of the internal messages. Raise it when an older service would misread them.
+PROTOCOL_VERSION = 1
+
 _KEEPALIVE = [
     ("grpc.keepalive_time_ms", 30_000),
     ("grpc.keepalive_permit_without_calls", 1),

@@ -18,7 +18,7 @@ FINISH_LENGTH: Finish
 FINISH_ERROR: Finish
 
 class Job(_message.Message):
-    __slots__ = ("prompt", "max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop_token_ids", "min_tokens", "speculation", "frequency_penalty", "presence_penalty", "repetition_penalty", "logit_bias", "logprobs", "prompt_logprobs", "grammar", "grammar_start_token", "prediction")
+    __slots__ = ("prompt", "max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop_token_ids", "min_tokens", "speculation", "frequency_penalty", "presence_penalty", "repetition_penalty", "logit_bias", "logprobs", "prompt_logprobs", "grammar", "grammar_start_token", "prediction", "request_id", "cache_salt")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -45,6 +45,8 @@ class Job(_message.Message):
     GRAMMAR_FIELD_NUMBER: _ClassVar[int]
     GRAMMAR_START_TOKEN_FIELD_NUMBER: _ClassVar[int]
     PREDICTION_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     prompt: _containers.RepeatedScalarFieldContainer[int]
     max_tokens: int
     temperature: float
@@ -64,7 +66,9 @@ class Job(_message.Message):
     grammar: str
     grammar_start_token: int
     prediction: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, prompt: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., min_tokens: _Optional[int] = ..., speculation: bool = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., grammar: _Optional[str] = ..., grammar_start_token: _Optional[int] = ..., prediction: _Optional[_Iterable[int]] = ...) -> None: ...
+    request_id: str
+    cache_salt: bytes
+    def __init__(self, prompt: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., min_tokens: _Optional[int] = ..., speculation: bool = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., grammar: _Optional[str] = ..., grammar_start_token: _Optional[int] = ..., prediction: _Optional[_Iterable[int]] = ..., request_id: _Optional[str] = ..., cache_salt: _Optional[bytes] = ...) -> None: ...
 
 class Score(_message.Message):
     __slots__ = ("logprob", "top_token_ids", "top_logprobs")
@@ -93,7 +97,7 @@ class Run(_message.Message):
     def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., drafted: _Optional[int] = ..., finish: _Optional[_Union[Finish, str]] = ..., error: _Optional[str] = ..., scores: _Optional[_Iterable[_Union[Score, _Mapping]]] = ..., prompt_scores: _Optional[_Iterable[_Union[Score, _Mapping]]] = ...) -> None: ...
 
 class Replica(_message.Message):
-    __slots__ = ("max_model_len", "vocab_size", "pages", "page_size", "max_running_requests", "max_rows", "max_logit_rows", "max_nodes", "max_run", "lookahead", "device_type", "device_name", "dtype", "drafter")
+    __slots__ = ("max_model_len", "vocab_size", "pages", "page_size", "max_running_requests", "max_rows", "max_logit_rows", "max_nodes", "max_run", "lookahead", "device_type", "device_name", "dtype", "drafter", "protocol_version", "tokenizer_fingerprint", "weights_fingerprint")
     MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
     PAGES_FIELD_NUMBER: _ClassVar[int]
@@ -108,6 +112,9 @@ class Replica(_message.Message):
     DEVICE_NAME_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     DRAFTER_FIELD_NUMBER: _ClassVar[int]
+    PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    TOKENIZER_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     max_model_len: int
     vocab_size: int
     pages: int
@@ -122,4 +129,7 @@ class Replica(_message.Message):
     device_name: str
     dtype: str
     drafter: str
-    def __init__(self, max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., pages: _Optional[int] = ..., page_size: _Optional[int] = ..., max_running_requests: _Optional[int] = ..., max_rows: _Optional[int] = ..., max_logit_rows: _Optional[int] = ..., max_nodes: _Optional[int] = ..., max_run: _Optional[int] = ..., lookahead: _Optional[int] = ..., device_type: _Optional[str] = ..., device_name: _Optional[str] = ..., dtype: _Optional[str] = ..., drafter: _Optional[str] = ...) -> None: ...
+    protocol_version: int
+    tokenizer_fingerprint: str
+    weights_fingerprint: str
+    def __init__(self, max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., pages: _Optional[int] = ..., page_size: _Optional[int] = ..., max_running_requests: _Optional[int] = ..., max_rows: _Optional[int] = ..., max_logit_rows: _Optional[int] = ..., max_nodes: _Optional[int] = ..., max_run: _Optional[int] = ..., lookahead: _Optional[int] = ..., device_type: _Optional[str] = ..., device_name: _Optional[str] = ..., dtype: _Optional[str] = ..., drafter: _Optional[str] = ..., protocol_version: _Optional[int] = ..., tokenizer_fingerprint: _Optional[str] = ..., weights_fingerprint: _Optional[str] = ...) -> None: ...

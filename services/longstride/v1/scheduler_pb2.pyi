@@ -15,29 +15,39 @@ class Submissions(_message.Message):
     def __init__(self, jobs: _Optional[_Iterable[_Union[Submission, _Mapping]]] = ..., cancelled: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Submission(_message.Message):
-    __slots__ = ("id", "job")
+    __slots__ = ("id", "job", "output", "weights_fingerprint")
     ID_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     id: int
     job: _job_pb2.Job
-    def __init__(self, id: _Optional[int] = ..., job: _Optional[_Union[_job_pb2.Job, _Mapping]] = ...) -> None: ...
+    output: _containers.RepeatedScalarFieldContainer[int]
+    weights_fingerprint: str
+    def __init__(self, id: _Optional[int] = ..., job: _Optional[_Union[_job_pb2.Job, _Mapping]] = ..., output: _Optional[_Iterable[int]] = ..., weights_fingerprint: _Optional[str] = ...) -> None: ...
 
 class Updates(_message.Message):
-    __slots__ = ("replica", "updates")
+    __slots__ = ("replica", "updates", "load", "draining")
     REPLICA_FIELD_NUMBER: _ClassVar[int]
     UPDATES_FIELD_NUMBER: _ClassVar[int]
+    LOAD_FIELD_NUMBER: _ClassVar[int]
+    DRAINING_FIELD_NUMBER: _ClassVar[int]
     replica: _job_pb2.Replica
     updates: _containers.RepeatedCompositeFieldContainer[Update]
-    def __init__(self, replica: _Optional[_Union[_job_pb2.Replica, _Mapping]] = ..., updates: _Optional[_Iterable[_Union[Update, _Mapping]]] = ...) -> None: ...
+    load: int
+    draining: bool
+    def __init__(self, replica: _Optional[_Union[_job_pb2.Replica, _Mapping]] = ..., updates: _Optional[_Iterable[_Union[Update, _Mapping]]] = ..., load: _Optional[int] = ..., draining: bool = ...) -> None: ...
 
 class Update(_message.Message):
-    __slots__ = ("id", "run", "cached_tokens", "invalid")
+    __slots__ = ("id", "run", "cached_tokens", "invalid", "busy")
     ID_FIELD_NUMBER: _ClassVar[int]
     RUN_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     INVALID_FIELD_NUMBER: _ClassVar[int]
+    BUSY_FIELD_NUMBER: _ClassVar[int]
     id: int
     run: _job_pb2.Run
     cached_tokens: int
     invalid: bool
-    def __init__(self, id: _Optional[int] = ..., run: _Optional[_Union[_job_pb2.Run, _Mapping]] = ..., cached_tokens: _Optional[int] = ..., invalid: bool = ...) -> None: ...
+    busy: bool
+    def __init__(self, id: _Optional[int] = ..., run: _Optional[_Union[_job_pb2.Run, _Mapping]] = ..., cached_tokens: _Optional[int] = ..., invalid: bool = ..., busy: bool = ...) -> None: ...
