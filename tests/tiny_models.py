@@ -41,8 +41,8 @@ def write_target(folder, family="llama", seed=0, noise=0.0, **settings):
     return model
 
 
-def write_head(folder, kind, seed=0, **settings):
-    """A random DFlash, DSpark, EAGLE or EAGLE-3 head in its original layout."""
+def write_head(folder, kind, seed=0, shape=SHAPE, **settings):
+    """A random DFlash, DSpark, EAGLE or EAGLE-3 head for a `shape`, in its original layout."""
     from longstride.config import Config
     from longstride.models.checkpoint import checkpoint_views
     from longstride.models.drafts import open_draft
@@ -50,7 +50,7 @@ def write_head(folder, kind, seed=0, **settings):
 
     block = {"mask_token_id": 2, "target_layer_ids": [0, 2]}
     qwen = {"model_type": "qwen3", "num_hidden_layers": 2, "block_size": 6}
-    config = SHAPE | {"model_type": "llama", "num_hidden_layers": 1}
+    config = shape | {"model_type": "llama", "num_hidden_layers": 1}
     config |= {
         "dflash": qwen | {"architectures": ["DFlashDraftModel"], "dflash_config": block},
         "dspark": qwen
@@ -60,7 +60,7 @@ def write_head(folder, kind, seed=0, **settings):
     }[kind]
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config | settings))
-    target = read_shape(SHAPE | {"model_type": "llama"}, "target")
+    target = read_shape(shape | {"model_type": "llama"}, "target")
     model = open_draft(Config(str(folder), draft=str(folder), random_weights=True), target).model
     tensors = dict(checkpoint_views(randomise(model.to_empty(device="cpu"), seed)))
     if "d2t" in tensors:

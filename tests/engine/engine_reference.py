@@ -141,8 +141,8 @@ def _check_scores(scores, tokens, expected, alternatives):
         torch.testing.assert_close(reported, wanted, atol=1e-3, rtol=0)
 
 
-def other(token, step=1):
-    return (token + step) % len(CHARACTERS)
+def other(token):
+    return (token + 1) % len(CHARACTERS)
 
 
 def right_for(k):
@@ -163,14 +163,16 @@ def skipping_first_branches(truth):
 
 
 def script(rig, reference, tree):
-    """Replaces each proposal by `tree(the true next tokens)`: (token, parent) for each node."""
+    """Replaces each proposal by `tree`: (token, parent) for each node after the root, or a
+    function that gives them for the true next tokens."""
     futures, proposals = rig.proposer.futures, rig.proposer.exchange.proposals
 
     def tamper(round):
         for index, entry in enumerate(round.entries[: round.drafting]):
             job, known = futures.jobs[entry.future_index], futures.requests.known
             emitted = int(known[entry.future_index]) - len(job.prompt)
-            nodes = tree(reference.unending(job, emitted + 8)[emitted:])[: entry.drafts]
+            nodes = tree(reference.unending(job, emitted + 8)[emitted:]) if callable(tree) else tree
+            nodes = nodes[: entry.drafts]
             table = torch.tensor(nodes, dtype=torch.int32).view(-1, 2)
             proposals.tokens[index, 1 : len(nodes) + 1] = table[:, 0]
             proposals.parents[index, 1 : len(nodes) + 1] = table[:, 1]

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,6 +14,17 @@ from longstride.client import join
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # A request that outlives this is stuck.
 PATIENCE = 60
+GREEDY = {"temperature": 0, "ignore_eos": True}
+# Near-ties, in logits of transformers' float32 model.
+BFLOAT16_NEAR_TIE = 0.5
+FLOAT32_NEAR_TIE = 1e-3
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
 
 
 def metrics(client):
@@ -37,10 +49,10 @@ def at_once(client, requests):
         return list(pool.map(send, requests))
 
 
-def signal_in_mid_stream(client, service, prompt, number=signal.SIGKILL, **options):
+def kill_in_mid_stream(client, service, prompt, **options):
     stream = client.stream(prompt, timeout=PATIENCE, **options)
     chunks = [next(stream) for _ in range(3)]
-    os.kill(client.pids[service], number)
+    os.kill(client.pids[service], signal.SIGKILL)
     return join([*chunks, *stream])
 
 

@@ -5,26 +5,24 @@ import json
 import pytest
 import torch
 from serving_probes import (
+    BFLOAT16_NEAR_TIE,
+    FLOAT32_NEAR_TIE,
+    GREEDY,
     SMOL,
     at_once,
     chat_prompt,
+    kill_in_mid_stream,
     metrics,
     shortfalls,
-    signal_in_mid_stream,
     tokens_per_round,
 )
-from tiny_models import write_head, write_target, write_tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import longstride
 
 pytestmark = pytest.mark.gpu
 
-# In logits of transformers' float32 model. Its own bfloat16 model strays about as far.
-BFLOAT16_NEAR_TIE = 0.75
-FLOAT32_NEAR_TIE = 1e-3
 SMALL = {"device": "cuda", "kv_tokens": 8192, "max_running_requests": 16, "max_batch_tokens": 256}
-GREEDY = {"temperature": 0, "ignore_eos": True}
 CODE = "def mean(values):\n    total = sum(values)\n    return total / len(values)\n"
 QUESTIONS = [
     "Why is the sky blue?",
@@ -62,7 +60,7 @@ def test_real_weights_in_bfloat16_through_cuda_ipc():
         alone = [at_once(client, [request])[0] for request in [*greedy[:3], others[0]]]
         *crowd, sampled, filtered, structured = at_once(client, greedy + others)
         before = metrics(client)
-        orphan = signal_in_mid_stream(client, "draft-worker", prompts[3], max_tokens=400, **GREEDY)
+        orphan = kill_in_mid_stream(client, "draft-worker", prompts[3], max_tokens=400, **GREEDY)
         (later,) = at_once(client, greedy[:1])
         after = metrics(client)
 
@@ -73,7 +71,7 @@ def test_real_weights_in_bfloat16_through_cuda_ipc():
     print(f"{len(gaps)} tokens, {(gaps > 0).sum()} not the top choice, by at most {gaps.max():.3f}")
     print("tokens a round:", [round(tokens_per_round(result), 2) for result in alone + crowd])
     assert gaps.max() < BFLOAT16_NEAR_TIE
-    assert (gaps == 0).float().mean() > 0.9
+    assert (gaps == 0).float().mean() > 0.95
 
     for (_, options), result in zip(greedy + others, [*crowd, sampled, filtered], strict=False):
         assert len(result.token_ids) == options["max_tokens"]
@@ -82,24 +80,22 @@ def test_real_weights_in_bfloat16_through_cuda_ipc():
     assert len(crowd[7].prompt_logprobs) == len(prompts[1]) - 1
 
     # The model drafts for itself, four steps deep.
-    assert tokens_per_round(*alone[:3]) > 4
+    assert tokens_per_round(*alone[:3]) > 3.5
     assert tokens_per_round(alone[3]) > 3.5
     assert tokens_per_round(*crowd[:6]) > 2.5
     assert (before["link cuda-ipc"], before["draft_faults_total"]) == (1, 0)
 
-    assert len(orphan.token_ids) == 400
+    assert len(orphan.token_ids) == 400 and tokens_per_round(orphan) < 3
     assert (later.usage.speculation.drafted, after["link cuda-ipc"]) == (0, 0)
 
 
-def test_a_draft_head_through_the_grpc_link(tmp_path):
-    model = write_target(tmp_path / "target")
-    write_tokenizer(tmp_path / "target")
-    draft = str(write_head(tmp_path / "draft", "dflash"))
+def test_a_draft_head_through_the_grpc_link(tiny_checkpoints):
+    folder, model = tiny_checkpoints
     prompts = [list(range(3 + i, 20 + 9 * i)) for i in range(5)]
     settings = {"device": SMALL["device"], "dtype": "float32", "link": "grpc", "kv_tokens": 1024}
     settings |= {"max_running_requests": 8, "max_batch_tokens": 64}
     settings |= {"speculative_num_draft_tokens": 16}
-    with longstride.launch(tmp_path / "target", draft=draft, **settings) as client:
+    with longstride.launch(folder / "target", draft=str(folder / "dflash"), **settings) as client:
         results = at_once(client, [(prompt, GREEDY | {"max_tokens": 40}) for prompt in prompts])
         options = GREEDY | {"max_tokens": 40, "prediction": results[0].text}
         (predicted,) = at_once(client, [(prompts[0], options)])

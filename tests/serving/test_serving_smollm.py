@@ -1,0 +1,44 @@
+"""Real weights through the four services on a CPU, with nothing tuned."""
+
+import psutil
+import pytest
+import torch
+from serving_probes import (
+    GREEDY,
+    SMOL,
+    at_once,
+    chat_prompt,
+    kill_in_mid_stream,
+    tokens_per_round,
+    wait_until,
+)
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import longstride
+from longstride.client import RequestError
+
+
+def test_a_chat_equals_transformers_until_the_target_is_killed(capfd):
+    question, count = "Why is the sky blue?", 20
+    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    prompt = chat_prompt(tokenizer, question)
+    model = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    expected = model.generate(torch.tensor([prompt]), max_new_tokens=count, do_sample=False)
+    expected = expected[0, len(prompt) :].tolist()
+
+    messages = [{"role": "user", "content": question}]
+    sampled = {"temperature": 0.8, "seed": 4, "max_tokens": count}
+    with longstride.launch(SMOL, draft=SMOL, device="cpu", kv_tokens=512) as client:
+        greedy = client.generate(messages, temperature=0, max_tokens=count)
+        drafted, plain = at_once(
+            client, [(messages, sampled | {"speculation": on}) for on in (True, False)]
+        )
+        with pytest.raises(RequestError, match="target worker stopped"):
+            kill_in_mid_stream(client, "target-worker", messages, max_tokens=400, **GREEDY)
+        wait_until(lambda: not any(map(psutil.pid_exists, client.pids.values())))
+
+    assert (greedy.token_ids, greedy.text) == (expected, tokenizer.decode(expected))
+    assert drafted.token_ids == plain.token_ids != expected
+    assert drafted.usage.cached_tokens == (len(prompt) - 1) // 16 * 16
+    assert min(tokens_per_round(greedy), tokens_per_round(drafted)) > 2
+    assert "Traceback" not in capfd.readouterr().err
