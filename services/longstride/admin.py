@@ -9,6 +9,7 @@ import grpc
 from longstride.client import finishing
 from longstride.config import Config
 from longstride.rpc.channels import CHANNEL_OPTIONS
+from longstride.rpc.secret import bearer
 from longstride.v1.admin_pb2 import UpdateWeightsRequest
 from longstride.v1.admin_pb2_grpc import AdminStub
 from longstride.v1.worker_pb2 import Done
@@ -20,7 +21,8 @@ if TYPE_CHECKING:
 class AdminClient:
     """`address` is the scheduler's: `serve` logs it, and `launch` gives it as `admin_address`."""
 
-    def __init__(self, address: str = Config.scheduler_address) -> None:
+    def __init__(self, address: str = Config.scheduler_address, secret: str | None = None) -> None:
+        self._metadata = bearer(secret)
         self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
         self._stub = AdminStub(self._channel)
 
@@ -53,7 +55,9 @@ class AdminClient:
             else:
                 yield UpdateWeightsRequest(drafter=drafter, end=Done())
 
-        with finishing(self._stub.UpdateWeights.future(requests(), timeout=timeout)) as call:
+        with finishing(
+            self._stub.UpdateWeights.future(requests(), timeout, self._metadata)
+        ) as call:
             if call.exception() and failures:
                 raise failures[0]
             return call.result().tensors

@@ -93,6 +93,7 @@ class Config:
     chat_template_kwargs: str | None = option(
         None, "JSON object of default template variables", "api"
     )
+    request_log: bool = option(True, "log a JSON line for each request", "api")
 
     gpu_memory_utilization: float = option(
         0.9,
@@ -137,6 +138,12 @@ class Config:
     replicas: str | None = option(
         None, "the router's schedulers: HOST:PORT,... (default: --scheduler-address)", "services"
     )
+    failover_seconds: float = option(
+        60.0, "how long a request that lost its replica waits for another", "services", (0, 86400)
+    )
+    max_open_requests: int = option(
+        4096, "calls that a router holds at once; more are refused", "services", (1, 2**20)
+    )
     max_queued_requests: int = option(
         4096, "requests that may wait in a replica; more are refused", "services", (1, 2**20)
     )
@@ -148,6 +155,9 @@ class Config:
         "a round this long counts as frozen (default: 10 on a GPU, 120 on a CPU)",
         "services",
         (0.1, 86400),
+    )
+    router_socket: str | None = option(
+        None, "unix:PATH at which the router also serves gRPC, without TLS", "services"
     )
     scheduler_address: str = option("127.0.0.1:50052", "the scheduler's gRPC address", "services")
     target_address: str = option("127.0.0.1:50053", "the target worker's gRPC address", "services")

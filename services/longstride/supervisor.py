@@ -52,7 +52,7 @@ class Supervisor:
             "target-worker": config.target_address,
             "draft-worker": config.draft_address,
             "scheduler": config.scheduler_address,
-            "router": self.grpc_address,
+            "router": config.router_socket or self.grpc_address,
         }
         if not config.speculates:
             del self.addresses["draft-worker"]
@@ -184,6 +184,8 @@ def supervise(settings: dict[str, Any]) -> Iterator[Supervisor]:
             f"{name}_address": settings.get(f"{name}_address", f"unix:{folder}/{name}")
             for name in ("scheduler", "target", "draft")
         }
+        if config.tls_cert_file:  # The certificate need not be valid for a local address.
+            private["router_socket"] = config.router_socket or f"unix:{folder}/router"
         supervisor = Supervisor(replace(config, **private), Path(folder))
         try:
             supervisor.start()

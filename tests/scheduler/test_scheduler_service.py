@@ -6,6 +6,7 @@ import sys
 import tempfile
 from collections import defaultdict
 from contextlib import asynccontextmanager
+from pathlib import Path
 
 import grpc
 import pytest
@@ -15,6 +16,7 @@ from simulated_device import Device, expected_output, make_job, make_replica, te
 
 from longstride.config import Config
 from longstride.errors import SetupError
+from longstride.rpc.channels import PROTOCOL_VERSION
 from longstride.scheduler import routers, service, workers
 from longstride.v1 import metrics_pb2, metrics_pb2_grpc, worker_pb2, worker_pb2_grpc
 from longstride.v1.job_pb2 import FINISH_ERROR, FINISH_LENGTH
@@ -107,7 +109,9 @@ class Bench:
 
     async def router(self):
         router = FakeRouter(self.channel)
-        assert (await router.call.read()).replica == self.fake.device.replica
+        replica = (await router.call.read()).replica
+        assert replica.protocol_version == PROTOCOL_VERSION and replica.tokenizer_fingerprint
+        assert replica.pages == self.fake.device.replica.pages
         return router
 
     async def serving(self):
@@ -135,7 +139,8 @@ async def replica(start=True, **options):
     with tempfile.TemporaryDirectory() as folder:
         names = "scheduler", "target", "draft"
         sockets = {f"{name}_address": f"unix:{folder}/{name}" for name in names}
-        config, fake = Config("model", **sockets, **options), FakeWorkers()
+        Path(folder, "config.json").write_text("{}")
+        config, fake = Config(folder, **sockets, **options), FakeWorkers()
         server = grpc.aio.server(options=[("grpc.http2.bdp_probe", 0)])
         worker_pb2_grpc.add_TargetWorkerServicer_to_server(fake, server)
         worker_pb2_grpc.add_DraftWorkerServicer_to_server(fake, server)

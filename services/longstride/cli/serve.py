@@ -23,5 +23,6 @@ def run(args: argparse.Namespace) -> None:
         signal.signal(number, signal.default_int_handler)
     with suppress(KeyboardInterrupt), supervise(given_settings(args)) as server:
         log.info("admin address, for update-weights: %s", server.config.scheduler_address)
-        log.info("ready: gRPC at %s, HTTP at http://%s", server.grpc_address, server.http_address)
+        url = f"{'https' if server.config.tls_cert_file else 'http'}://{server.http_address}"
+        log.info("ready: gRPC at %s, HTTP at %s", server.grpc_address, url)
         server.watch()

@@ -16,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=Config.scheduler_address,
         help="the admin address that `serve` logs, which is the scheduler's (default: %(default)s)",
     )
+    add("--service-secret-file", metavar="FILE", help="the server's, if it has one")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -23,9 +24,11 @@ def run(args: argparse.Namespace) -> None:
 
     from longstride.admin import AdminClient
     from longstride.client import RequestError
+    from longstride.rpc.secret import first_key
 
+    secret = first_key("--service-secret-file", args.service_secret_file)
     try:
-        with AdminClient(args.address) as admin:
+        with AdminClient(args.address, secret) as admin:
             count = admin.update_weights(args.folder, drafter=args.drafter)
     except RequestError as error:
         if error.code() == grpc.StatusCode.INVALID_ARGUMENT:

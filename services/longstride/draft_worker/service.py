@@ -17,6 +17,7 @@ from longstride.draft_worker.weights import DraftWeights
 from longstride.errors import SetupError
 from longstride.rpc.channels import CHANNEL_OPTIONS
 from longstride.rpc.metrics import REGISTRY
+from longstride.rpc.secret import signed
 from longstride.v1 import worker_pb2_grpc
 from longstride.v1.job_pb2 import Replica
 from longstride.v1.worker_pb2 import DescribeRequest, DraftReady, LinkMessage, Plan
@@ -56,7 +57,7 @@ def run(config: Config) -> None:
         grpc.insecure_channel(config.target_address, CHANNEL_OPTIONS) as channel,
     ):
         # The target measures free memory before it answers, so nothing is allocated until then.
-        target = worker_pb2_grpc.TargetWorkerStub(channel)
+        target = signed(worker_pb2_grpc.TargetWorkerStub(channel), config)
         while not (replica := _describe(target)):
             pass
         device = choose_device(config.draft_device or config.device)
@@ -87,7 +88,9 @@ def _describe(target: worker_pb2_grpc.TargetWorkerStub) -> Replica | None:
     """A target that fails to start reports its own cause, so the drafter just keeps asking."""
     try:
         return target.Describe(DescribeRequest(), wait_for_ready=True)
-    except grpc.RpcError:
+    except grpc.RpcError as error:
+        if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+            raise SetupError(f"the target worker refused: {error.details()}") from error
         time.sleep(0.5)
         return None
 

@@ -22,7 +22,7 @@ MAX_UNREAD_ROUNDS = 64
 class Router:
     def __init__(self, config: Config) -> None:
         self.config = config
-        self.scheduler = SchedulerStream(config.scheduler_address)
+        self.scheduler = SchedulerStream(config)
         self.files: ModelFiles | None = None
         self.draining = False
         self.idle = asyncio.Event()  # Set while no call is open.

@@ -9,8 +9,10 @@ from typing import Protocol
 
 import grpc
 
+from longstride.config import Config
 from longstride.router.errors import ApiError, unavailable
 from longstride.rpc.channels import CHANNEL_OPTIONS
+from longstride.rpc.secret import signed
 from longstride.v1.job_pb2 import Job, Replica
 from longstride.v1.scheduler_pb2 import Submissions, Update
 from longstride.v1.scheduler_pb2_grpc import SchedulerStub
@@ -27,9 +29,9 @@ class Listener(Protocol):
 
 
 class SchedulerStream:
-    def __init__(self, address: str) -> None:
+    def __init__(self, config: Config) -> None:
         self.replica: Replica | None = None  # Set while jobs can be submitted.
-        self._address = address
+        self._config, self._address = config, config.scheduler_address
         self._ids = itertools.count(1)
         self._listeners: dict[int, Listener] = {}
         self._outbox = Submissions()
@@ -53,7 +55,7 @@ class SchedulerStream:
         """Keeps the stream open until cancelled. Calls `on_change` when `replica` comes or goes."""
         async with grpc.aio.insecure_channel(self._address, CHANNEL_OPTIONS) as channel:
             while True:
-                reason = await self._serve(SchedulerStub(channel), on_change)
+                reason = await self._serve(signed(SchedulerStub(channel), self._config), on_change)
                 if self.replica is not None:
                     log.warning("lost the scheduler at %s: %s", self._address, reason)
                     self.drop(unavailable(f"the scheduler was lost: {reason}"))

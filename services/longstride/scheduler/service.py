@@ -12,6 +12,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from longstride.config import Config
 from longstride.rpc.channels import SERVER_OPTIONS, listen
 from longstride.rpc.metrics import REGISTRY, export_metrics
+from longstride.rpc.secret import AsyncGuard, service_keys
 from longstride.scheduler.admin import Admin
 from longstride.scheduler.engine import Engine
 from longstride.scheduler.metrics import Occupancy
@@ -56,7 +57,8 @@ class Scheduler(scheduler_pb2_grpc.SchedulerServicer):
 
 async def serve(config: Config) -> None:
     """Serves until the task is cancelled. Raises WorkerLost if the target's stream ends."""
-    server = grpc.aio.server(options=SERVER_OPTIONS)
+    guard = AsyncGuard(service_keys(config, config.scheduler_address))
+    server = grpc.aio.server(interceptors=[guard], options=SERVER_OPTIONS)
     scheduler, status, workers = Scheduler(), health.aio.HealthServicer(), Workers()
     await status.set("", health_pb2.HealthCheckResponse.NOT_SERVING)
     scheduler_pb2_grpc.add_SchedulerServicer_to_server(scheduler, server)

@@ -10,7 +10,9 @@ import grpc
 
 from longstride.config import Config
 from longstride.errors import SetupError
-from longstride.rpc.channels import CHANNEL_OPTIONS
+from longstride.hub import locate, tokenizer_fingerprint
+from longstride.rpc.channels import CHANNEL_OPTIONS, PROTOCOL_VERSION
+from longstride.rpc.secret import signed
 from longstride.v1.job_pb2 import Replica
 from longstride.v1.worker_pb2 import CompileGrammarRequest, DescribeRequest, Plan
 from longstride.v1.worker_pb2_grpc import DraftWorkerStub, TargetWorkerStub, WeightsStub
@@ -73,14 +75,20 @@ class Workers:
 
         log.info("waiting for the target worker at %s", config.target_address)
         target = channel(config.target_address)
-        self._stub, self.weights = TargetWorkerStub(target), {"target": WeightsStub(target)}
+        self._stub = signed(TargetWorkerStub(target), config)
+        self.weights = {"target": signed(WeightsStub(target), config)}
         try:
             self.replica = await self._stub.Describe(DescribeRequest(), wait_for_ready=True)
+            self.replica.protocol_version = PROTOCOL_VERSION
+            folder = await asyncio.to_thread(locate, config.model, config.revision)
+            self.replica.tokenizer_fingerprint = tokenizer_fingerprint(folder)
             self.target = PlanStream("target worker", self._stub.Verify)
             if config.speculates:
                 draft = channel(config.draft_address)
-                self.draft = PlanStream("draft worker", DraftWorkerStub(draft).Draft)
-                self.weights["drafter"] = WeightsStub(draft)
+                self.draft = PlanStream(
+                    "draft worker", signed(DraftWorkerStub(draft), config).Draft
+                )
+                self.weights["drafter"] = signed(WeightsStub(draft), config)
             await self.target.receive()
             if self.draft:
                 log.info("waiting for the draft worker at %s", config.draft_address)

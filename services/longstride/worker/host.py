@@ -18,6 +18,7 @@ from longstride.config import Config
 from longstride.errors import SetupError
 from longstride.rpc.channels import SERVER_OPTIONS, listen
 from longstride.rpc.metrics import export_metrics
+from longstride.rpc.secret import Guard, service_keys
 from longstride.v1.worker_pb2 import Plan
 from longstride.v1.worker_pb2_grpc import add_WeightsServicer_to_server
 from longstride.worker.updates import Updater
@@ -49,7 +50,8 @@ class Host:
         self, config: Config, address: str, register: Callable[[grpc.Server], Any]
     ) -> Iterator[None]:
         """Listen until the block ends, which SIGTERM and SIGINT cause quietly."""
-        server = grpc.server(ThreadPoolExecutor(32), options=SERVER_OPTIONS)
+        guard = Guard(service_keys(config, address))
+        server = grpc.server(ThreadPoolExecutor(32), interceptors=[guard], options=SERVER_OPTIONS)
         register(server)
         add_WeightsServicer_to_server(self.updater, server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
