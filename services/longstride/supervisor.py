@@ -128,6 +128,11 @@ class Supervisor:
                 raise SetupError(reason)
 
 
+def adopt_environment() -> None:
+    """For a command that runs a worker's code itself. Call it before torch is imported."""
+    os.environ.update(ENVIRONMENT | dict(os.environ))
+
+
 def _is_serving(channel: grpc.Channel) -> bool:
     try:
         reply = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), 1)

@@ -110,5 +110,5 @@ def test_time_cuts_the_trial_short_but_leaves_a_result(target, tmp_path, monkeyp
     monkeypatch.setattr(trial, "ANSWER_TOKENS", 100)
     settings = {"model": str(target), "draft": str(write_head(tmp_path, "eagle")), "device": "cpu"}
     result = trial.run_trial(settings, 0)
-    assert trial.MIN_ROUNDS <= len(result.tree.runs) <= 2 * trial.MIN_ROUNDS
+    assert trial.MIN_ROUNDS <= len(result.chain.runs) <= 2 * trial.MIN_ROUNDS
     assert "0 elsewhere" in examine(result).facts["agreement"]

@@ -1,4 +1,4 @@
-"""Decodes the built-in prompts as a tree, as a chain and plainly.
+"""Decodes the built-in prompts as a chain, as a tree and plainly.
 
 The scheduler's core and both workers run in this process, so the target is loaded only once.
 """
@@ -25,7 +25,7 @@ from longstride.worker.device import choose_device
 from longstride.worker.draft_limits import draft_limits
 
 ANSWER_TOKENS = 128
-MIN_ROUNDS = 12  # of each way of decoding, however slow they are
+MIN_ROUNDS = 8  # of each way of decoding, however slow they are
 
 
 @dataclass
@@ -87,15 +87,15 @@ def run_trial(settings: dict[str, Any], seconds: float) -> Trial:
     ]
     if not jobs:
         raise SetupError(f"no built-in prompt fits a context of {context} tokens")
-    tree = _decode(engine, config, jobs, seconds / 4)
-    if not tree.runs:
-        raise SetupError("the model ends every answer at once; is its chat template right?")
-
-    # The other two repeat the text that the tree had time for.
-    text = [(answer.prompt, len(answer.tokens)) for answer in tree.answers]
     length = min(draft_limits(config, draft, on_gpu).depth + 1, nodes)
     narrow = replace(config, speculative_eagle_topk=1, speculative_num_draft_tokens=length)
-    chain = _decode(engine, narrow, [_job(*answer) for answer in text], seconds * 3 / 8)
+    chain = _decode(engine, narrow, jobs, seconds / 4)
+    if not chain.runs:
+        raise SetupError("the model ends every answer at once; is its chat template right?")
+
+    # The other two repeat the text that the chain had time for.
+    text = [(answer.prompt, len(answer.tokens)) for answer in chain.answers]
+    tree = _decode(engine, config, [_job(*answer) for answer in text], seconds * 3 / 8)
     jobs = [_job(*answer, speculation=False, logprobs=5) for answer in text]
     plain = _decode(engine, replace(config, speculation="off"), jobs, seconds * 3 / 8)
     return Trial(config, engine.replica, draft, files.template is not None, tree, chain, plain)
