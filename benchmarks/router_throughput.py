@@ -24,9 +24,9 @@ from tokenizers import Tokenizer
 
 from longstride.client import AsyncClient, RequestError
 from longstride.config import Config
-from longstride.hub import locate
+from longstride.hub import locate, tokenizer_fingerprint
 from longstride.router import service
-from longstride.rpc.channels import SERVER_OPTIONS
+from longstride.rpc.channels import PROTOCOL_VERSION, SERVER_OPTIONS
 from longstride.supervisor import bind
 from longstride.v1 import scheduler_pb2_grpc
 from longstride.v1.job_pb2 import FINISH_LENGTH, Replica, Run
@@ -39,10 +39,16 @@ class ScriptedReplica(scheduler_pb2_grpc.SchedulerServicer):
     """Waits for all streams, then gives each of them this file's tokens, a run a round."""
 
     def __init__(self, options: argparse.Namespace) -> None:
-        tokenizer = Tokenizer.from_file(str(locate(options.model, None) / "tokenizer.json"))
+        folder = locate(options.model, None)
+        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         text = tokenizer.encode(Path(__file__).read_text(), add_special_tokens=False).ids
         self._tokens = text * (options.tokens // len(text) + 1)
-        self._replica = Replica(max_model_len=2**20, vocab_size=tokenizer.get_vocab_size())
+        self._replica = Replica(
+            max_model_len=2**20,
+            vocab_size=tokenizer.get_vocab_size(),
+            protocol_version=PROTOCOL_VERSION,
+            tokenizer_fingerprint=tokenizer_fingerprint(folder),
+        )
         self._options = options
 
     def Serve(self, messages: Iterator[Submissions], _: object) -> Iterator[Updates]:

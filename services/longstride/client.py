@@ -1,14 +1,17 @@
 """Python clients for the gRPC API, one blocking and one for asyncio."""
 
 import json
+import os
 from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Generic, Self, TypedDict, TypeVar, Unpack
 
 import grpc
 
 from longstride.rpc.channels import CHANNEL_OPTIONS
+from longstride.rpc.secret import bearer
 from longstride.v1 import inference_pb2 as pb
 from longstride.v1.inference_pb2_grpc import InferenceStub
 
@@ -16,11 +19,13 @@ DEFAULT_ADDRESS = "127.0.0.1:50051"
 
 # Text, chat messages as OpenAI writes them, or token ids.
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
+# No TLS, TLS under gRPC's default roots, or TLS under the certificates in a PEM file.
+Trust = bool | str | os.PathLike[str]
 _Usage = TypeVar("_Usage", pb.Usage, pb.Usage | None)
 
 
 class Options(TypedDict, total=False):
-    """The fields of GenerateRequest, and `timeout` in seconds. None leaves the default."""
+    """GenerateRequest's fields, `timeout` in seconds and `request_id`. None leaves the default."""
 
     max_tokens: int | None
     temperature: float | None
@@ -49,7 +54,9 @@ class Options(TypedDict, total=False):
     parallel_tool_calls: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
     prediction: str | None
+    cache_salt: str | None
     timeout: float | None
+    request_id: str | None
 
 
 @dataclass(frozen=True)
@@ -64,6 +71,7 @@ class Output(Generic[_Usage]):
     tool_calls: list[pb.ToolCall]
     logprobs: list[pb.Logprob]
     prompt_logprobs: list[pb.Logprob]
+    request_id: str = field(default="", compare=False)  # In a stream, only the first chunk's.
 
 
 Chunk = Output[pb.Usage | None]  # Only a stream's last chunk has a finish reason and usage.
@@ -73,8 +81,9 @@ Result = Output[pb.Usage]
 class RequestError(grpc.RpcError):
     """A call failed. Its text is the server's message."""
 
-    def __init__(self, code: grpc.StatusCode, details: str) -> None:
+    def __init__(self, code: grpc.StatusCode, details: str, request_id: str = "") -> None:
         super().__init__(code, details)
+        self.request_id = request_id
 
     def __str__(self) -> str:
         return self.details()
@@ -86,25 +95,48 @@ class RequestError(grpc.RpcError):
         return self.args[1]
 
 
-class Client:
+class _Connection:
+    """What both clients share. `_grpc` is the module that makes the channel."""
+
+    _grpc: Any
+
+    def __init__(
+        self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: Trust = False
+    ) -> None:
+        self.address, self.api_key, self.tls = address, api_key and api_key.strip(), tls
+        if tls:
+            roots = None if tls is True else Path(tls).expanduser().read_text("utf-8-sig").encode()
+            credentials = grpc.ssl_channel_credentials(roots)
+            self._channel = self._grpc.secure_channel(address, credentials, CHANNEL_OPTIONS)
+        else:
+            self._channel = self._grpc.insecure_channel(address, CHANNEL_OPTIONS)
+        self._stub = InferenceStub(self._channel)
+        self._metadata = bearer(self.api_key)
+
+    def _generate(self, prompt: Prompt, options: Options) -> Any:
+        metadata = self._metadata
+        if request_id := options.get("request_id"):
+            metadata += (("x-request-id", request_id),)
+        request = build_request(prompt, options)
+        return self._stub.Generate(request, timeout=options.get("timeout"), metadata=metadata)
+
+
+class Client(_Connection):
     """A blocking client, which threads may share."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
-        self.address = address
-        self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
-        self._stub = InferenceStub(self._channel)
+    _grpc = grpc
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Generator[Chunk, None, None]:
         """Yields a chunk for each round. Leaving early cancels the request."""
-        call = self._stub.Generate(build_request(prompt, options), timeout=options.get("timeout"))
-        with finishing(call):
+        with finishing(self._generate(prompt, options)) as call:
             yield from map(_chunk, call)
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Result:
         return join(list(self.stream(prompt, **options)))
 
     def model(self, timeout: float | None = None) -> pb.Model:
-        with finishing(self._stub.GetModel.future(pb.GetModelRequest(), timeout=timeout)) as call:
+        call = self._stub.GetModel.future(pb.GetModelRequest(), timeout, self._metadata)
+        with finishing(call):
             return call.result()
 
     def close(self) -> None:
@@ -117,20 +149,16 @@ class Client:
         self.close()
 
 
-class AsyncClient:
+class AsyncClient(_Connection):
     """`Client` for asyncio. Create it in the event loop that uses it."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
-        self.address = address
-        self._channel = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
-        self._stub = InferenceStub(self._channel)
+    _grpc = grpc.aio
 
     async def stream(
         self, prompt: Prompt, **options: Unpack[Options]
     ) -> AsyncGenerator[Chunk, None]:
         """Yields a chunk for each round. Leaving early cancels the request."""
-        call = self._stub.Generate(build_request(prompt, options), timeout=options.get("timeout"))
-        with finishing(call):
+        with finishing(self._generate(prompt, options)) as call:
             async for response in call:
                 yield _chunk(response)
 
@@ -138,7 +166,8 @@ class AsyncClient:
         return join([chunk async for chunk in self.stream(prompt, **options)])
 
     async def model(self, timeout: float | None = None) -> pb.Model:
-        with finishing(self._stub.GetModel(pb.GetModelRequest(), timeout=timeout)) as call:
+        call = self._stub.GetModel(pb.GetModelRequest(), timeout=timeout, metadata=self._metadata)
+        with finishing(call):
             return await call
 
     async def close(self) -> None:
@@ -153,7 +182,8 @@ class AsyncClient:
 
 def build_request(prompt: Prompt, options: Mapping[str, Any]) -> pb.GenerateRequest:
     fields = {name: value for name, value in options.items() if value is not None}
-    fields.pop("timeout", None)
+    for name in ("timeout", "request_id"):  # They belong to the call.
+        fields.pop(name, None)
     if unknown := fields.keys() - Options.__annotations__.keys():
         raise TypeError(f"unknown options: {', '.join(sorted(unknown))}")
     if not fields.get("json_object"):
@@ -191,6 +221,7 @@ def join(chunks: Sequence[Chunk]) -> Result:
         tool_calls=calls,
         logprobs=[logprob for chunk in chunks for logprob in chunk.logprobs],
         prompt_logprobs=chunks[0].prompt_logprobs,
+        request_id=chunks[0].request_id,
     )
 
 
@@ -204,6 +235,7 @@ def _chunk(response: pb.GenerateResponse) -> Chunk:
         tool_calls=list(response.tool_calls),
         logprobs=list(response.logprobs),
         prompt_logprobs=list(response.prompt_logprobs),
+        request_id=response.request_id,
     )
 
 
@@ -213,7 +245,8 @@ def finishing(call: Any) -> Iterator[Any]:
     try:
         yield call
     except grpc.RpcError as error:
-        raise RequestError(error.code(), error.details() or error.code().name) from None
+        request_id = dict(tuple(error.trailing_metadata() or ())).get("x-request-id", "")
+        raise RequestError(error.code(), error.details() or error.code().name, request_id) from None
     finally:
         call.cancel()
 

@@ -10,6 +10,7 @@ from typing import Any
 from longstride.client import Client
 from longstride.config import Config
 from longstride.errors import SetupError
+from longstride.rpc.secret import first_key
 from longstride.supervisor import Supervisor, bind, supervise
 
 log = logging.getLogger(__name__)
@@ -23,7 +24,8 @@ class LaunchedClient(Client):
     """
 
     def __init__(self, server: Supervisor) -> None:
-        super().__init__(server.grpc_address)
+        key = first_key("--api-key-file", server.config.api_key_file)
+        super().__init__(server.addresses["router"], api_key=key)  # Under TLS, a private socket.
         self.config = server.config
         self.grpc_address = server.grpc_address
         self.http_address = server.http_address
@@ -36,12 +38,15 @@ class LaunchedClient(Client):
 def launch(model: str | os.PathLike[str], **settings: Any) -> Iterator[LaunchedClient]:
     """Serves `model` for the length of a `with` block, on free ports unless they are given.
 
-    `settings` are fields of Config. A start that fails raises SetupError.
+    `settings` are fields of Config, with `request_log` off by default.
+    A start that fails raises SetupError.
     """
     host = settings.get("host", Config.host)
     with bind(host, 0) as first, bind(host, 0) as second:
         ports = {"port": first.getsockname()[1], "grpc_port": second.getsockname()[1]}
-    with supervise({"model": os.fspath(model), **ports, **settings}) as server:
+    with supervise(
+        {"model": os.fspath(model), "request_log": False, **ports, **settings}
+    ) as server:
         threading.Thread(target=_watch, args=(server,), daemon=True).start()
         with LaunchedClient(server) as client:
             yield client

@@ -9,7 +9,18 @@ import pytest
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 from prometheus_client.parser import text_string_to_metric_families
-from router_harness import EOS, HI, MODEL, Server, encode, free_port, serving, wait_for
+from router_harness import (
+    EOS,
+    HI,
+    MODEL,
+    Server,
+    bare_model,
+    encode,
+    fails,
+    free_port,
+    serving,
+    wait_for,
+)
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
@@ -23,21 +34,13 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
 @pytest.fixture
 def bare(tmp_path):
-    """Settings for a model that is only a config.json."""
-    (tmp_path / "config.json").write_text(json.dumps({"eos_token_id": EOS}))
-    return {"model": tmp_path, "random_weights": True}
+    return bare_model(tmp_path)
 
 
 def is_serving(server):
     with grpc.insecure_channel(server.client.address) as channel:
         serving = HealthStub(channel).Check(HealthCheckRequest()).status
     return serving == HealthCheckResponse.SERVING
-
-
-def assert_unavailable(call):
-    with pytest.raises(RequestError) as caught:
-        call()
-    assert caught.value.code() == grpc.StatusCode.UNAVAILABLE
 
 
 def test_without_a_tokenizer_only_token_ids_work(bare):
@@ -53,14 +56,14 @@ def test_without_a_tokenizer_only_token_ids_work(bare):
 
 
 def test_losing_the_scheduler_fails_calls_until_it_is_back(bare):
-    with serving(**bare) as server:
+    with serving(**bare, failover_seconds=0) as server:
         server.scheduler.runs = [[5]]
         stream = server.client.stream([1])
         next(stream)
         assert is_serving(server)
         server.scheduler.stop()
-        assert_unavailable(lambda: next(stream))
-        assert_unavailable(lambda: server.client.generate([1]))
+        fails("UNAVAILABLE", lambda: next(stream))
+        fails("UNAVAILABLE", lambda: server.client.generate([1]))
         assert not is_serving(server)
         assert (
             server.http("/health")[0] == server.http("/v1/completions", {"prompt": [1]})[0] == 503
@@ -70,18 +73,28 @@ def test_losing_the_scheduler_fails_calls_until_it_is_back(bare):
         assert server.client.generate([1], max_tokens=1).token_ids == [5]
 
 
-def test_a_signal_lets_calls_finish_and_a_second_ends_them(bare):
+def test_draining_lets_calls_finish_and_stopping_ends_them(bare):
     with serving(**bare) as server:
         server.scheduler.runs = [[5]]
         finishing, endless = server.client.stream([1]), server.client.stream([1])
         next(finishing), next(endless)
-        server.signal()
+        server.drain()
         wait_for(lambda: not is_serving(server))
-        assert_unavailable(lambda: server.client.generate([1]))
+        fails("UNAVAILABLE", lambda: server.client.generate([1]))
+        assert (server.http("/health")[0], server.http("/live")[0]) == (503, 200)
         server.scheduler.send(server.scheduler.ids[0], Run(token_ids=[EOS], finish=FINISH_STOP))
         assert next(finishing).finish_reason == "stop"
-        server.signal()
-        assert_unavailable(lambda: next(endless))
+        server.stop()
+        fails("UNAVAILABLE", lambda: next(endless))
+        assert server.task.result(30) is None
+
+
+def test_draining_ends_at_its_deadline(bare):
+    with serving(**bare, drain_seconds=0.1) as server:
+        server.scheduler.runs = [[5]]
+        next(endless := server.client.stream([1]))
+        server.drain()
+        fails("UNAVAILABLE", lambda: next(endless), "shutting down")
         assert server.task.result(30) is None
 
 

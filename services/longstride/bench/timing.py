@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import ssl
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
@@ -10,8 +11,9 @@ from typing import Any
 
 import aiohttp
 
-from longstride.client import AsyncClient, Prompt
+from longstride.client import AsyncClient, Prompt, Trust
 from longstride.errors import SetupError
+from longstride.rpc.secret import bearer
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,9 @@ Send = Callable[[Prompt, dict[str, Any]], Awaitable[Timing]]
 
 
 @asynccontextmanager
-async def grpc_sender(address: str) -> AsyncIterator[Send]:
+async def grpc_sender(
+    address: str, api_key: str | None = None, tls: Trust = False
+) -> AsyncIterator[Send]:
     async def send(prompt: Prompt, options: dict[str, Any]) -> Timing:
         sent, arrivals = time.perf_counter(), []
         async for chunk in client.stream(prompt, **options):
@@ -41,12 +45,16 @@ async def grpc_sender(address: str) -> AsyncIterator[Send]:
         counts = usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens
         return Timing(sent, arrivals[0], arrivals[-1], *counts, usage.speculation.rounds)
 
-    async with AsyncClient(address) as client:
+    async with AsyncClient(address, api_key=api_key, tls=tls) as client:
         yield send
 
 
 @asynccontextmanager
-async def http_sender(address: str, model: str) -> AsyncIterator[Send]:
+async def http_sender(
+    address: str, model: str, api_key: str | None = None, tls: ssl.SSLContext | None = None
+) -> AsyncIterator[Send]:
+    url = f"{'https' if tls else 'http'}://{address}"
+
     async def send(prompt: Prompt, options: dict[str, Any]) -> Timing:
         is_chat = isinstance(prompt[0], dict)
         path, key = (
@@ -62,15 +70,16 @@ async def http_sender(address: str, model: str) -> AsyncIterator[Send]:
                         arrivals.append(time.perf_counter())
                     usage = event.get("usage")
         except aiohttp.ClientError as error:
-            raise SetupError(f"a request to http://{address} failed: {error}") from error
+            raise SetupError(f"a request to {url} failed: {error}") from error
         assert usage is not None
         cached = usage["prompt_tokens_details"]["cached_tokens"]
         counts = usage["prompt_tokens"], cached, usage["completion_tokens"]
         return Timing(sent, arrivals[0], arrivals[-1], *counts, usage["speculation"]["rounds"])
 
     async with aiohttp.ClientSession(
-        f"http://{address}",
-        connector=aiohttp.TCPConnector(limit=0),
+        url,
+        headers=bearer(api_key),
+        connector=aiohttp.TCPConnector(limit=0, ssl=tls or True),
         timeout=aiohttp.ClientTimeout(total=None),
         read_bufsize=2**22,  # Bounds an event, which can hold a long run's logprobs.
     ) as session:

@@ -3,6 +3,7 @@ for the benchmark. Reports tokens/s, time to first token, tokens a round and ms 
 
 import argparse
 import json
+import ssl
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +57,17 @@ def _check(args: argparse.Namespace) -> None:
         raise SetupError("--api http needs both --port and --grpc-port, or neither")
 
 
+def _https(args: argparse.Namespace) -> ssl.SSLContext | None:
+    own = vars(args).get("tls_cert_file")  # Of a server started here, whatever host it names.
+    if not (trusted := own or args.tls):
+        return None
+    roots = None if trusted is True else Path(trusted).expanduser()
+    context = ssl.create_default_context(cafile=roots)
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    context.check_hostname = not own
+    return context
+
+
 def _benchmark(args: argparse.Namespace) -> dict[str, Any]:
     import asyncio
 
@@ -71,8 +83,10 @@ def _benchmark(args: argparse.Namespace) -> dict[str, Any]:
         workload = Workload(
             chats, args.input_tokens, model.vocab_size, args.requests, args.warm_up, options
         )
-        over_http = args.api == "http"
-        sender = http_sender(http_address, model.name) if over_http else grpc_sender(client.address)
+        if args.api == "http":
+            sender = http_sender(http_address, model.name, client.api_key, _https(args))
+        else:
+            sender = grpc_sender(client.address, client.api_key, client.tls)
         results = asyncio.run(workload.run(sender, args.concurrency))
     source = str(args.prompts or "built in") if chats else f"{args.input_tokens} random tokens"
     return {

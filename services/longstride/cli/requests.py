@@ -51,6 +51,14 @@ def add_request_options(parser: argparse.ArgumentParser, defaults: dict[str, Any
         metavar="JSON",
         help="other request fields, such as '{\"speculation\": false}'",
     )
+    add(
+        "--tls",
+        nargs="?",
+        const=True,
+        default=False,
+        metavar="CA_FILE",
+        help="reach a running server over TLS; its key is the first in --api-key-file",
+    )
     parser.set_defaults(**defaults)
     add_config_options(parser)
 
@@ -76,10 +84,12 @@ def connect(args: argparse.Namespace) -> Iterator[tuple["Client", str]]:
 
     try:
         if args.model or args.model_path:
+            if args.tls:
+                raise SetupError("--tls is for a running server; with MODEL, use --tls-cert-file")
             with launch(**given_settings(args)) as client:
                 yield client, client.http_address
         else:
-            running, http_address = _find(given_options(args))
+            running, http_address = _find(given_options(args), args.tls)
             with running:
                 yield running, http_address
     except RequestError as error:
@@ -88,19 +98,29 @@ def connect(args: argparse.Namespace) -> Iterator[tuple["Client", str]]:
         raise SetupError(f"text must be UTF-8: {error}") from error
 
 
-def _find(settings: dict[str, Any]) -> tuple["Client", str]:
+def _find(settings: dict[str, Any], tls: bool | str) -> tuple["Client", str]:
+    from grpc import StatusCode
+
     from longstride.client import Client, RequestError
+    from longstride.rpc.secret import first_key
     from longstride.supervisor import public_addresses
 
-    if others := sorted(settings.keys() - {"host", "port", "grpc_port"}):
+    if others := sorted(settings.keys() - {"host", "port", "grpc_port", "api_key_file"}):
         raise SetupError(f"{flag(others[0])} needs MODEL: it cannot change a running server")
     grpc_address, http_address = public_addresses(Config("", **settings))
-    client = Client(grpc_address)
+    key = first_key("--api-key-file", settings.get("api_key_file"))
+    try:
+        client = Client(grpc_address, api_key=key, tls=tls)
+    except OSError as error:
+        raise SetupError(f"cannot read --tls {tls}: {error.strerror}") from error
     try:
         client.model(timeout=10)
     except RequestError as error:
         client.close()
+        if error.code() == StatusCode.UNAUTHENTICATED:
+            raise SetupError(f"{grpc_address} needs a valid key in --api-key-file") from error
         raise SetupError(
-            f"no server is ready at {grpc_address}; run `longstride serve`, or give MODEL"
+            f"no server is ready at {grpc_address}; run `longstride serve`, give MODEL, "
+            f"or check --tls ({error})"
         ) from error
     return client, http_address

@@ -1,37 +1,39 @@
 """One API call's jobs, from submission until their outputs are read or the caller leaves."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable
 
-from longstride.router.errors import ApiError, internal
+from longstride.router.errors import ApiError
 from longstride.router.output import Output
-from longstride.router.scheduler_stream import SchedulerStream
+from longstride.router.placement import Placement
+from longstride.router.replicas import Replicas
 from longstride.v1.inference_pb2 import GenerateResponse
-from longstride.v1.scheduler_pb2 import Update
 
 
 class Call:
     """Has one output for each choice of each prompt. The first error ends them all."""
 
-    def __init__(self, scheduler: SchedulerStream) -> None:
+    def __init__(self, replicas: Replicas, patience: float, on_end: Callable[[], object]) -> None:
+        """`on_end` is called when all that remains is for the caller to read."""
         self.outputs: list[Output] = []
-        self._scheduler = scheduler
-        self._job_ids: list[int] = []
+        self.placements: list[Placement] = []
+        self._replicas, self._patience, self._on_end = replicas, patience, on_end
         self._readable: set[int] = set()
         self._running = 0
         self._error: ApiError | None = None
         self._changed = asyncio.Event()
 
-    def submit(self, output: Output, seed: int) -> None:
-        listener = _Choice(self, len(self.outputs))
-        self._job_ids.append(self._scheduler.submit(output.prepared.job, seed, listener))
+    def submit(self, output: Output) -> None:
+        placement = Placement(self, len(self.outputs), output, self._replicas, self._patience)
         self.outputs.append(output)
+        self.placements.append(placement)
         self._running += 1
+        placement.place()
 
     def cancel(self) -> None:
-        for job_id in self._job_ids:
-            self._scheduler.cancel(job_id)
+        self._on_end = lambda: None
+        for placement in self.placements:
+            placement.cancel()
 
     async def stream(self) -> AsyncIterator[list[tuple[int, GenerateResponse]]]:
         """Yields the responses that are ready, each with its output's index."""
@@ -50,23 +52,22 @@ class Call:
         while self._running:
             await self._wait()
 
-    def update(self, index: int, update: Update) -> None:
+    def advance(self, index: int) -> None:
+        """Notes that an output has taken an update."""
         output = self.outputs[index]
-        try:
-            output.add(update)
-        except ApiError as error:
-            return self.fail(error)
-        except Exception as error:  # This runs in the loop that serves every call.
-            return self.fail(internal(error))
         if output.finish_reason:
             self._running -= 1
-            self._scheduler.cancel(self._job_ids[index])  # It knows nothing of stop strings.
+            self.placements[index].cancel()  # A replica knows nothing of stop strings.
+            if not self._running:
+                self._on_end()
         if output.unread:
             self._readable.add(index)
             self._changed.set()
 
     def fail(self, error: ApiError) -> None:
-        self._error = self._error or error
+        if self._running:
+            self._error = self._error or error
+            self._on_end()
         self.cancel()
         self._changed.set()
 
@@ -75,15 +76,3 @@ class Call:
             raise self._error
         self._changed.clear()
         await self._changed.wait()
-
-
-@dataclass(frozen=True)
-class _Choice:
-    call: Call
-    index: int
-
-    def update(self, update: Update) -> None:
-        self.call.update(self.index, update)
-
-    def fail(self, error: ApiError) -> None:
-        self.call.fail(error)

@@ -91,7 +91,12 @@ class _Builder:
         return r"/\s*[^{\s](?s:.*)/ | " + (f"<[{python_tag}]>? {calls}" if python_tag else calls)
 
     def finish(self, start: str) -> str:
-        lark = "\n".join([f"start: {start}", *self._rules])
+        rules = [f"start: {start}", *self._rules]
+        # llguidance would force text such as "<think>" as its added token, and then refuse that.
+        included = json.dumps(self._included, ensure_ascii=False).replace("\\", "")
+        if any(token in included for token in self._vocabulary.added_ids):
+            rules.insert(0, '%llguidance {"no_forcing": true}')
+        lark = "\n".join(rules)
         return json.dumps({"grammars": [{"lark_grammar": lark}, *self._included]})
 
     def _call(self, index: int, tool: Tool, form: ToolFormat) -> str:

@@ -10,22 +10,24 @@ from grpc import StatusCode
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic_core import to_json
 
+from longstride.router import limits
 from longstride.router.call import Call
-from longstride.router.errors import ApiError
+from longstride.router.errors import ApiError, unauthorized
 from longstride.router.limits import MAX_REQUEST_BYTES
-from longstride.router.metrics import metrics_page, track_call
+from longstride.router.metrics import metrics_page
 from longstride.router.openai_requests import Body, ChatBody, CompletionBody
 from longstride.router.openai_responses import Completion, Json
+from longstride.router.record import ID_HEADER, Record
 from longstride.router.router import Router
+from longstride.rpc.secret import Keys
 from longstride.v1.inference_pb2 import GenerateRequest
 
 COMPLETION_MAX_TOKENS = 16  # OpenAI's default for /v1/completions.
-_STATUS = {
-    StatusCode.INVALID_ARGUMENT: 400,
-    StatusCode.NOT_FOUND: 404,
-    StatusCode.RESOURCE_EXHAUSTED: 413,
-    StatusCode.INTERNAL: 500,
-    StatusCode.UNAVAILABLE: 503,
+_OPEN_PATHS = ("/health", "/live", "/metrics")
+_ERROR_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    429: {"Retry-After": "1"},
+    503: {"Retry-After": "1"},
 }
 _EVENT_HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
@@ -34,12 +36,13 @@ _EVENT_HEADERS = {
 }
 
 
-def http_app(router: Router) -> web.Application:
-    api = _Api(router)
-    app = web.Application(client_max_size=MAX_REQUEST_BYTES, middlewares=[_openai_errors])
+def http_app(router: Router, keys: Keys) -> web.Application:
+    api = _Api(router, keys)
+    app = web.Application(client_max_size=MAX_REQUEST_BYTES, middlewares=[api.guard])
     app.add_routes(
         [
             web.get("/health", api.health),
+            web.get("/live", api.live),
             web.get("/metrics", api.metrics),
             web.get("/v1/models", api.models),
             web.get("/v1/models/{name:.+}", api.model),
@@ -51,10 +54,29 @@ def http_app(router: Router) -> web.Application:
 
 
 class _Api:
-    def __init__(self, router: Router) -> None:
-        self._router = router
+    def __init__(self, router: Router, keys: Keys) -> None:
+        self._router, self._keys = router, keys
         self._name = router.config.model_name
         self._created = int(time.time())
+
+    @web.middleware
+    async def guard(self, http: web.Request, handler: Handler) -> web.StreamResponse:
+        """Checks the key, and gives every error OpenAI's shape."""
+        key, record = http.headers.get("Authorization", ""), None
+        try:
+            if http.path not in _OPEN_PATHS and not self._keys.accept(key):
+                with (record := self._record(http)).tracking():
+                    raise unauthorized()
+            return await handler(http)
+        except ApiError as error:
+            return _error_response(error, record)
+        except web.HTTPClientError as error:
+            message = f"{error.reason}: {http.method} {http.raw_path}"
+            body = _error(ApiError(StatusCode.NOT_FOUND, message))
+            return web.json_response(body, status=error.status)
+
+    async def live(self, _: web.Request) -> web.Response:
+        return web.json_response({"status": "ok"})
 
     async def health(self, _: web.Request) -> web.Response:
         self._router.model()  # Raises the reason why requests cannot be served.
@@ -77,6 +99,9 @@ class _Api:
     async def completions(self, http: web.Request) -> web.StreamResponse:
         return await self._generate(http, CompletionBody, COMPLETION_MAX_TOKENS)
 
+    def _record(self, http: web.Request) -> Record:
+        return Record("http", http.headers.get(ID_HEADER, ""), self._router.config.request_log)
+
     def _model(self) -> Json:
         return {
             "id": self._name,
@@ -94,23 +119,25 @@ class _Api:
     async def _generate(
         self, http: web.Request, kind: type[Body], default_max_tokens: int | None
     ) -> web.StreamResponse:
-        events = web.StreamResponse(headers=_EVENT_HEADERS)
+        record = self._record(http)
+        events = web.StreamResponse(headers=_EVENT_HEADERS | {ID_HEADER: record.id})
         try:
-            with track_call("http"):
+            with self._router.admit(record):
                 body, requests = await asyncio.to_thread(_parse, kind, await _read(http))
                 self._check_model(body.model)
-                running = self._router.call(requests, body.n, body.stream, default_max_tokens)
+                running = self._router.call(
+                    record, requests, body.n, body.stream, default_max_tokens
+                )
                 async with running as call:
                     jobs = [output.prepared for output in call.outputs]
-                    completion = Completion(body, self._name, jobs)
+                    completion = Completion(body, self._name, jobs, record.id)
                     if not body.stream:
-                        return await _whole(call, completion)
+                        return await _whole(call, completion, record)
                     await _stream(http, events, call, completion, body)
         except ApiError as error:
             if not events.prepared:
-                raise
-            with suppress(ConnectionError):
-                await events.write_eof(_event(_error(error)))
+                return _error_response(error, record)
+            await _end_stream(http, events, error)
         except ConnectionError:
             pass  # The caller has left.
         return events
@@ -118,7 +145,10 @@ class _Api:
 
 async def _read(http: web.Request) -> bytes:
     try:
-        return await http.read()
+        return await asyncio.wait_for(http.read(), limits.SEND_SECONDS)
+    except TimeoutError:
+        message = f"the body must arrive within {limits.SEND_SECONDS:g} s"
+        raise ApiError(StatusCode.DEADLINE_EXCEEDED, message) from None
     except web.HTTPRequestEntityTooLarge:
         message = f"the body may have at most {MAX_REQUEST_BYTES} bytes"
         raise ApiError(StatusCode.RESOURCE_EXHAUSTED, message) from None
@@ -129,11 +159,11 @@ def _parse(kind: type[Body], data: bytes) -> tuple[Body, list[GenerateRequest]]:
     return body, body.requests()
 
 
-async def _whole(call: Call, completion: Completion) -> web.Response:
+async def _whole(call: Call, completion: Completion, record: Record) -> web.Response:
     await call.finished()
     responses = (output.read() for output in call.outputs)
     body = await asyncio.to_thread(lambda: to_json(completion.whole(responses)))
-    return web.Response(body=body, content_type="application/json")
+    return web.Response(body=body, content_type="application/json", headers={ID_HEADER: record.id})
 
 
 async def _stream(
@@ -147,24 +177,24 @@ async def _stream(
     await events.write_eof(usage + b"data: [DONE]\n\n")
 
 
+async def _end_stream(http: web.Request, events: web.StreamResponse, error: ApiError) -> None:
+    if error.status == StatusCode.DEADLINE_EXCEEDED and http.transport:
+        http.transport.abort()  # The caller does not read, so a last event would never leave.
+    with suppress(ConnectionError):
+        await events.write_eof(_event(_error(error)))
+
+
 def _event(data: Json) -> bytes:
     return b"data: %b\n\n" % to_json(data, ensure_ascii=True)  # Some readers split at U+2028.
 
 
 def _error(error: ApiError) -> Json:
-    kind = "invalid_request_error" if _STATUS[error.status] < 500 else "server_error"
+    kind = "invalid_request_error" if error.http_status < 500 else "server_error"
     details = {"message": str(error), "type": kind, "param": error.param, "code": error.code}
     return {"error": details}
 
 
-@web.middleware
-async def _openai_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
-    try:
-        return await handler(request)
-    except ApiError as error:
-        return web.json_response(_error(error), status=_STATUS[error.status])
-    except web.HTTPClientError as error:
-        message = f"{error.reason}: {request.method} {request.raw_path}"
-        return web.json_response(
-            _error(ApiError(StatusCode.NOT_FOUND, message)), status=error.status
-        )
+def _error_response(error: ApiError, record: Record | None = None) -> web.Response:
+    status = error.http_status
+    headers = _ERROR_HEADERS.get(status, {}) | ({ID_HEADER: record.id} if record else {})
+    return web.json_response(_error(error), status=status, headers=headers)

@@ -1,5 +1,6 @@
 """Turns a request into the job that a scheduler runs. This is slow, so it runs in a thread."""
 
+import hashlib
 import random
 from dataclasses import dataclass
 from typing import Any
@@ -58,6 +59,8 @@ def prepare(
         if request.HasField(name):
             _vocabulary(files, name)
             setattr(job, name, min(getattr(request, name), replica.vocab_size))
+    if request.cache_salt:
+        job.cache_salt = hashlib.sha256(request.cache_salt.encode()).digest()
     if any(request.stop):
         _vocabulary(files, "stop")
     if request.prediction:

@@ -11,7 +11,11 @@ MAX_REQUEST_BYTES = 16 * 2**20
 MAX_SCHEMA_CHARS = 256 * 2**10
 MAX_GRAMMAR_CHARS = 64 * 2**10
 MAX_STOP_CHARS = 256
+MAX_SALT_CHARS = 1024
 MAX_CHOICES = 1024
+# For a caller to send its body, and to read what is left once its output has ended.
+SEND_SECONDS = 60.0
+READ_SECONDS = 600.0
 
 RANGES = {
     "max_tokens": (0, 2**31 - 1),
@@ -52,6 +56,8 @@ def check_request(request: GenerateRequest, vocab_size: int) -> None:
     check_ids("stop_token_ids", request.stop_token_ids, vocab_size)
     if any(len(stop) > MAX_STOP_CHARS for stop in request.stop):
         raise invalid("stop", f"strings may have at most {MAX_STOP_CHARS} characters")
+    if len(request.cache_salt) > MAX_SALT_CHARS:
+        raise invalid("cache_salt", f"may have at most {MAX_SALT_CHARS} characters")
     for message in request.messages:
         if message.role not in ROLES:
             raise invalid("messages", f"have the roles {', '.join(ROLES)}, not {message.role!r}")

@@ -1,15 +1,11 @@
 """The router's Prometheus metrics, and the page that joins them with the other services'."""
 
 import asyncio
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import grpc
 from prometheus_client import Counter, Gauge, Histogram, generate_latest
 
 from longstride.config import Config
-from longstride.router.errors import ApiError, internal
 from longstride.rpc.channels import CHANNEL_OPTIONS
 from longstride.rpc.metrics import REGISTRY
 from longstride.v1.metrics_pb2 import ScrapeRequest
@@ -17,12 +13,6 @@ from longstride.v1.metrics_pb2_grpc import MetricsStub
 
 SCRAPE_SECONDS = 2.0
 _BUCKETS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
-_OUTCOMES = {
-    grpc.StatusCode.INVALID_ARGUMENT: "invalid",
-    grpc.StatusCode.NOT_FOUND: "invalid",
-    grpc.StatusCode.RESOURCE_EXHAUSTED: "invalid",
-    grpc.StatusCode.UNAVAILABLE: "unavailable",
-}
 
 
 def _seconds(name: str, help: str) -> Histogram:
@@ -37,32 +27,16 @@ DURATION = _seconds("request_duration", "From a successful call's arrival to its
 FIRST_TOKEN = _seconds("time_to_first_token", "From a call's arrival to an output's first token")
 PER_TOKEN = _seconds("time_per_output_token", "An output's mean time for a token after its first")
 CHUNK_GAP = _seconds("chunk_gap", "Between two rounds of an output, whatever their tokens")
-
-
-@contextmanager
-def track_call(api: str) -> Iterator[None]:
-    """Counts a call by how it ends. A fault of the router's own leaves as an ApiError."""
-    start, outcome = time.monotonic(), "error"
-    OPEN_REQUESTS.inc()
-    try:
-        yield
-        outcome = "ok"
-        DURATION.observe(time.monotonic() - start)
-    except ApiError as error:
-        outcome = _OUTCOMES.get(error.status, "error")
-        raise
-    except (asyncio.CancelledError, ConnectionError, grpc.aio.InternalError):  # A failed write.
-        outcome = "cancelled"
-        raise
-    except Exception as error:
-        raise internal(error) from error
-    finally:
-        OPEN_REQUESTS.dec()
-        REQUESTS.labels(api, outcome).inc()
+REPLICAS = Gauge("longstride_replicas", "Replicas that were found", ["state"], registry=REGISTRY)
+FAILOVERS = Counter(
+    "longstride_failovers", "Times an output went on after losing its replica", registry=REGISTRY
+)
 
 
 async def metrics_page(config: Config) -> bytes:
-    """A service that does not answer in time is left out."""
+    """A service that does not answer in time is left out, as are many replicas."""
+    if config.replicas:
+        return generate_latest(REGISTRY)
     addresses = [config.scheduler_address, config.target_address]
     if config.speculates:
         addresses.append(config.draft_address)

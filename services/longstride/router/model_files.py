@@ -18,13 +18,15 @@ SAMPLING = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetit
 class ModelFiles:
     sampling: dict[str, Any]
     eos_ids: frozenset[int]
+    fingerprint: str  # of the tokenizer
     # Both are missing from a folder that holds only config.json, for random weights.
     vocabulary: Vocabulary | None = None
     template: ChatTemplate | None = None
 
 
 def load_model_files(config: Config) -> ModelFiles:
-    from longstride.hub import locate  # Slow to import, so it waits until the ports are bound.
+    # Slow to import, so it waits until the ports are bound.
+    from longstride.hub import locate, tokenizer_fingerprint
 
     source, variables = _template_options(config)
     folder = locate(config.model, config.revision)
@@ -35,14 +37,14 @@ def load_model_files(config: Config) -> ModelFiles:
     eos = settings.get("eos_token_id", [])
     eos_ids = frozenset(eos if isinstance(eos, list) else [eos])
     if config.random_weights and not any(folder.glob("tokenizer*")):
-        return ModelFiles(sampling, eos_ids)
+        return ModelFiles(sampling, eos_ids, tokenizer_fingerprint(folder))
     tokenizer, vocabulary = _load_tokenizer(config, folder)
     if source is not None:
         tokenizer.chat_template = source
     if tokenizer.eos_token_id is not None:
         eos_ids |= {tokenizer.eos_token_id}
     template = ChatTemplate(tokenizer, variables) if tokenizer.chat_template else None
-    return ModelFiles(sampling, eos_ids, vocabulary, template)
+    return ModelFiles(sampling, eos_ids, tokenizer_fingerprint(folder), vocabulary, template)
 
 
 def _load_tokenizer(config: Config, folder: Path) -> tuple[Any, Vocabulary]:

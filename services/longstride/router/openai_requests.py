@@ -124,6 +124,7 @@ class _Options(_Object):
     logit_bias: dict[Int32, float] = {}
     regex: str | None = None
     grammar: str | None = None
+    cache_salt: str | None = None
 
 
 class Body(_Options):

@@ -1,7 +1,6 @@
 """Writes GenerateResponses in OpenAI's shapes."""
 
 import codecs
-import secrets
 import time
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
@@ -90,7 +89,7 @@ class TextChoice:
 class Completion:
     """The reply to one HTTP request: a whole object, or chunks that share its id."""
 
-    def __init__(self, body: Body, model: str, jobs: Sequence[Prepared]) -> None:
+    def __init__(self, body: Body, model: str, jobs: Sequence[Prepared], request_id: str) -> None:
         self._n = body.n
         self._choices: list[ChatChoice | TextChoice] = []
         if isinstance(body, ChatBody):
@@ -102,7 +101,7 @@ class Completion:
             self._choices += [TextChoice(body, prepared) for prepared in jobs]
         self._usages: dict[int, Usage] = {}
         self._head = {
-            "id": f"{prefix}-{secrets.token_hex(16)}",
+            "id": f"{prefix}-{request_id}",
             "object": kind,
             "created": int(time.time()),
             "model": model,

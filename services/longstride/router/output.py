@@ -15,7 +15,7 @@ from longstride.router.prediction import accepted_tokens
 from longstride.router.reply_parser import ReplyParser
 from longstride.v1.inference_pb2 import GenerateResponse, Logprob, Speculation, Usage
 from longstride.v1.job_pb2 import FINISH_ERROR, FINISH_LENGTH, FINISH_STOP, Run
-from longstride.v1.scheduler_pb2 import Update
+from longstride.v1.scheduler_pb2 import Submission, Update
 
 _REASONS = {FINISH_STOP: "stop", FINISH_LENGTH: "length"}
 
@@ -33,7 +33,8 @@ class Output:
     So a slow reader loses nothing, holds up no job and costs no more memory than its output.
     """
 
-    def __init__(self, prepared: Prepared, max_unread: int, arrival: float) -> None:
+    def __init__(self, prepared: Prepared, choice: int, max_unread: int, arrival: float) -> None:
+        self._seed = (prepared.job.seed + choice) % 2**64
         self.prepared = prepared
         self.finish_reason = ""
         self.unread: deque[_Unread] = deque()
@@ -43,17 +44,28 @@ class Output:
         parsed = reply.tool_format or reply.thinking is not Thinking.NEVER
         self._parser = ReplyParser(reply) if parsed else None
         self._scores_only = prepared.scores_only
-        self._token_ids: list[int] = []
+        self.token_ids: list[int] = []
         self._prompt_logprobs: list[Logprob] = []
-        self._rounds = self._drafted = self._cached = 0
-        self._arrival = self._first = self._last = arrival
+        self._rounds = self._drafted = self.cached = 0
+        self._arrival = self.first_token_at = self._last = arrival
+
+    def describe_rest(self, submission: Submission) -> None:
+        """Fills in what a replica must do to complete this output."""
+        submission.job.CopyFrom(self.prepared.job)
+        submission.job.seed = self._seed
+        submission.output.extend(self.token_ids)
+        if self.token_ids:  # The prompt's scores all come before the first token.
+            submission.job.ClearField("prompt_logprobs")
+        else:
+            self._prompt_logprobs = []
 
     def add(self, update: Update) -> None:
         run = update.run
         if run.finish == FINISH_ERROR:
             status = StatusCode.INVALID_ARGUMENT if update.invalid else StatusCode.INTERNAL
             raise ApiError(status, run.error)
-        self._cached = self._cached or update.cached_tokens
+        if not self.token_ids:
+            self.cached = update.cached_tokens
         if run.prompt_scores and self.prepared.vocabulary:
             start = 1 + len(self._prompt_logprobs)
             scored = self.prepared.job.prompt[start : start + len(run.prompt_scores)]
@@ -91,12 +103,12 @@ class Output:
         return response
 
     def usage(self) -> Usage:
-        job, tokens = self.prepared.job, len(self._token_ids)
-        predicted = accepted_tokens(job.prediction, self._token_ids)
+        job, tokens = self.prepared.job, len(self.token_ids)
+        predicted = accepted_tokens(job.prediction, self.token_ids)
         return Usage(
             prompt_tokens=len(job.prompt),
             completion_tokens=tokens,
-            cached_tokens=self._cached,
+            cached_tokens=self.cached,
             speculation=Speculation(
                 rounds=self._rounds,
                 drafted=self._drafted,
@@ -115,21 +127,23 @@ class Output:
                 token_ids, self.finish_reason = token_ids[:kept], "stop"
         if run.scores and self.prepared.vocabulary:
             unread.logprobs += self.prepared.vocabulary.logprobs(token_ids, run.scores)
-        if self._token_ids:
+        if self.token_ids:
             self._rounds += 1
             self._drafted += run.drafted
             metrics.CHUNK_GAP.observe(now - self._last)
         else:
-            self._first = now
+            self.first_token_at = now
             metrics.FIRST_TOKEN.observe(now - self._arrival)
         self._last = now
         unread.token_ids += token_ids
-        self._token_ids += token_ids
+        self.token_ids += token_ids
 
     def _finish(self, run: Run) -> None:
         if self._detokenizer:
             self.unread[-1].text += self._detokenizer.finish()
         stopped = self._detokenizer and self._detokenizer.stopped
         self.finish_reason = "stop" if stopped else _REASONS[run.finish]
-        if len(self._token_ids) > 1:
-            metrics.PER_TOKEN.observe((self._last - self._first) / (len(self._token_ids) - 1))
+        if len(self.token_ids) > 1:
+            metrics.PER_TOKEN.observe(
+                (self._last - self.first_token_at) / (len(self.token_ids) - 1)
+            )

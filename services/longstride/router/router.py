@@ -1,18 +1,21 @@
 """The request path that both APIs share."""
 
 import asyncio
-import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, contextmanager
+
+from grpc import StatusCode
 
 from longstride.config import Config
+from longstride.router import limits, metrics
 from longstride.router.call import Call
-from longstride.router.errors import unavailable
+from longstride.router.errors import ApiError, overloaded, unavailable
 from longstride.router.jobs import needs_grammar, prepare
 from longstride.router.model_files import ModelFiles
 from longstride.router.output import Output
-from longstride.router.scheduler_stream import SchedulerStream
+from longstride.router.record import Record
+from longstride.router.replicas import Replicas
 from longstride.v1.inference_pb2 import GenerateRequest, Model
 from longstride.v1.job_pb2 import Replica
 
@@ -22,18 +25,18 @@ MAX_UNREAD_ROUNDS = 64
 class Router:
     def __init__(self, config: Config) -> None:
         self.config = config
-        self.scheduler = SchedulerStream(config)
+        self.replicas = Replicas(config)
         self.files: ModelFiles | None = None
         self.draining = False
-        self.idle = asyncio.Event()  # Set while no call is open.
+        self.idle = asyncio.Event()  # Set while no request is open.
         self.idle.set()
-        self._calls: set[Call] = set()
+        self._open: set[Record] = set()
         # Apart from the threads that tokenise, so that slow grammars delay only each other.
         self._grammar_threads = ThreadPoolExecutor(4, "grammar")
 
     @property
     def serving(self) -> bool:
-        return self.scheduler.replica is not None and not self.draining
+        return bool(self.replicas.ready) and not self.draining
 
     def model(self) -> Model:
         config, (_, replica) = self.config, self._ready()
@@ -49,9 +52,25 @@ class Router:
             simulated_accept_length=config.simulate_accept_length,
         )
 
+    @contextmanager
+    def admit(self, record: Record) -> Iterator[None]:
+        """Holds one of the places for open requests, and reports how the request ends."""
+        with record.tracking(), metrics.OPEN_REQUESTS.track_inprogress():
+            if len(self._open) >= self.config.max_open_requests:
+                raise overloaded(f"the router has {len(self._open)} requests open, its limit")
+            self._open.add(record)
+            self.idle.clear()
+            try:
+                yield
+            finally:
+                self._open.remove(record)
+                if not self._open:
+                    self.idle.set()
+
     @asynccontextmanager
     async def call(
         self,
+        record: Record,
         requests: Sequence[GenerateRequest],
         choices: int = 1,
         stream: bool = True,
@@ -61,31 +80,40 @@ class Router:
 
         Without `stream`, each output is one response.
         """
-        arrival, (files, replica) = time.monotonic(), self._ready()
-        call = Call(self.scheduler)
-        self._calls.add(call)
-        self.idle.clear()
+        loop, (files, replica) = asyncio.get_running_loop(), self._ready()
+        batch = await loop.run_in_executor(
+            self._grammar_threads if needs_grammar(requests[0]) else None,
+            lambda: [prepare(each, files, replica, default_max_tokens) for each in requests],
+        )
+        reading, unread = asyncio.timeout(None), MAX_UNREAD_ROUNDS if stream else 1
+        call = record.call = Call(
+            self.replicas,
+            self.config.failover_seconds,
+            lambda: reading.reschedule(loop.time() + limits.READ_SECONDS),
+        )
         try:
-            batch = await asyncio.get_running_loop().run_in_executor(
-                self._grammar_threads if needs_grammar(requests[0]) else None,
-                lambda: [prepare(each, files, replica, default_max_tokens) for each in requests],
-            )
-            if self.scheduler.replica != replica:
-                raise unavailable("the scheduler was lost")
-            for prepared in batch:
-                for choice in range(choices):
-                    output = Output(prepared, MAX_UNREAD_ROUNDS if stream else 1, arrival)
-                    call.submit(output, (prepared.job.seed + choice) % 2**64)
-            yield call
+            async with reading:
+                for prepared in batch:
+                    prepared.job.request_id = record.id
+                    for choice in range(choices):
+                        call.submit(Output(prepared, choice, unread, record.arrival))
+                yield call
+        except TimeoutError:
+            message = f"the output was left unread for {limits.READ_SECONDS:g} s"
+            raise ApiError(StatusCode.DEADLINE_EXCEEDED, message) from None
         finally:
             call.cancel()
-            self._calls.remove(call)
-            if not self._calls:
-                self.idle.set()
+
+    def fail_calls(self, error: ApiError) -> None:
+        for record in self._open:
+            if record.call:
+                record.call.fail(error)
 
     def _ready(self) -> tuple[ModelFiles, Replica]:
+        """With the shortest context that a replica has, so that any of them can take a job."""
         if self.draining:
             raise unavailable("the server is shutting down")
-        if self.files is None or self.scheduler.replica is None:
-            raise unavailable("the model is not ready: it is loading, or the scheduler is down")
-        return self.files, self.scheduler.replica
+        if self.files is None or not self.replicas.ready:
+            raise unavailable("the model is not ready: it is loading, or no replica is up")
+        replicas = (stream.replica for stream in self.replicas.ready)
+        return self.files, min(replicas, key=lambda replica: replica.max_model_len)

@@ -1,93 +1,117 @@
-"""The router's one stream to a scheduler."""
+"""The router's stream to one replica's scheduler."""
 
 import asyncio
 import itertools
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol
 
 import grpc
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from longstride.config import Config
-from longstride.router.errors import ApiError, unavailable
-from longstride.rpc.channels import CHANNEL_OPTIONS
-from longstride.rpc.secret import signed
-from longstride.v1.job_pb2 import Job, Replica
-from longstride.v1.scheduler_pb2 import Submissions, Update
+from longstride.router.racing import first
+from longstride.rpc.channels import CHANNEL_OPTIONS, PROTOCOL_VERSION
+from longstride.rpc.secret import Metadata
+from longstride.v1.job_pb2 import Replica
+from longstride.v1.scheduler_pb2 import Submission, Submissions, Update, Updates
 from longstride.v1.scheduler_pb2_grpc import SchedulerStub
 
 log = logging.getLogger(__name__)
 
+STATES = ("ready", "draining", "down", "refused")
 RETRY_SECONDS = 0.2
+CHECK_SECONDS = 1.0  # Between liveness checks.
+SILENT_SECONDS = 5.0  # A scheduler that takes longer to answer one is frozen.
 
 
 class Listener(Protocol):
     def update(self, update: Update) -> None: ...
 
-    def fail(self, error: ApiError) -> None: ...
+    def lost(self, reason: str) -> None: ...
 
 
 class SchedulerStream:
-    def __init__(self, config: Config) -> None:
-        self.replica: Replica | None = None  # Set while jobs can be submitted.
-        self._config, self._address = config, config.scheduler_address
+    def __init__(self, address: str, on_change: Callable[[], None]) -> None:
+        self.address = address
+        self.state = "down"
+        self.replica = Replica()
+        self.listeners: dict[int, Listener] = {}
+        self._on_change = on_change
+        self._foreign_load = 0
         self._ids = itertools.count(1)
-        self._listeners: dict[int, Listener] = {}
         self._outbox = Submissions()
         self._has_mail = asyncio.Event()
 
-    def submit(self, job: Job, seed: int, listener: Listener) -> int:
-        """Jobs submitted before the event loop's next turn share a message."""
-        job_id = next(self._ids)
-        self._listeners[job_id] = listener
-        self._outbox.jobs.add(id=job_id, job=job).job.seed = seed
+    @property
+    def load(self) -> int:
+        """Counts this router's jobs at once, so that a burst spreads before any report of it."""
+        return self._foreign_load + len(self.listeners)
+
+    def submit(self, listener: Listener) -> Submission:
+        """The caller fills in the result. Jobs of one turn of the event loop share a message."""
+        submission = self._outbox.jobs.add(id=next(self._ids))
+        self.listeners[submission.id] = listener
         self._has_mail.set()
-        return job_id
+        return submission
 
     def cancel(self, job_id: int) -> None:
         """Does nothing for a job that has ended."""
-        if self._listeners.pop(job_id, None):
+        if self.listeners.pop(job_id, None):
             self._outbox.cancelled.append(job_id)
             self._has_mail.set()
 
-    async def run(self, on_change: Callable[[], Awaitable[None]]) -> None:
-        """Keeps the stream open until cancelled. Calls `on_change` when `replica` comes or goes."""
-        async with grpc.aio.insecure_channel(self._address, CHANNEL_OPTIONS) as channel:
+    async def run(self, tokenizer: str, secret: Metadata) -> None:
+        """Keeps a stream open, whenever the replica lives, until cancelled."""
+        async with grpc.aio.insecure_channel(self.address, CHANNEL_OPTIONS) as channel:
+            stub, health = SchedulerStub(channel), HealthStub(channel)
             while True:
-                reason = await self._serve(signed(SchedulerStub(channel), self._config), on_change)
-                if self.replica is not None:
-                    log.warning("lost the scheduler at %s: %s", self._address, reason)
-                    self.drop(unavailable(f"the scheduler was lost: {reason}"))
-                    await on_change()
-                await asyncio.sleep(RETRY_SECONDS)
+                if not await _frozen(health):
+                    call = stub.Serve(metadata=secret, wait_for_ready=True)
+                    sender = asyncio.create_task(self._send(call))
+                    try:
+                        self._drop(*await first(self._receive(call, tokenizer), _watch(health)))
+                    finally:
+                        sender.cancel()
+                        call.cancel()
+                await asyncio.sleep(CHECK_SECONDS if self.state == "refused" else RETRY_SECONDS)
 
-    def drop(self, error: ApiError) -> None:
-        """Fails every job."""
-        listeners, self._listeners = self._listeners, {}
-        self.replica, self._outbox = None, Submissions()
+    def _enter(self, state: str, reason: str = "") -> None:
+        if state != self.state:
+            self.state = state
+            level, why = (logging.WARNING, f": {reason}") if reason else (logging.INFO, "")
+            log.log(level, "the replica at %s is %s%s", self.address, state, why)
+            self._on_change()
+
+    def _drop(self, state: str, reason: str) -> None:
+        self._enter(state, reason)
+        listeners, self.listeners, self._outbox = self.listeners, {}, Submissions()
+        self._has_mail.clear()
         for listener in listeners.values():
-            listener.fail(error)
+            listener.lost(reason)
 
-    async def _serve(self, stub: SchedulerStub, on_change: Callable[[], Awaitable[None]]) -> str:
-        """Runs one stream, and returns why it ended."""
-        call = stub.Serve(wait_for_ready=True)
-        sender = asyncio.create_task(self._send(call))
+    async def _receive(self, call: grpc.aio.StreamStreamCall, tokenizer: str) -> tuple[str, str]:
+        """Reads until the stream ends. Returns the state that this leaves, and why."""
         try:
             while (message := await call.read()) is not grpc.aio.EOF:
                 if message.HasField("replica"):
+                    if problem := _mismatch(message.replica, tokenizer):
+                        return "refused", problem
                     self.replica = message.replica
-                    await on_change()
-                for update in message.updates:
-                    find = self._listeners.pop if update.run.finish else self._listeners.get
-                    if listener := find(update.id, None):
-                        listener.update(update)
-            return "it closed the stream"
+                self._enter("draining" if message.draining or self.state == "draining" else "ready")
+                self._deliver(message)
+            return "down", "it closed the stream"
         except grpc.aio.AioRpcError as error:
-            return error.details() or error.code().name
-        finally:
-            sender.cancel()
-            call.cancel()
+            refused = error.code() == grpc.StatusCode.UNAUTHENTICATED
+            return "refused" if refused else "down", error.details() or error.code().name
+
+    def _deliver(self, message: Updates) -> None:
+        for update in message.updates:
+            find = self.listeners.pop if update.run.finish else self.listeners.get
+            if listener := find(update.id, None):
+                listener.update(update)
+        self._foreign_load = max(0, message.load - len(self.listeners))
 
     async def _send(self, call: grpc.aio.StreamStreamCall) -> None:
         with suppress(grpc.RpcError, asyncio.InvalidStateError):  # The reader learns the cause.
@@ -95,3 +119,28 @@ class SchedulerStream:
                 self._has_mail.clear()
                 message, self._outbox = self._outbox, Submissions()
                 await call.write(message)
+
+
+def _mismatch(replica: Replica, tokenizer: str) -> str:
+    if replica.protocol_version != PROTOCOL_VERSION:
+        return f"its protocol version is {replica.protocol_version}, not {PROTOCOL_VERSION}"
+    if replica.tokenizer_fingerprint != tokenizer:
+        return f"its tokenizer is {replica.tokenizer_fingerprint!r}, not {tokenizer!r}"
+    return ""
+
+
+async def _frozen(health: HealthStub) -> str:
+    """Why the replica counts as frozen, if it does. Any other failure shows on the stream."""
+    try:
+        reply = await health.Check(HealthCheckRequest(service="liveness"), timeout=SILENT_SECONDS)
+    except grpc.aio.AioRpcError as error:
+        silent = error.code() == grpc.StatusCode.DEADLINE_EXCEEDED
+        return f"it did not answer for {SILENT_SECONDS:g} s" if silent else ""
+    return "its liveness check fails" if reply.status == HealthCheckResponse.NOT_SERVING else ""
+
+
+async def _watch(health: HealthStub) -> tuple[str, str]:
+    while True:
+        await asyncio.sleep(CHECK_SECONDS)
+        if reason := await _frozen(health):
+            return "down", reason

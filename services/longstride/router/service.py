@@ -4,93 +4,114 @@ import asyncio
 import logging
 import signal
 import threading
-from collections.abc import Awaitable
 from concurrent.futures import Future
 from contextlib import AsyncExitStack
 
 import uvloop
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 from grpc_health.v1 import health
 from grpc_health.v1.health_pb2 import HealthCheckResponse
 
 from longstride.config import Config
 from longstride.errors import SetupError
+from longstride.router import record
 from longstride.router.errors import unavailable
 from longstride.router.grpc_api import INFERENCE, grpc_server
 from longstride.router.http_api import http_app
 from longstride.router.model_files import ModelFiles, load_model_files
+from longstride.router.racing import first
 from longstride.router.router import Router
+from longstride.router.tls import load_tls
 from longstride.rpc.channels import listen
+from longstride.rpc.secret import Keys, is_private, read_keys
 
 log = logging.getLogger(__name__)
 
-DRAIN_SECONDS = 25.0
-
 
 def run(config: Config) -> None:
+    record.log.addHandler(logging.StreamHandler())  # No prefix, so that each line is JSON.
+    record.log.propagate = False
+    logging.getLogger("aiohttp.server").addFilter(_is_not_a_quote)
     uvloop.run(_run_until_signal(config))
 
 
+def _is_not_a_quote(entry: logging.LogRecord) -> bool:
+    """aiohttp logs a malformed request with its bytes, which may hold a prompt or a key."""
+    return not (entry.exc_info and isinstance(entry.exc_info[1], HttpProcessingError))
+
+
 async def _run_until_signal(config: Config) -> None:
-    stop = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    await serve(config, stop)
+    drain, stop = asyncio.Event(), asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, drain.set)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGINT, stop.set)
+    await serve(config, drain, stop)
 
 
-async def serve(config: Config, stop: asyncio.Event) -> None:
-    """Serves until `stop` is set, then lets open calls finish, unless it is set again."""
+async def serve(config: Config, drain: asyncio.Event, stop: asyncio.Event) -> None:
+    """Serves until `stop` is set, or until `drain` is and the open calls have finished."""
     router, checks = Router(config), health.aio.HealthServicer()
 
     async def report_health() -> None:
-        status = HealthCheckResponse.SERVING if router.serving else HealthCheckResponse.NOT_SERVING
-        for service in ("", INFERENCE):
-            await checks.set(service, status)
+        while await router.replicas.changed.wait():
+            router.replicas.changed.clear()
+            status = (
+                HealthCheckResponse.SERVING if router.serving else HealthCheckResponse.NOT_SERVING
+            )
+            for service in ("", INFERENCE):
+                await checks.set(service, status)
 
     async def connect() -> None:
         router.files = await _load(config)
-        log.info("tokenizer loaded; waiting for the scheduler")
-        await router.scheduler.run(report_health)
+        log.info("tokenizer loaded; waiting for a replica")
+        await router.replicas.run(router.files.fingerprint)
 
-    await report_health()
-    server = grpc_server(router, checks)
-    runner = web.AppRunner(
-        http_app(router), handler_cancellation=True, access_log=None, shutdown_timeout=1
-    )
-    async with AsyncExitStack() as stack:
-        await runner.setup()
-        stack.push_async_callback(runner.cleanup)
-        await _listen_http(runner, config)
-        host = f"[{config.host}]" if ":" in config.host else config.host
-        listen(server, f"{host}:{config.grpc_port}")
-        await server.start()
-        stack.push_async_callback(server.stop, 1)
-        connection = asyncio.create_task(connect())
-        stack.callback(connection.cancel)
-        await _first(stop.wait(), asyncio.shield(connection))
-        stop.clear()
+    async def finish() -> None:
+        await drain.wait()
         router.draining = True
-        await report_health()
-        await _first(stop.wait(), router.idle.wait(), asyncio.sleep(DRAIN_SECONDS))
-        router.scheduler.drop(unavailable("the server is shutting down"))
+        await checks.enter_graceful_shutdown()
+        await first(router.idle.wait(), asyncio.sleep(config.drain_seconds))
+
+    await checks.set("", HealthCheckResponse.NOT_SERVING)
+    async with AsyncExitStack() as stack:
+        await _listen(router, checks, stack)
+        await first(connect(), report_health(), finish(), stop.wait())
+        router.draining = True
+        router.fail_calls(unavailable("the server is shutting down"))
 
 
-async def _first(*awaitables: Awaitable[object]) -> None:
-    """Waits for one to end, raises its error if it has one, and cancels the others."""
-    tasks = [asyncio.ensure_future(awaitable) for awaitable in awaitables]
-    done, pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    for task in pending:
-        task.cancel()
-    for task in done:
-        task.result()
-
-
-async def _listen_http(runner: web.AppRunner, config: Config) -> None:
+async def _listen(router: Router, checks: health.aio.HealthServicer, stack: AsyncExitStack) -> None:
+    """Opens both public ports until `stack` closes."""
+    config = router.config
+    host = f"[{config.host}]" if ":" in config.host else config.host
+    keys, tls = _api_keys(config, f"{host}:{config.port}"), load_tls(config)
+    runner = web.AppRunner(
+        http_app(router, keys), handler_cancellation=True, access_log=None, shutdown_timeout=1
+    )
+    await runner.setup()
+    stack.push_async_callback(runner.cleanup)
+    site = web.TCPSite(runner, config.host, config.port, ssl_context=tls.http, backlog=1024)
     try:
-        await web.TCPSite(runner, config.host, config.port, backlog=1024).start()
+        await site.start()
     except OSError as error:
-        address = f"{config.host}:{config.port}"
+        address = f"{host}:{config.port}"
         raise SetupError(f"cannot listen on {address}: it is in use or not local") from error
+    server = grpc_server(router, keys, checks)
+    listen(server, f"{host}:{config.grpc_port}", tls.rpc)
+    if config.router_socket:
+        if not config.router_socket.startswith("unix:"):
+            raise SetupError(f"--router-socket takes unix:PATH, not {config.router_socket!r}")
+        listen(server, config.router_socket)
+    await server.start()
+    stack.push_async_callback(server.stop, 1)
+
+
+def _api_keys(config: Config, address: str) -> Keys:
+    if config.api_key_file is None and not (is_private(address) or config.allow_no_api_key):
+        raise SetupError(
+            f"--host {config.host} is beyond loopback: give --api-key-file, or --allow-no-api-key"
+        )
+    return Keys(read_keys("--api-key-file", config.api_key_file))
 
 
 async def _load(config: Config) -> ModelFiles:

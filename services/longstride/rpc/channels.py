@@ -32,8 +32,13 @@ SERVER_OPTIONS = [
 ]
 
 
-def listen(server: grpc.Server | grpc.aio.Server, address: str) -> None:
+def listen(
+    server: grpc.Server | grpc.aio.Server, address: str, tls: grpc.ServerCredentials | None = None
+) -> None:
     try:
-        server.add_insecure_port(address)
+        if tls:
+            server.add_secure_port(address, tls)
+        else:
+            server.add_insecure_port(address)
     except RuntimeError as error:
         raise SetupError(f"cannot listen on {address}: it is in use or not local") from error

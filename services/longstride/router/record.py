@@ -1,0 +1,77 @@
+"""Gives each request an id, and ends it with one count and one JSON log line."""
+
+import asyncio
+import json
+import logging
+import re
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+
+import grpc
+
+from longstride.router import metrics
+from longstride.router.call import Call
+from longstride.router.errors import ApiError, internal
+
+log = logging.getLogger("longstride.requests")
+
+ID_HEADER = "x-request-id"
+_OUTCOMES = {
+    **dict.fromkeys((400, 404, 413), "invalid"),
+    401: "unauthorized",
+    408: "cancelled",
+    429: "overloaded",
+    503: "unavailable",
+}
+
+
+class Record:
+    def __init__(self, api: str, given_id: str, logged: bool) -> None:
+        well_formed = re.fullmatch(r"[A-Za-z0-9_-]{1,128}", given_id)
+        self.id = given_id if well_formed else secrets.token_hex(16)
+        self.arrival = time.monotonic()
+        self.call: Call | None = None
+        self._api, self._logged = api, logged
+
+    @contextmanager
+    def tracking(self) -> Iterator[None]:
+        """Reports how the block ends. A fault of the router's own leaves as an ApiError."""
+        outcome = "error"
+        try:
+            yield
+            outcome = "ok"
+            metrics.DURATION.observe(time.monotonic() - self.arrival)
+        except ApiError as error:
+            outcome = _OUTCOMES.get(error.http_status, "error")
+            raise
+        except (asyncio.CancelledError, ConnectionError, grpc.aio.InternalError):  # A failed write.
+            outcome = "cancelled"
+            raise
+        except Exception as error:
+            raise internal(error) from error
+        finally:
+            metrics.REQUESTS.labels(self._api, outcome).inc()
+            if self._logged:
+                log.info("%s", json.dumps(self._summary(outcome)))
+
+    def _summary(self, outcome: str) -> dict[str, object]:
+        """Holds none of the caller's text, and so no error message, which may quote it."""
+        outputs, places = (self.call.outputs, self.call.placements) if self.call else ([], [])
+        waits = [output.first_token_at - self.arrival for output in outputs if output.token_ids]
+        return {
+            "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
+            "request_id": self.id,
+            "api": self._api,
+            "outcome": outcome,
+            "seconds": round(time.monotonic() - self.arrival, 4),
+            "first_token_seconds": round(min(waits), 4) if waits else None,
+            "choices": len(outputs),
+            "prompt_tokens": sum(len(output.prepared.job.prompt) for output in outputs),
+            "cached_tokens": sum(output.cached for output in outputs),
+            "completion_tokens": sum(len(output.token_ids) for output in outputs),
+            "replicas": sorted({place.stream.address for place in places if place.stream}),
+            "replicas_lost": sum(place.losses for place in places),
+        }
