@@ -50,7 +50,7 @@ def _converse(answer: Callable[[Messages], str], opening: Messages) -> None:
     history = opening
     with suppress(EOFError):
         while True:
-            line = input("> " if sys.stdin.isatty() else "").strip()
+            line = _read_line().strip()
             if line == "/clear":
                 history = opening
             elif line:
@@ -63,3 +63,13 @@ def _converse(answer: Callable[[Messages], str], opening: Messages) -> None:
                     if error.code() == grpc.StatusCode.UNAVAILABLE:
                         raise
                     print(f"[{error}; /clear starts again]", file=sys.stderr)
+
+
+def _read_line() -> str:
+    if not sys.stdin.isatty():
+        return input()
+    try:
+        return input("> ")
+    except KeyboardInterrupt:  # As in a shell, this drops the line and keeps the conversation.
+        print()
+        return ""
