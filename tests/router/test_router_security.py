@@ -166,13 +166,14 @@ def test_callers_that_neither_send_nor_read_lose_their_place(monkeypatch, lines)
     with serving() as server:
         server.scheduler.runs = [[1000] * 500] * 4
         options = {"max_tokens": 2000, "logprobs": 20}
-        body = json.dumps({"prompt": "a", "stream": True, "n": 10, **options}).encode()
-        with post(body, len(body)):
-            wait_for(lines)
+        for count, stream in enumerate([True, False], 1):
+            body = json.dumps({"prompt": "a", "stream": stream, "n": 16, **options}).encode()
+            with post(body, len(body)):
+                wait_for(lambda count=count: len(lines()) == count)
         monkeypatch.setattr(limits, "SEND_SECONDS", 0.1)
         with post(b"{", 99) as connection:
             assert b" 408 " in connection.recv(99)
-        assert [line["outcome"] for line in lines()] == ["cancelled"] * 2
+        assert [line["outcome"] for line in lines()] == ["cancelled"] * 3
         assert server.metric("open_requests") == 0
 
 

@@ -60,18 +60,18 @@ class _Api:
         self._created = int(time.time())
 
     @web.middleware
-    async def guard(self, http: web.Request, handler: Handler) -> web.StreamResponse:
+    async def guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         """Checks the key, and gives every error OpenAI's shape."""
-        key, record = http.headers.get("Authorization", ""), None
+        key, record = request.headers.get("Authorization", ""), None
         try:
-            if http.path not in _OPEN_PATHS and not self._keys.accept(key):
-                with (record := self._record(http)).tracking():
+            if request.path not in _OPEN_PATHS and not self._keys.accept(key):
+                with (record := self._record(request)).tracking():
                     raise unauthorized()
-            return await handler(http)
+            return await handler(request)
         except ApiError as error:
             return _error_response(error, record)
         except web.HTTPClientError as error:
-            message = f"{error.reason}: {http.method} {http.raw_path}"
+            message = f"{error.reason}: {request.method} {request.raw_path}"
             body = _error(ApiError(StatusCode.NOT_FOUND, message))
             return web.json_response(body, status=error.status)
 
@@ -132,12 +132,15 @@ class _Api:
                     jobs = [output.prepared for output in call.outputs]
                     completion = Completion(body, self._name, jobs, record.id)
                     if not body.stream:
-                        return await _whole(call, completion, record)
+                        return await _whole(http, call, completion, record.id)
                     await _stream(http, events, call, completion, body)
         except ApiError as error:
+            if error.status == StatusCode.DEADLINE_EXCEEDED and record.call and http.transport:
+                http.transport.abort()  # The caller does not read, so no error would reach it.
             if not events.prepared:
                 return _error_response(error, record)
-            await _end_stream(http, events, error)
+            with suppress(ConnectionError):
+                await events.write_eof(_event(_error(error)))
         except ConnectionError:
             pass  # The caller has left.
         return events
@@ -159,11 +162,17 @@ def _parse(kind: type[Body], data: bytes) -> tuple[Body, list[GenerateRequest]]:
     return body, body.requests()
 
 
-async def _whole(call: Call, completion: Completion, record: Record) -> web.Response:
+async def _whole(
+    http: web.Request, call: Call, completion: Completion, request_id: str
+) -> web.Response:
     await call.finished()
     responses = (output.read() for output in call.outputs)
     body = await asyncio.to_thread(lambda: to_json(completion.whole(responses)))
-    return web.Response(body=body, content_type="application/json", headers={ID_HEADER: record.id})
+    response = web.Response(body=body, content_type="application/json")
+    response.headers[ID_HEADER] = request_id
+    await response.prepare(http)  # Here, so that the request stays open until it has been read.
+    await response.write_eof()
+    return response
 
 
 async def _stream(
@@ -175,13 +184,6 @@ async def _stream(
         await events.write(b"".join([_event(completion.chunk(*each)) for each in responses]))
     usage = _event(completion.whole([])) if body.stream_options.include_usage else b""
     await events.write_eof(usage + b"data: [DONE]\n\n")
-
-
-async def _end_stream(http: web.Request, events: web.StreamResponse, error: ApiError) -> None:
-    if error.status == StatusCode.DEADLINE_EXCEEDED and http.transport:
-        http.transport.abort()  # The caller does not read, so a last event would never leave.
-    with suppress(ConnectionError):
-        await events.write_eof(_event(_error(error)))
 
 
 def _event(data: Json) -> bytes:
