@@ -21,7 +21,6 @@ from longstride_kernels.overlap import follow, overlapping
 from longstride_kernels.tables import Batch, Requests, active, locate
 
 MAX_SPLITS = tl.constexpr(16)
-MIN_SPLIT_BLOCKS = tl.constexpr(2)
 
 
 def _twin(
@@ -43,6 +42,8 @@ def _twin(
         if window:
             visible &= steps <= window
         k, v = (half.index_select(0, slots).transpose(0, 1)[None] for half in pool)
+        for half in (k, v) if scratch else ():
+            half[:, :, -scratch:].nan_to_num_(0, 0, 0)
         query = q[rows].transpose(0, 1)[None]
         mixed = F.scaled_dot_product_attention(query, k, v, visible, enable_gqa=True)
         out[rows] = mixed[0].transpose(0, 1)
@@ -50,15 +51,28 @@ def _twin(
 
 
 @triton.jit
-def _absorb_block(state, query, keys, values, cells, loaded, visible, SCALE: tl.constexpr):
+def _absorb_block(
+    state,
+    query,
+    keys,
+    values,
+    cells,
+    loaded,
+    visible,
+    SCALE: tl.constexpr,
+    DRAFTS: tl.constexpr = False,
+):
     """One step of online softmax, in base 2."""
     top, total, mixed = state
     k = tl.load(keys + cells, loaded, other=0)
     v = tl.load(values + cells, loaded, other=0)
-    scores = tl.dot(query, tl.trans(k), input_precision="ieee") * SCALE
-    scores = tl.where(visible, scores, -float("inf"))
-    new_top = tl.maximum(top, tl.max(scores, 1))
-    weights = tl.exp2(scores - new_top[:, None])
+    if DRAFTS:  # A draft that overflows must not spoil the others through 0 * NaN.
+        v = tl.where(tl.abs(v.to(tl.float32)) < float("inf"), v, 0)
+    scores = tl.dot(query, tl.trans(k), input_precision="ieee")
+    if visible is not None:
+        scores = tl.where(visible, scores, -float("inf"))
+    new_top = tl.maximum(top, tl.max(scores, 1) * SCALE)
+    weights = tl.exp2(scores * SCALE - new_top[:, None])
     fade = tl.exp2(top - new_top)
     mixed = tl.dot(weights.to(v.dtype), v, mixed * fade[:, None], input_precision="ieee")
     return new_top, total * fade + tl.sum(weights, 1), mixed
@@ -103,7 +117,7 @@ def _attend(
             oldest = tl.min(tl.where(real, position, end)) - WINDOW + 1
             skipped = tl.minimum(tl.maximum(oldest, 0) // BLOCK_N, page_blocks)
         blocks = page_blocks + tl.cdiv(scratch, BLOCK_N)
-        share = tl.maximum(tl.cdiv(blocks - skipped, splits), MIN_SPLIT_BLOCKS)
+        share = tl.cdiv(blocks - skipped, splits)
         first = skipped + split * share
         last = tl.minimum(first + share, blocks)
 
@@ -114,7 +128,18 @@ def _attend(
             tl.zeros([BLOCK_M], tl.float32),
             tl.zeros([BLOCK_M, BLOCK_D], tl.float32),
         )
-        for block in range(first, tl.minimum(last, page_blocks)):
+        # Blocks that every row sees whole need no mask.
+        whole = first
+        if not WINDOW:
+            newest = tl.min(tl.where(real, tl.minimum(position + 1, end), end))
+            whole = tl.minimum(tl.maximum(newest // BLOCK_N, first), last)
+            for block in range(first, whole):
+                key = block * BLOCK_N + tl.arange(0, BLOCK_N)
+                page = tl.load(page_row + key // PAGE).to(tl.int64)
+                cells = ((page * PAGE + key % PAGE) * KV_HEADS + kv_head)[:, None] * DIM + column
+                state = _absorb_block(state, query, keys, values, cells, in_head, None, SCALE)
+        edge = tl.minimum(last, page_blocks)
+        for block in tl.range(whole, edge, num_stages=None if WINDOW else 1):
             key = block * BLOCK_N + tl.arange(0, BLOCK_N)
             page = tl.load(page_row + key // PAGE, key < end, other=0).to(tl.int64)
             cells = ((page * PAGE + key % PAGE) * KV_HEADS + kv_head)[:, None] * DIM + column
@@ -134,7 +159,7 @@ def _attend(
             if WINDOW:
                 visible &= tl.abs(steps.to(tl.int32)) <= WINDOW
             loaded = (key < scratch)[:, None] & in_head
-            state = _absorb_block(state, query, keys, values, cells, loaded, visible, SCALE)
+            state = _absorb_block(state, query, keys, values, cells, loaded, visible, SCALE, True)
 
         top, total, mixed = state
         mixed *= (1 / tl.maximum(total, 1e-30))[:, None]
@@ -181,21 +206,29 @@ def _multiprocessors(device: torch.device) -> int:
     )
 
 
+def _tiling(rows: int, head_bytes: int, hopper: bool) -> tuple[int, int, int]:
+    """The side of a block of rows and keys, warps, and pipeline stages."""
+    if head_bytes > 256:
+        return 32, 4, 3
+    if not hopper:  # sm89 has 99 KB of shared memory.
+        return 64, 4, 3
+    return (128, 8, 5) if rows > 1024 else (64, 4, 5)
+
+
 def _launch(
     q: Tensor, pool: Tensor, batch: Batch, requests: Requests, window: int, causal: bool
 ) -> Tensor:
     rows, heads, dim = q.shape
     kv_heads = pool.shape[2]
     group, block_d = heads // kv_heads, max(triton.next_power_of_2(dim), 16)
-    # Sized for the 99 KB of shared memory on sm89.
-    roomy = block_d * q.element_size() <= 256
-    block_m, block_n = (64, 64) if roomy else (32, 32)
+    options = overlapping(q.device)
+    block, warps, stages = _tiling(rows, block_d * q.element_size(), options["OVERLAP"])
     resident = max(2 * _multiprocessors(q.device) // kv_heads, 1)
-    tiles = triton.cdiv(rows * group, block_m)
+    tiles = triton.cdiv(rows * group, block)
     workers = resident if 2 * tiles <= resident else 1
 
     out = torch.empty_like(q)
-    part_sums = q.new_empty(workers * block_m * kv_heads, dtype=torch.float32)
+    part_sums = q.new_empty(workers * block * kv_heads, dtype=torch.float32)
     parts = part_sums.new_empty(len(part_sums), dim)
     summary = q.new_empty(2, dtype=torch.int32)
     _attend[(kv_heads, max(resident, tiles))](
@@ -205,13 +238,11 @@ def _launch(
         batch.mask, batch.mask.stride(0), batch.mask.stride(1),
         requests.pages, requests.page_stride, workers,
         requests.page_size, window, causal, dim**-0.5 * 1.4426950408889634,
-        len(batch.row_counts), kv_heads, group, dim, block_m, block_n, block_d,
-        num_warps=4, num_stages=3, **overlapping(q.device),
+        len(batch.row_counts), kv_heads, group, dim, block, block, block_d,
+        num_warps=warps, num_stages=stages, **options,
     )  # fmt: skip
     if workers > 1:
-        _merge[(heads, rows)](
-            out, parts, part_sums, summary, dim, block_d, num_warps=1, **overlapping(q.device)
-        )
+        _merge[(heads, rows)](out, parts, part_sums, summary, dim, block_d, num_warps=1, **options)
     return out
 
 

@@ -52,6 +52,15 @@ def test_the_drafter_absorbs_such_a_path_as_it_would_a_prompt(tiny_rig, kind):
     torch.testing.assert_close(from_trees, from_prefill, atol=1e-3, rtol=1e-3)
 
 
+def test_a_rejected_draft_that_overflows_harms_nothing(tiny_rig, reference):
+    text = prompt(0) + tiny_rig().run(job(prompt(0), 9))[0].tokens
+    unused = max(set(range(VOCAB)) - set(text))
+    rig = tiny_rig(tree=lambda truth: [(unused, 0), (truth[0], 0)])
+    rig.verifier.model.embed_tokens.weight[unused] = torch.inf
+    (outcome,) = rig.run(job(prompt(0), 9))
+    assert outcome.tokens == text[-9:] and run_lengths(outcome) == [2] * 4
+
+
 def test_of_equal_branches_the_deepest_wins(tiny_rig, reference):
     def twice(truth):
         return [(truth[0], 0), (other(truth[1]), 1), (truth[0], 0), (truth[1], 3), (truth[1], 0)]

@@ -76,6 +76,11 @@ def calls():
             (requests, batch, trees.starts, trees.chunks, ROWS, given, 48)
             for given in (trees, None)
         ],
+        "linear": [
+            (empty(16, INNER), empty(HIDDEN, INNER), None),
+            (empty(ROWS, HIDDEN), empty((HEADS + 2 * KV_HEADS) * DIM, HIDDEN), None),
+            (empty(1, HIDDEN), empty(2 * INNER, HIDDEN), None, True),
+        ],
         "match_suffixes": [(requests, entries, guesses, 8, 512)],
         "pack": [(features, batch, trees, runs, paths, features)],
         "pass_leniently": [(logits, requests, trees, column, 0.5, 0.5)],

@@ -3,6 +3,7 @@ import torch
 from kernel_tables import Round, in_each_dtype, random_tree
 
 from longstride_kernels.activation import silu_mul
+from longstride_kernels.linear import linear
 from longstride_kernels.norm import add_rms_norm
 from longstride_kernels.rope import HeadNorms, rope_and_store
 
@@ -12,6 +13,17 @@ def test_silu_mul(compare, dtype):
     gate_up = 3 * torch.randn(2, 3, 2 * 1100)
     gate_up[0, 0, :2] = torch.tensor([-200, 200])
     assert compare(silu_mul, gate_up.to(dtype)).isfinite().all()
+
+
+@pytest.mark.parametrize(
+    "rows, lines, depth, gated",
+    [(1, 192, 320, False), (16, 128, 512, True), (33, 6144, 64, True), (70, 128, 64, True)],
+)
+def test_linear(compare, device, rows, lines, depth, gated):
+    dtype = torch.bfloat16 if device == "cuda" else torch.float16
+    x, weight = torch.randn(rows, depth), torch.randn(lines, depth) / depth**0.5
+    out = compare(linear, x.to(dtype), weight.to(dtype), None, gated)
+    assert out.shape == (rows, lines // (1 + gated))
 
 
 @in_each_dtype

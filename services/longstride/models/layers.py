@@ -3,11 +3,10 @@
 from typing import Protocol
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from longstride.models.shape import Shape
-from longstride_kernels.activation import silu_mul
+from longstride_kernels.linear import linear
 from longstride_kernels.norm import add_rms_norm
 from longstride_kernels.rope import HeadNorms
 
@@ -32,8 +31,8 @@ class Linear(nn.Module):
         self.weight = nn.Parameter(torch.empty(rows, inputs))
         self.bias = nn.Parameter(torch.empty(rows)) if bias else None
 
-    def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight, self.bias)
+    def forward(self, x: Tensor, gated: bool = False) -> Tensor:
+        return linear(x, self.weight, self.bias, gated)
 
 
 class Norm(nn.Module):
@@ -74,7 +73,7 @@ class Attention(nn.Module):
         """Keep the keys and values of `x` without attending."""
         fused, first = self.qkv_proj, self.qkv_proj.parts["q_proj"]
         bias = None if fused.bias is None else fused.bias[first:]
-        context.store(self, F.linear(x, fused.weight[first:], bias))
+        context.store(self, linear(x, fused.weight[first:], bias))
 
 
 class MLP(nn.Module):
@@ -85,7 +84,7 @@ class MLP(nn.Module):
         self.down_proj = Linear(shape.intermediate, shape.hidden, shape.mlp_bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(silu_mul(self.gate_up_proj(x)))
+        return self.down_proj(self.gate_up_proj(x, gated=True))
 
 
 class Layer(nn.Module):

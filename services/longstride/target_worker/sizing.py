@@ -77,9 +77,8 @@ def _limits(
         )
     on_gpu = device.type == "cuda"
     running = config.max_running_requests or (256 if on_gpu else 32)
-    nodes = (
-        (config.speculative_num_draft_tokens or (128 if on_gpu else 16)) if config.speculates else 1
-    )
+    widest = (64 if draft else MAX_RUN) if on_gpu else 16  # A suffix match alone is a chain.
+    nodes = (config.speculative_num_draft_tokens or widest) if config.speculates else 1
     rows = max(config.max_batch_tokens or (4096 if on_gpu else 512), running, nodes)
     depth = MAX_RUN - 1
     if draft and config.no_suffix:

@@ -80,10 +80,10 @@ def initialise(model: DFlash | Eagle3, target: Decoder, counts: Tensor) -> None:
     for name, weight in model.named_parameters():
         if weight.dim() == 1:
             weight.fill_(1)
-        elif name.endswith(("o_proj.weight", "down_proj.weight", "markov_w2.weight")):
+        elif name.endswith("markov_w2.weight"):
             weight.zero_()
         else:
-            weight.normal_(0, 0.5 * weight.shape[1] ** -0.5)
+            weight.normal_(0, weight.shape[1] ** -0.5)
     if model.lm_head and model.d2t is not None:
         # The commonest tokens; among equals, the lowest ids, which tokenizers give to common ones.
         kept = counts.argsort(descending=True, stable=True)[: len(model.d2t)].sort().values

@@ -1,5 +1,6 @@
 """Has the target write the training text, on the server's own scheduler core and target engine."""
 
+import copy
 import itertools
 import logging
 import random
@@ -18,8 +19,8 @@ from longstride.router.model_files import ModelFiles
 from longstride.scheduler.core import Core
 from longstride.scheduler.request import Request
 from longstride.target_worker.engine import TargetEngine
-from longstride.target_worker.results import PendingResult
 from longstride.train.answers import Answer
+from longstride.train.burst import STEPS, Burst
 from longstride.v1.job_pb2 import FINISH_ERROR, Job
 
 log = logging.getLogger(__name__)
@@ -69,15 +70,17 @@ class Writer:
 
     def write(self, prompts: list[ChatPrompt] | None, enough: Callable[[int], bool]) -> None:
         """Runs until the prompts are used up or `enough(answers so far)`, unfinished ones too."""
-        core = Core(self._engine.verifier.config, self._engine.replica)
+        verifier, replica = self._engine.verifier, copy.copy(self._engine.replica)
+        replica.max_run = STEPS
+        core = Core(verifier.config, replica)
         tasks = self._own_questions() if prompts is None else self._given(prompts)
         running: dict[Request, _Task] = {}
-        flights: deque[PendingResult] = deque()
-        for turn in itertools.count():
+        flights: deque[Burst] = deque()
+        while True:
             room = self._engine.replica.max_running_requests - len(running)
             for task in itertools.islice(tasks, room):
                 running[self._submit(core, task)] = task
-            flights.extend(map(self._engine.run, iter(core.plan, None)))
+            flights.extend(Burst(verifier, plan) for plan in iter(core.plan, None))
             if not flights:
                 return
             for request, run in core.apply(flights.popleft().collect()):
@@ -85,13 +88,13 @@ class Writer:
                     continue
                 task = running.pop(request)
                 if run.finish == FINISH_ERROR:
-                    raise SetupError(f"the target cannot answer a prompt: {run.error}")
+                    raise SetupError("the target's logits are not finite")
                 if task.asks:
                     follow_up = self._answer_to(request.tokens.tolist())
                     running[self._submit(core, follow_up)] = follow_up
                 else:
                     self._keep(request, task)
-            if turn % 16 == 0 and enough(len(self.answers) + sum(map(_usable, running.items()))):
+            if enough(len(self.answers) + sum(map(_usable, running.items()))):
                 break
         for request, task in filter(_usable, running.items()):
             self._keep(request, task)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+import psutil
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -31,7 +32,7 @@ class Lesson:
     probabilities: Tensor  # theirs, summing to 1
 
 
-def batches(answers: list[Answer], tokens: int, shuffler: random.Random) -> Iterator[list[Answer]]:
+def batches(answers: list[Answer], tokens: int, shuffler: random.Random) -> list[list[Answer]]:
     """One epoch, in batches of about `tokens` tokens whose sequences have similar lengths."""
     ordered = sorted(answers, key=lambda answer: len(answer.tokens) * shuffler.uniform(0.95, 1.05))
     groups: list[list[Answer]] = [[]]
@@ -40,7 +41,7 @@ def batches(answers: list[Answer], tokens: int, shuffler: random.Random) -> Iter
             groups.append([])
         groups[-1].append(answer)
     shuffler.shuffle(groups)
-    return iter(groups)
+    return groups
 
 
 class Teacher:
@@ -50,6 +51,19 @@ class Teacher:
         """The last slot of `requests` must be greedy: it lets `choose` rank the plain logits."""
         self._target, self._taps, self._requests = target, taps, requests
         self._rope = target.shape.rope_table(context + _PADDING, target.head.device)
+
+    def course(self, groups: list[list[Answer]], shuffler: random.Random) -> Iterator[Lesson]:
+        """Lessons without end. Those that fit in half of the free memory are made only once."""
+        on_gpu = self._rope.is_cuda
+        room = (torch.cuda.mem_get_info()[0] if on_gpu else psutil.virtual_memory().available) // 2
+        kept: dict[int, Lesson] = {}
+        while True:
+            for index in shuffler.sample(range(len(groups)), len(groups)):
+                lesson = kept.get(index) or self.teach(groups[index])
+                if index not in kept and room > 0:
+                    kept[index] = lesson
+                    room -= sum(tensor.nbytes for tensor in vars(lesson).values())
+                yield lesson
 
     @torch.no_grad()
     def teach(self, answers: list[Answer]) -> Lesson:

@@ -1,7 +1,6 @@
 """A training run: the target writes answers, then the drafter learns to predict them."""
 
 import gc
-import itertools
 import logging
 import random
 import time
@@ -94,6 +93,7 @@ class Trainer:
             speculation="off",
             max_model_len=min(CONTEXT, shape.max_positions),
             max_running_requests=1024 if on_gpu else 32,
+            max_batch_tokens=8192 if on_gpu else None,
             gpu_memory_utilization=training.gpu_memory_utilization,
         )
 
@@ -107,6 +107,8 @@ class Trainer:
 
         def enough(count: int) -> bool:
             nonlocal reported
+            if not wanted:
+                self._stop_if_out_of_time()
             if self.clock() > reported + min(max(span / 3, 5), MAX_REPORT_GAP):
                 self._save_answers(complete=False)
                 reported = self.clock()
@@ -123,6 +125,11 @@ class Trainer:
                 f"prompts that are well under {engine.replica.max_model_len} tokens"
             )
         self._save_answers(complete=True)
+
+    def _stop_if_out_of_time(self) -> None:
+        if not self.training.steps and (spent := self.clock()) >= self._end:
+            self._save_answers(complete=False)  # A longer run should write more of them.
+            raise SetupError(f"no time is left to train after {spent:.0f} s; raise --minutes")
 
     def _save_answers(self, complete: bool) -> None:
         count, tokens = len(self.answers), sum(len(a.tokens) - a.start for a in self.answers)
@@ -150,12 +157,10 @@ class Trainer:
         studied = [answer for answer in self.answers if not answer.held_out]
         held_out = [answer for answer in self.answers if answer.held_out][: max(rows // 512, 4)]
         exam = [teacher.teach(batch) for batch in batches(held_out, rows // 2, shuffler)]
-        epochs = (batches(studied, rows // 2, shuffler) for _ in itertools.count())
-        lessons = map(teacher.teach, itertools.chain.from_iterable(epochs))
+        lessons = teacher.course(batches(studied, rows // 2, shuffler), shuffler)
         begun, first = self.clock(), done
-        if begun >= self._end and not (self.training.steps or student.steps):
-            self._save_answers(complete=False)  # A longer run should write more of them.
-            raise SetupError(f"no time is left to train after {begun:.0f} s; raise --minutes")
+        if not student.steps:
+            self._stop_if_out_of_time()
 
         def save() -> None:
             self.workspace.save(
