@@ -4,6 +4,8 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --constraint constraints.txt
 PROTOC := .tools/protoc/.installed
+# Where .ci/programs puts the programs that some tests run.
+export PATH := $(CURDIR)/.tools/programs/bin:$(PATH)
 
 # An edit repeats much of its input, so it shows speculation without a draft model.
 define PROMPT
@@ -19,7 +21,7 @@ Rewrite this function so that it rounds to 3 decimal places.
 endef
 export PROMPT
 
-.PHONY: install run test test-gpu lint protos
+.PHONY: install run test test-gpu lint protos dashboard
 
 install: .venv/.installed
 
@@ -42,6 +44,9 @@ lint: install $(PROTOC)
 	$(call generate,.tools/stubs)
 	@diff -rq -x __init__.py -x __pycache__ .tools/stubs/longstride/v1 services/longstride/v1 \
 		|| { echo "The stubs are out of date: run make protos"; exit 1; }
+
+dashboard: install
+	$(BIN)/python deploy/grafana/generate.py
 
 protos: $(PROTOC)
 	rm -f services/longstride/v1/*_pb2*

@@ -1,0 +1,168 @@
+# Each case checks that an alert is silent at one time and fires at a later one.
+rule_files: [alerts.yaml]
+evaluation_interval: 1m
+tests:
+  - name: routers vanish
+    interval: 1m
+    input_series:
+      - series: longstride_open_requests
+        values: "0x10 stale"
+    alert_rule_test:
+      - {alertname: LongstrideAbsent, eval_time: 10m}
+      - alertname: LongstrideAbsent
+        eval_time: 17m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations: {summary: No router reports metrics.}
+  - name: one router without replicas is not enough
+    interval: 1m
+    input_series:
+      - series: longstride_replicas{namespace="a", instance="a", state="ready"}
+        values: "0x20"
+      - series: longstride_replicas{namespace="a", instance="b", state="ready"}
+        values: "2x10 0x10"
+    alert_rule_test:
+      - {alertname: LongstrideNoReplica, eval_time: 10m}
+      - alertname: LongstrideNoReplica
+        eval_time: 14m
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: a}
+            exp_annotations: {summary: No router has a ready replica.}
+  - name: callers' mistakes neither raise nor hide it
+    interval: 1m
+    input_series:
+      - series: longstride_requests_total{namespace="a", outcome="ok"}
+        values: "0+100x30"
+      - series: longstride_requests_total{namespace="a", outcome="unauthorized"}
+        values: "0+9000x30"
+      - series: longstride_requests_total{namespace="a", outcome="error"}
+        values: "0+1x15 35+20x15"
+    alert_rule_test:
+      - {alertname: LongstrideErrors, eval_time: 15m}
+      - alertname: LongstrideErrors
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: a}
+            exp_annotations: {summary: More than 5% of calls fail.}
+  - name: an idle replica is not frozen
+    interval: 1m
+    input_series:
+      - series: longstride_requests_running{instance="a"}
+        values: "3x20"
+      - series: longstride_rounds_total{instance="a"}
+        values: "0+100x10 1000x10"
+      - series: longstride_requests_running{instance="idle"}
+        values: "0x20"
+      - series: longstride_rounds_total{instance="idle"}
+        values: "7x20"
+    alert_rule_test:
+      - {alertname: LongstrideFrozen, eval_time: 10m}
+      - alertname: LongstrideFrozen
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a}
+            exp_annotations: {summary: A replica has requests but finishes no round.}
+  - name: a short gap and other jobs are ignored
+    interval: 1m
+    input_series:
+      - series: up{job="longstride", instance="a"}
+        values: "1 0x3 1x5 0x15"
+      - series: up{job="other"}
+        values: "0x30"
+    alert_rule_test:
+      - {alertname: LongstrideTargetDown, eval_time: 4m}
+      - alertname: LongstrideTargetDown
+        eval_time: 22m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: longstride, instance: a}
+            exp_annotations: {summary: A router or replica does not answer scrapes.}
+  - name: a mismatch outlasts a rollout
+    interval: 1m
+    input_series:
+      - series: longstride_replicas{namespace="a", state="refused"}
+        values: "1x40"
+    alert_rule_test:
+      - {alertname: LongstrideReplicaRefused, eval_time: 20m}
+      - alertname: LongstrideReplicaRefused
+        eval_time: 31m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: a}
+            exp_annotations: {summary: A router refuses a replica. Its log says why.}
+  - name: a drafter restarts three times
+    interval: 1m
+    input_series:
+      - series: longstride_restarts_total{instance="a", service="draft-worker"}
+        values: "0x30 1x4 2x4 3x9"
+    alert_rule_test:
+      - {alertname: LongstrideRestarts, eval_time: 39m}
+      - alertname: LongstrideRestarts
+        eval_time: 45m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations: {summary: A replica or one of its services keeps restarting.}
+  - name: a container restarts three times
+    interval: 1m
+    input_series:
+      - series: longstride_rounds_total{instance="a"}
+        values: "0+9x5 0+9x5 0+9x5 0+9x5"
+    alert_rule_test:
+      - {alertname: LongstrideRestarts, eval_time: 15m}
+      - alertname: LongstrideRestarts
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations: {summary: A replica or one of its services keeps restarting.}
+  - name: one burst is not enough
+    interval: 1m
+    input_series:
+      - series: longstride_requests_total{namespace="a", outcome="overloaded"}
+        values: "0 50x9 60+10x10"
+    alert_rule_test:
+      - {alertname: LongstrideOverloaded, eval_time: 7m}
+      - alertname: LongstrideOverloaded
+        eval_time: 18m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: a}
+            exp_annotations: {summary: Calls are refused because the queues are full.}
+  - name: half of the outputs become slow
+    interval: 1m
+    input_series:
+      - series: longstride_time_to_first_token_seconds_bucket{namespace="a", le="1.0"}
+        values: "0+100x15 1550+50x20"
+      - series: longstride_time_to_first_token_seconds_bucket{namespace="a", le="10.0"}
+        values: "0+100x36"
+      - series: longstride_time_to_first_token_seconds_bucket{namespace="a", le="+Inf"}
+        values: "0+100x36"
+    alert_rule_test:
+      - {alertname: LongstrideSlowFirstToken, eval_time: 15m}
+      - alertname: LongstrideSlowFirstToken
+        eval_time: 32m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: a}
+            exp_annotations: {summary: More than 5% of outputs wait over 5 s for their first token.}
+  - name: rare retractions are normal
+    interval: 1m
+    input_series:
+      - series: longstride_retractions_total{instance="a"}
+        values: "0+1x15 45+30x20"
+    alert_rule_test:
+      - {alertname: LongstrideKvPoolFull, eval_time: 15m}
+      - alertname: LongstrideKvPoolFull
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations: {summary: A replica keeps retracting requests for lack of KV pages.}
+  - name: a change of link is no loss
+    interval: 1m
+    input_series:
+      - series: longstride_link{instance="a", kind="cuda-ipc"}
+        values: "1 0x30"
+      - series: longstride_link{instance="a", kind="grpc"}
+        values: "0 1x14 0x15"
+    alert_rule_test:
+      - {alertname: LongstrideDrafterLost, eval_time: 15m}
+      - alertname: LongstrideDrafterLost
+        eval_time: 28m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations: {summary: A replica has lost its draft worker and decodes plainly.}
