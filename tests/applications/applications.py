@@ -67,6 +67,9 @@ def _both(create, join, extra, **options):
     assert plain.usage.speculation["drafted"] == 0
     for name in ("prompt_tokens", "completion_tokens", "total_tokens", "completion_tokens_details"):
         assert getattr(drafted.usage, name) == getattr(plain.usage, name)
+    # Whichever came second may have found the other's pages.
+    first = min(drafted, plain, key=lambda reply: reply.usage.prompt_tokens_details.cached_tokens)
+    drafted.usage.prompt_tokens_details = first.usage.prompt_tokens_details
     return drafted, plain
 
 

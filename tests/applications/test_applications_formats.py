@@ -127,11 +127,11 @@ def tool_loop(app, turns):
     for city, choice in script[:turns]:
         messages += user(f"What is the weather in {city}?")
         reply = app.chat(
-            messages, tools=TOOLS, tool_choice=choice, parallel_tool_calls=False, max_tokens=40
+            messages, tools=TOOLS, tool_choice=choice, parallel_tool_calls=False, temperature=0
         )
         assert calls(reply) == [("weather", {"city": city})]
         assert reply.usage.prompt_tokens_details.cached_tokens > known - 16
-        known = reply.usage.total_tokens - 1
+        known = reply.usage.prompt_tokens  # The call itself may be tokenised anew in the history.
         message = reply.choices[0].message
         result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "Sunny."}
         messages += [message, result]
