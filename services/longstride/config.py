@@ -163,7 +163,7 @@ class Config:
     target_address: str = option("127.0.0.1:50053", "the target worker's gRPC address", "services")
     draft_address: str = option("127.0.0.1:50054", "the draft worker's gRPC address", "services")
     metrics_port: int | None = option(
-        None, "HTTP port for the metrics of a scheduler or worker run alone", "services", (1, 65535)
+        None, "HTTP port for the metrics of a replica, or a service run alone", "services", (1, 65535)
     )
 
     tp: int = option(
@@ -186,6 +186,7 @@ class Config:
 
     def __post_init__(self) -> None:
         self._set("speculative_algorithm", str(self.speculative_algorithm).lower())
+        self._set("draft", self.draft or None)  # A manifest's --draft=$(DRAFT) may be empty.
         for spec in fields(self):
             value, flag = getattr(self, spec.name), "--" + spec.name.replace("_", "-")
             within = spec.metadata.get("within")
