@@ -2,8 +2,8 @@
 
     python benchmarks/acceptance.py MODEL DRAFT [DRAFT ...] --prompts FILE
 
-Each drafter runs as a chain of 16 and as trees, greedily and at temperature 1, on the file's prompts
-and on prompts that the model writes itself. Nothing is timed, so several servers run at once.
+Each drafter runs as a chain of 16 and as trees, greedily and at temperature 1, on the file's
+prompts and on prompts that the model writes itself. Nothing is timed, so servers can run at once.
 """
 
 import argparse
@@ -17,7 +17,7 @@ import longstride
 from longstride.bench.timing import grpc_sender, run_users
 from longstride.prompts import ask, read_prompts
 
-OWN_PROMPTS, MAX_TOKENS = 96, 256
+OWN_PROMPTS, MAX_TOKENS = 96, 192
 SHAPES = {"chain": (16, 1), **{str(nodes): (nodes, None) for nodes in (16, 32, 64, 128)}}
 
 

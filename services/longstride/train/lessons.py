@@ -1,8 +1,9 @@
 """Turns answers into batches: the target's hidden states, and its distribution at each position."""
 
+import itertools
 import random
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import psutil
@@ -19,11 +20,9 @@ from longstride_kernels.tables import BRANCHES, Requests
 
 # A greedy answer's labels are sharpened towards its choices, but keep some of the runners-up.
 GREEDY_LABEL_TEMPERATURE = 0.5
-_PADDING = 32
 
 
-@dataclass(frozen=True)
-class Lesson:
+class Lesson(NamedTuple):
     tokens: Tensor  # [sequences, length]
     starts: Tensor  # [sequences, 1] where each answer begins
     ends: Tensor  # [sequences, 1]
@@ -32,16 +31,19 @@ class Lesson:
     probabilities: Tensor  # theirs, summing to 1
 
 
-def batches(answers: list[Answer], tokens: int, shuffler: random.Random) -> list[list[Answer]]:
-    """One epoch, in batches of about `tokens` tokens whose sequences have similar lengths."""
-    ordered = sorted(answers, key=lambda answer: len(answer.tokens) * shuffler.uniform(0.95, 1.05))
-    groups: list[list[Answer]] = [[]]
-    for answer in ordered:
-        if len(groups[-1]) * len(answer.tokens) >= tokens:
-            groups.append([])
-        groups[-1].append(answer)
-    shuffler.shuffle(groups)
-    return groups
+def _padded(answer: Answer) -> int:
+    """One of a few lengths, since each needs a CUDA graph."""
+    step = 64 if len(answer.tokens) <= 512 else 256
+    return -(-len(answer.tokens) // step) * step
+
+
+def batches(answers: list[Answer], tokens: int, whole: bool) -> Iterator[list[Answer]]:
+    """Batches of one padded length and about `tokens` tokens. `whole` fills up with repeats."""
+    for length, alike in itertools.groupby(sorted(answers, key=_padded), _padded):
+        group, size = list(alike), max(tokens // length, 1)
+        source = itertools.cycle(group) if whole else iter(group)
+        for _ in range(0, len(group), size):
+            yield list(itertools.islice(source, size))
 
 
 class Teacher:
@@ -50,7 +52,7 @@ class Teacher:
     ) -> None:
         """The last slot of `requests` must be greedy: it lets `choose` rank the plain logits."""
         self._target, self._taps, self._requests = target, taps, requests
-        self._rope = target.shape.rope_table(context + _PADDING, target.head.device)
+        self._rope = target.shape.rope_table(context, target.head.device)
 
     def course(self, groups: list[list[Answer]], shuffler: random.Random) -> Iterator[Lesson]:
         """Lessons without end. Those that fit in half of the free memory are made only once."""
@@ -62,12 +64,12 @@ class Teacher:
                 lesson = kept.get(index) or self.teach(groups[index])
                 if index not in kept and room > 0:
                     kept[index] = lesson
-                    room -= sum(tensor.nbytes for tensor in vars(lesson).values())
+                    room -= sum(tensor.nbytes for tensor in lesson)
                 yield lesson
 
     @torch.no_grad()
     def teach(self, answers: list[Answer]) -> Lesson:
-        length = -(-max(len(answer.tokens) for answer in answers) // _PADDING) * _PADDING
+        length = max(map(_padded, answers))
         table = np.zeros((len(answers), length + 3), np.int64)
         for row, answer in zip(table, answers, strict=True):
             row[: len(answer.tokens)] = answer.tokens

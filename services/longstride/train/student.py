@@ -10,10 +10,12 @@ from longstride.models.dflash import DFlash
 from longstride.models.eagle import Eagle3
 from longstride.train.lessons import Lesson
 from longstride.train.rehearsal import following, rehearse
+from longstride.train.replay import Replay
 
-LEARNING_RATE = 3e-3  # at a hidden size of 512; it falls with the square root of that
+LEARNING_RATE = 6e-3  # at a hidden size of 512; it falls with the square root of that
 WARM_UP_STEPS = 30
 EAGLE_TRAINED_DEPTH, EAGLE_SCORED_DEPTH = 4, 8
+MAX_ROWS_A_SEQUENCE = 1024  # Attention costs the square of this.
 DEPTH_DECAY = 0.82  # A depth matters only when all before it were right.
 
 
@@ -55,13 +57,21 @@ class Student:
                 fused=True,
             ),
         ]
+        for master in self._masters.values():
+            master.grad = torch.zeros_like(master)
+        self._differentiate = Replay(self._gradients) if device.type == "cuda" else self._gradients
 
     def learn(self, lesson: Lesson, done: float) -> Tensor:
         """One step, `done` of the way through. Returns the loss."""
+        loss = self._differentiate(lesson)
+        self._update(done)
+        return loss
+
+    def _gradients(self, lesson: Lesson) -> Tensor:
+        """Sets the gradients of the float32 weights, and returns the loss."""
         spans = lesson.ends - 1 - lesson.starts
-        count = (
-            -(-min(self.rows // self._depth // len(spans), lesson.tokens.shape[1]) // 8) * 8 or 8
-        )
+        predictions = min(self.rows // len(spans), MAX_ROWS_A_SEQUENCE)
+        count = max(predictions // self._depth // 8, 1) * 8
         # One root from each of `count` equal stretches of the answer.
         places = 0.999 * torch.rand(len(spans), count, device=spans.device)
         places += torch.arange(count, device=spans.device)
@@ -74,8 +84,11 @@ class Student:
         wanted = following(lesson.probabilities, roots, self._depth) * (columns >= 0)
         scores = logits.log_softmax(-1).gather(-1, columns.clamp(min=0))
         loss = -((wanted * scores).sum(-1) * weights).sum() / weights.sum()
-        loss.backward()
-        self._update(done)
+        gradients = torch.autograd.grad(loss, list(self._trained.values()))
+        for master, gradient in zip(self._masters.values(), gradients, strict=True):
+            assert master.grad is not None
+            master.grad.copy_(gradient)
+        torch.nn.utils.clip_grad_norm_(self._masters.values(), 1)
         return loss.detach()
 
     @torch.no_grad()
@@ -83,10 +96,6 @@ class Student:
         self.steps += 1
         rate = LEARNING_RATE * (512 / max(self.model.shape.hidden, 128)) ** 0.5
         rate *= min(self.steps / WARM_UP_STEPS, 1, max(1 - done, 0) / 0.7)
-        for weight, master in zip(self._trained.values(), self._masters.values(), strict=True):
-            assert weight.grad is not None
-            master.grad, weight.grad = weight.grad.float(), None
-        torch.nn.utils.clip_grad_norm_(self._masters.values(), 1)
         for optimiser in self._optimisers:
             optimiser.param_groups[0]["lr"] = rate
             optimiser.step()

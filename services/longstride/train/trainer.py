@@ -155,9 +155,10 @@ class Trainer:
         """Trains from `done` of the way through to the end. Returns the last score."""
         rows, shuffler = student.rows, random.Random(f"{self.training.seed} {student.steps}")
         studied = [answer for answer in self.answers if not answer.held_out]
+        shuffler.shuffle(studied)
         held_out = [answer for answer in self.answers if answer.held_out][: max(rows // 512, 4)]
-        exam = [teacher.teach(batch) for batch in batches(held_out, rows // 2, shuffler)]
-        lessons = teacher.course(batches(studied, rows // 2, shuffler), shuffler)
+        exam = [teacher.teach(batch) for batch in batches(held_out, rows // 2, whole=False)]
+        lessons = teacher.course(list(batches(studied, rows // 2, whole=True)), shuffler)
         begun, first = self.clock(), done
         if not student.steps:
             self._stop_if_out_of_time()

@@ -29,7 +29,8 @@ class DraftLimits:
 
 def draft_limits(config: Config, draft: Draft, on_gpu: bool) -> DraftLimits:
     deepest = min(config.speculative_num_draft_tokens or MAX_RUN, MAX_RUN) - 1
-    frontier = config.speculative_eagle_topk or (8 if on_gpu else 2)
+    wide = (config.speculative_num_draft_tokens or 0) > 64
+    frontier = config.speculative_eagle_topk or ((16 if wide else 8) if on_gpu else 2)
     if isinstance(draft.model, DFlash):
         depth = min(config.speculative_num_steps or deepest, deepest, draft.model.depth)
         frontier = frontier if draft.model.markov_head else 1

@@ -1,0 +1,31 @@
+"""Runs a training step as a CUDA graph, since launching its kernels takes longer than they run."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from longstride.train.lessons import Lesson
+
+
+class Replay:
+    """Captures `step` once for each shape of lesson. Running it twice must be harmless."""
+
+    def __init__(self, step: Callable[[Lesson], Tensor]) -> None:
+        self._step = step
+        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        self._graphs: dict[torch.Size, tuple[torch.cuda.CUDAGraph, Lesson, Tensor]] = {}
+
+    def __call__(self, lesson: Lesson) -> Tensor:
+        if lesson.tokens.shape not in self._graphs:
+            graph, inputs = torch.cuda.CUDAGraph(), Lesson(*(part.clone() for part in lesson))
+            self._stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self._stream):
+                self._step(inputs)
+            with torch.cuda.graph(graph, self._pool, self._stream):
+                self._graphs[lesson.tokens.shape] = graph, inputs, self._step(inputs)
+        graph, inputs, output = self._graphs[lesson.tokens.shape]
+        for fixed, part in zip(inputs, lesson, strict=True):
+            fixed.copy_(part)
+        graph.replay()
+        return output.clone()
