@@ -163,7 +163,7 @@ class Config:
     target_address: str = option("127.0.0.1:50053", "the target worker's gRPC address", "services")
     draft_address: str = option("127.0.0.1:50054", "the draft worker's gRPC address", "services")
     metrics_port: int | None = option(
-        None, "HTTP port for the metrics of a replica, or a service run alone", "services", (1, 65535)
+        None, "HTTP port for the metrics of a replica or a lone service", "services", (1, 65535)
     )
 
     tp: int = option(

@@ -31,7 +31,12 @@ class LaunchedClient(Client):
         self.http_address = server.http_address
         self.admin_address = server.config.scheduler_address
         self.addresses = server.addresses
-        self.pids = {name: process.pid for name, process in server.processes.items()}
+        self._server = server
+
+    @property
+    def pids(self) -> dict[str, int]:
+        """They change when a service is restarted."""
+        return {name: service.pid for name, service in self._server.services.items()}
 
 
 @contextmanager

@@ -4,6 +4,7 @@ The "model" is a JSON object that gives each service a behaviour.
 """
 
 import json
+import os
 import signal
 import sys
 import threading
@@ -15,7 +16,7 @@ from types import SimpleNamespace
 import grpc
 from grpc_health.v1 import health, health_pb2_grpc
 
-from longstride import SetupError, supervisor
+from longstride import SetupError, process, supervisor
 from longstride.cli.main import main
 from longstride.rpc.channels import listen
 
@@ -24,16 +25,19 @@ PROGRAM = [sys.executable, __file__]
 
 def run(name, config):
     behaviour = json.loads(config.model).get(name, "serve")
+    if behaviour.startswith("crash if ") and os.path.exists(behaviour.removeprefix("crash if ")):
+        behaviour = "crash"
     if behaviour == "crash":
         signal.raise_signal(signal.SIGKILL)
     if behaviour.startswith("refuse"):
         raise SetupError(behaviour)
     if behaviour == "hang":
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
         print(f"{name} hangs", flush=True)
         time.sleep(60)
     stopped = threading.Event()
-    signal.signal(signal.SIGTERM, lambda *_: stopped.set())
+    for number in signal.SIGTERM, signal.SIGINT:
+        signal.signal(number, lambda *_: stopped.set())
     server = grpc.server(ThreadPoolExecutor(1))
     health_pb2_grpc.add_HealthServicer_to_server(health.HealthServicer(), server)
     addresses = {
@@ -52,6 +56,6 @@ def run(name, config):
 if __name__ == "__main__":
     for service in ("router", "scheduler", "draft_worker", "target_worker"):
         sys.modules[f"longstride.{service}.service"] = SimpleNamespace(run=partial(run, service))
-    supervisor.PROGRAM = PROGRAM
-    supervisor.STOP_SECONDS = 0.5
+    process.PROGRAM = PROGRAM
+    process.STOP_SECONDS = supervisor.STOP_SECONDS = 0.5
     sys.exit(main())

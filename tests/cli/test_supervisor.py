@@ -43,7 +43,7 @@ def scratch(monkeypatch):
     with tempfile.TemporaryDirectory() as folder:  # Short enough for a socket's path.
         monkeypatch.setenv("TMPDIR", folder)
         monkeypatch.setattr(tempfile, "tempdir", folder)
-        monkeypatch.setattr(supervisor, "PROGRAM", PROGRAM)
+        monkeypatch.setattr("longstride.process.PROGRAM", PROGRAM)
         yield Path(folder)
         assert os.listdir(folder) == []
 
@@ -101,15 +101,19 @@ def test_one_cause_gives_one_message(serve):
     assert lines[1:] == [f"longstride: error: {cause}"]
 
 
-def test_only_the_draft_worker_may_die(serve):
-    server = serve()
+def test_a_drafter_is_retried_for_ever_but_a_replica_is_given_up(tmp_path, serve):
+    broken = tmp_path / "broken"
+    server = serve(draft_worker=f"crash if {broken}")
     read_until(server, "ready")
     children = services(server)
+    broken.touch()
     children["draft-worker"].kill()
-    read_until(server, "goes on without speculation")
+    for wait in 0.25, 0.5, 1, 2:
+        assert f"restarting it in {wait} s" in read_until(server, "draft-worker was ended")
     assert sum(map(running, children.values())) == 3
     children["target-worker"].kill()
-    read_until(server, "error: the target-worker was ended by signal 9")
+    assert "restarting the replica" in read_until(server, "target-worker was ended by signal 9")
+    read_until(server, "error: giving up after 3 failed starts: the draft-worker was ended")
     assert server.wait() == 1
     assert not any(map(running, children.values()))
 
@@ -130,7 +134,7 @@ def test_launch_describes_its_server_and_outlives_the_starting_thread(scratch, m
     assert not any(map(running, children.values()))
 
 
-def test_launch_keeps_the_users_choices_and_stops_when_a_service_dies(scratch, monkeypatch):
+def test_launch_keeps_the_users_choices_and_restarts_a_service(scratch, monkeypatch):
     monkeypatch.setenv("GOMP_SPINCOUNT", "7")
     with supervisor.bind("127.0.0.1", 0) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
@@ -138,8 +142,9 @@ def test_launch_keeps_the_users_choices_and_stops_when_a_service_dies(scratch, m
         children = {name: psutil.Process(pid) for name, pid in client.pids.items()}
         assert client.addresses["scheduler"] == address
         assert children["draft-worker"].environ()["GOMP_SPINCOUNT"] == "7"
-        children["scheduler"].kill()
-        eventually(lambda: not any(map(running, children.values())))
+        children["router"].kill()
+        eventually(lambda: client.pids["router"] != children["router"].pid)
+        assert sum(map(running, children.values())) == 3
 
 
 def test_a_failed_launch_raises_the_cause_and_not_its_effects(scratch):

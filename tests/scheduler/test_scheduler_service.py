@@ -2,6 +2,8 @@
 
 import asyncio
 import functools
+import os
+import signal
 import sys
 import tempfile
 from collections import defaultdict
@@ -102,10 +104,10 @@ class FakeRouter:
 class Bench:
     def __init__(self, config, fake, channel):
         self.config, self.fake, self.channel = config, fake, channel
-        self.task = None
+        self.task, self.drain = None, asyncio.Event()
 
     def start(self):
-        self.task = asyncio.create_task(service.serve(self.config))
+        self.task = asyncio.create_task(service.serve(self.config, self.drain))
 
     async def router(self):
         router = FakeRouter(self.channel)
@@ -275,6 +277,7 @@ async def test_a_draft_worker_that_stops_reading_is_dropped(monkeypatch, caplog)
     async with replica() as bench:
         router = await bench.router()
         bench.fake.drafting.clear()
+        bench.fake.linked.clear()
         for id in range(20):
             await router.send({id: make_job([1], 6, prediction=[1] * 500_000)})
             await router.last(id)
@@ -284,7 +287,10 @@ async def test_a_draft_worker_that_stops_reading_is_dropped(monkeypatch, caplog)
 
 @pytest.mark.parametrize(
     ("how", "status", "cause"),
-    [("target", 1, "the target worker stopped: out of memory"), ("signal", 0, "scheduler has")],
+    [
+        ("target", os.EX_UNAVAILABLE, "the target worker stopped"),
+        ("signal", 0, "scheduler has"),
+    ],
 )
 @in_event_loop
 async def test_the_process_fails_every_job_before_it_exits(how, status, cause):
@@ -298,10 +304,10 @@ async def test_the_process_fails_every_job_before_it_exits(how, status, cause):
             jobs = {id: make_job([1], ENDLESS, speculation=False) for id in range(10)}
             await router.send(jobs | {10: make_job([1], grammar="slow")})
             await router.read()
-            process.terminate() if how == "signal" else bench.fake.dead.add("target")
+            process.send_signal(signal.SIGINT) if how == "signal" else bench.fake.dead.add("target")
             for id in range(11):
                 update = await router.last(id)
-                assert cause in update.run.error and not update.invalid
+                assert cause in update.run.error and update.busy and not update.invalid
             assert await process.wait() == status
         finally:
             if process.returncode is None:

@@ -1,24 +1,18 @@
 """Real weights through the four services on a CPU, with nothing tuned."""
 
-import psutil
-import pytest
 import torch
 from serving_probes import (
-    GREEDY,
     SMOL,
     at_once,
     chat_prompt,
-    kill_in_mid_stream,
     tokens_per_round,
-    wait_until,
 )
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import longstride
-from longstride.client import RequestError
 
 
-def test_a_chat_equals_transformers_until_the_target_is_killed(capfd):
+def test_a_chat_equals_transformers(capfd):
     question, count = "Why is the sky blue?", 20
     tokenizer = AutoTokenizer.from_pretrained(SMOL)
     prompt = chat_prompt(tokenizer, question)
@@ -33,9 +27,6 @@ def test_a_chat_equals_transformers_until_the_target_is_killed(capfd):
         drafted, plain = at_once(
             client, [(messages, sampled | {"speculation": on}) for on in (True, False)]
         )
-        with pytest.raises(RequestError, match="target worker stopped"):
-            kill_in_mid_stream(client, "target-worker", messages, max_tokens=400, **GREEDY)
-        wait_until(lambda: not any(map(psutil.pid_exists, client.pids.values())))
 
     assert (greedy.token_ids, greedy.text) == (expected, tokenizer.decode(expected))
     assert drafted.token_ids == plain.token_ids != expected

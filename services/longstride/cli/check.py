@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> None:
         raise SetupError("give the drafter to check with --draft")
     if config.speculation == "off" or config.random_weights or config.draft_device:
         raise SetupError("check cannot use --speculation off, --random-weights or --draft-device")
-    from longstride.supervisor import adopt_environment
+    from longstride.process import adopt_environment
 
     adopt_environment()
     from longstride.check.findings import examine

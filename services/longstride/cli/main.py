@@ -13,6 +13,7 @@ from longstride.errors import SetupError
 # inside `run`.
 COMMANDS = {
     "serve": (serve, "start all the services for a model"),
+    "replica": (serve, "start a scheduler and its workers, for routers that run elsewhere"),
     "chat": (chat, "chat in the terminal"),
     "bench": (bench, "measure a server's speed"),
     "train": (train, "distil a drafter from a model"),

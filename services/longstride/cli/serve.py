@@ -1,5 +1,5 @@
 """Start the router, the scheduler and the workers, each in its own process, and serve MODEL over
-gRPC and the OpenAI HTTP API until Ctrl-C."""
+gRPC and the OpenAI HTTP API until Ctrl-C. `longstride replica` leaves out the router."""
 
 import argparse
 import logging
@@ -21,8 +21,14 @@ def run(args: argparse.Namespace) -> None:
 
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
-    with suppress(KeyboardInterrupt), supervise(given_settings(args)) as server:
-        log.info("admin address, for update-weights: %s", server.config.scheduler_address)
-        url = f"{'https' if server.config.tls_cert_file else 'http'}://{server.http_address}"
-        log.info("ready: gRPC at %s, HTTP at %s", server.grpc_address, url)
+    routed = args.command == "serve"
+    with suppress(KeyboardInterrupt), supervise(given_settings(args), routed) as server:
+        signal.signal(signal.SIGTERM, lambda *_: server.stop_watching())
+        if routed:
+            log.info("admin address, for update-weights: %s", server.config.scheduler_address)
+            url = f"{'https' if server.config.tls_cert_file else 'http'}://{server.http_address}"
+            log.info("ready: gRPC at %s, HTTP at %s", server.grpc_address, url)
+        else:
+            log.info("ready: the scheduler is at %s", server.config.scheduler_address)
         server.watch()
+        server.drain()

@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from longstride.supervisor import supervised
+    from longstride.process import supervised
 
     name, folder = args.command, args.supervisor_folder
     with supervised(name, folder) if folder else nullcontext():

@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if not 0 < args.minutes < math.inf:
         raise SetupError(f"--minutes must be positive, not {args.minutes}")
-    from longstride.supervisor import adopt_environment
+    from longstride.process import adopt_environment
 
     adopt_environment()
     from longstride.train.trainer import Trainer

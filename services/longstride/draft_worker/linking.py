@@ -1,6 +1,5 @@
 """The draft worker's side of setting up a link."""
 
-import itertools
 import logging
 from collections.abc import Callable, Iterator
 
@@ -21,8 +20,8 @@ def join_link(
     device: torch.device,
     messages: Iterator[LinkMessage],
     send: Callable[[LinkMessage], None],
-) -> tuple[Link, dict[str, Tensor]]:
-    """The link, and the target's tensors by name: mapped if memory is shared, else copied."""
+) -> tuple[Link, dict[str, Tensor], int]:
+    """The link, the target's tensors by name (mapped if memory is shared), and the link's id."""
     if config.link == "cuda-ipc" or (config.link == "auto" and device.type == "cuda"):
         send(LinkMessage(join=Join(cuda_ipc=True)))
         try:
@@ -33,12 +32,13 @@ def join_link(
             log.warning("the workers cannot share GPU memory (%s); using the slower link", error)
         else:
             send(LinkMessage(linked=Linked()))
-            next(messages)
-            return shared
+            return *shared, next(messages).linked.id
     send(LinkMessage(join=Join()))
-    weights = itertools.takewhile(lambda message: message.HasField("weight"), messages)
-    tensors = join_parts(message.weight for message in weights)
-    return GrpcLink(send), {name: tensor.to(device) for name, tensor in tensors.items()}
+    parts = []
+    while (message := next(messages)).HasField("weight"):
+        parts.append(message.weight)
+    tensors = {name: tensor.to(device) for name, tensor in join_parts(iter(parts)).items()}
+    return GrpcLink(send), tensors, message.linked.id
 
 
 def _map_offer(offer: IpcOffer, device: torch.device) -> tuple[Link, dict[str, Tensor]]:

@@ -82,6 +82,9 @@ class Proposer:
 
     def _absorb(self, rows: int) -> None:
         requests, runs, batch = self.requests, self.exchange.runs, self.batch
+        # During the warm-up, or after a stall, the exchange holds the runs of some other round.
+        most = self.entries.chunks + self.entries.drafts.clamp(max=self.replica.max_run - 1)
+        runs = runs._replace(committed=runs.committed.minimum(most))
         starts = requests.length.index_select(0, self.entries.slots)
         advance(requests, self.entries, runs)
         if self.drafter:

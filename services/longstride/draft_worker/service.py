@@ -1,6 +1,7 @@
 """The draft worker's gRPC service and round loop."""
 
 import logging
+import os
 import queue
 import time
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from prometheus_client import Counter
 from longstride.config import Config
 from longstride.draft_worker.linking import join_link
 from longstride.draft_worker.loading import load_proposer
+from longstride.draft_worker.meter import Meter
 from longstride.draft_worker.proposer import Proposer
 from longstride.draft_worker.weights import DraftWeights
 from longstride.errors import SetupError
@@ -45,12 +47,11 @@ class DraftWorker(worker_pb2_grpc.DraftWorkerServicer):
 
 
 def run(config: Config) -> None:
-    host = Host()
+    host = Host(config)
     worker = DraftWorker(host)
     outbox: queue.SimpleQueue[LinkMessage | None] = queue.SimpleQueue()
     with (
         host.serving(
-            config,
             config.draft_address,
             lambda server: worker_pb2_grpc.add_DraftWorkerServicer_to_server(worker, server),
         ),
@@ -63,7 +64,7 @@ def run(config: Config) -> None:
         device = choose_device(config.draft_device or config.device)
         messages = target.Link(iter(outbox.get, None))
         try:
-            link, shared = join_link(config, device, messages, outbox.put)
+            link, shared, link_id = join_link(config, device, messages, outbox.put)
         except grpc.RpcError as error:
             raise SetupError(f"cannot link to the target worker: {error.details()}") from error
 
@@ -78,10 +79,14 @@ def run(config: Config) -> None:
             log.info("linked to the target by %s", link.name)
             host.updater.weights = DraftWeights(proposer, shared) if proposer.draft else None
             plans = host.plans()
-            worker.replies.put(DraftReady(link=link.name))
-            _draft(plans, proposer, link)
+            copies = (link.name == "grpc" and shared) or config.speculative_token_map
+            copied = replica.weights_fingerprint if copies else ""
+            ready = DraftReady(link=link.name, link_id=link_id, weights_fingerprint=copied)
+            worker.replies.put(ready)
+            _draft(plans, proposer, link, Meter(proposer, outbox.put))
         finally:
             link.release()
+        os._exit(0)  # An orderly exit could wait for a GPU whose other worker is gone.
 
 
 def _describe(target: worker_pb2_grpc.TargetWorkerStub) -> Replica | None:
@@ -95,14 +100,16 @@ def _describe(target: worker_pb2_grpc.TargetWorkerStub) -> Replica | None:
         return None
 
 
-def _draft(plans: Iterator[Plan], proposer: Proposer, link: Link) -> None:
+def _draft(plans: Iterator[Plan], proposer: Proposer, link: Link, meter: Meter) -> None:
     exchange, counted = proposer.exchange, 0
     faults = torch.zeros((), dtype=torch.int64, pin_memory=proposer.faults.is_cuda)
     for plan in plans:
         round = proposer.propose(plan)
+        meter.proposed(round)
         link.post(round, exchange.drafted)
         faults.copy_(proposer.faults, non_blocking=True)  # On a GPU it arrives a round or two late.
         link.wait(round, exchange.verified)
+        meter.verified(round)
         proposer.absorb(round)
         total = int(faults)
         FAULTS.inc(total - counted)

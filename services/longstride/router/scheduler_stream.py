@@ -11,8 +11,8 @@ import grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from longstride.router.racing import first
 from longstride.rpc.channels import CHANNEL_OPTIONS, PROTOCOL_VERSION
+from longstride.rpc.racing import first
 from longstride.rpc.secret import Metadata
 from longstride.v1.job_pb2 import Replica
 from longstride.v1.scheduler_pb2 import Submission, Submissions, Update, Updates

@@ -20,10 +20,10 @@ from longstride.router.errors import unavailable
 from longstride.router.grpc_api import INFERENCE, grpc_server
 from longstride.router.http_api import http_app
 from longstride.router.model_files import ModelFiles, load_model_files
-from longstride.router.racing import first
 from longstride.router.router import Router
 from longstride.router.tls import load_tls
 from longstride.rpc.channels import listen
+from longstride.rpc.racing import first
 from longstride.rpc.secret import Keys, is_private, read_keys
 
 log = logging.getLogger(__name__)

@@ -20,10 +20,13 @@ class _Scraper(metrics_pb2_grpc.MetricsServicer):
 
 def export_metrics(server: grpc.Server | grpc.aio.Server, config: Config) -> None:
     metrics_pb2_grpc.add_MetricsServicer_to_server(_Scraper(), server)
-    if config.metrics_port is None:
-        return
+    if config.metrics_port is not None:
+        serve_metrics(config.host, config.metrics_port, REGISTRY)
+
+
+def serve_metrics(host: str, port: int, registry: prometheus_client.CollectorRegistry) -> None:
+    """Over HTTP, until the process ends."""
     try:
-        prometheus_client.start_http_server(config.metrics_port, config.host, REGISTRY)
+        prometheus_client.start_http_server(port, host, registry)
     except OSError as error:
-        address = f"{config.host}:{config.metrics_port}"
-        raise SetupError(f"cannot listen on {address}: {error.strerror}") from error
+        raise SetupError(f"cannot listen on {host}:{port}: {error.strerror}") from error

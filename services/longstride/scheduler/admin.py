@@ -2,13 +2,15 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 
 import grpc
 
 from longstride.errors import SetupError
-from longstride.scheduler.engine import Engine
+from longstride.scheduler import metrics
+from longstride.scheduler.engine import POLL_SECONDS, Engine
 from longstride.scheduler.workers import Workers
 from longstride.v1 import admin_pb2_grpc
 from longstride.v1.admin_pb2 import UpdateWeightsRequest, UpdateWeightsResponse
@@ -17,14 +19,14 @@ from longstride.v1.worker_pb2 import Done, WeightReply, WeightStep
 log = logging.getLogger(__name__)
 
 SILENT_SECONDS = 300  # after which an upload is dropped, so that others get their turn
-_POLL_SECONDS = 0.005
 
 
 class Admin(admin_pb2_grpc.AdminServicer):
     engine: Engine | None = None  # set once the replica serves
 
-    def __init__(self, workers: Workers) -> None:
-        self._workers, self._turn = workers, asyncio.Lock()
+    def __init__(self, workers: Workers, announce: Callable[[], None]) -> None:
+        """`announce` tells the routers that the replica has changed."""
+        self._workers, self._announce = workers, announce
 
     async def UpdateWeights(
         self, _: object, context: grpc.aio.ServicerContext
@@ -33,7 +35,7 @@ class Admin(admin_pb2_grpc.AdminServicer):
             await context.abort(grpc.StatusCode.UNAVAILABLE, "the replica is still starting")
         assert self.engine
         try:
-            async with self._turn:
+            async with self.engine.turn:
                 with ExitStack() as cleanup:
                     return await self._update(self.engine, context, cleanup)
         except SetupError as error:
@@ -71,13 +73,20 @@ class Admin(admin_pb2_grpc.AdminServicer):
         engine.core.admitting = False
         cleanup.callback(_resume, engine)
         while not engine.core.drained:
-            await asyncio.sleep(_POLL_SECONDS)
+            await asyncio.sleep(POLL_SECONDS)
         engine.core.pool.flush()
         commit = asyncio.create_task(_commit(call, borrower))
         try:
             await asyncio.shield(commit)
         finally:
-            await commit  # It is too late to cancel: no round may see half of the new weights.
+            # It is too late to cancel: no round may see half of the new weights.
+            committed = await commit
+            engine.updated.add(owner)
+            if request.drafter:
+                metrics.OUTDATED.set(0)
+            else:
+                engine.set_weights(committed.weights_fingerprint)
+                self._announce()
             log.info("replaced %d of the %s's tensors", reply.tensors, owner)
         return UpdateWeightsResponse(tensors=reply.tensors)
 
@@ -111,11 +120,12 @@ async def _ask(call: Any, step: WeightStep) -> WeightReply:
     return await call.read()
 
 
-async def _commit(call: Any, borrower: Any) -> None:
-    await _ask(call, WeightStep(commit=Done()))
+async def _commit(call: Any, borrower: Any) -> WeightReply:
+    reply = await _ask(call, WeightStep(commit=Done()))
     if borrower:
         with suppress(grpc.aio.AioRpcError):  # Decoding goes on without a drafter that has died.
             await _ask(borrower, WeightStep(commit=Done()))
+    return reply
 
 
 def _resume(engine: Engine) -> None:

@@ -36,6 +36,7 @@ class Core:
         self._slack = 2 * replica.max_run  # the round being planned, and the one not yet seen
         self._depth = 1 if config.disable_overlap_schedule else 2
         self.admitting = True  # If not, only retracted requests leave the queue.
+        self.node_budget = 1  # of the widest tree in the latest round that decoded
         self._round = 0
         # For each entry of each unreported round: its request and prompt chunk, 0 if decoding.
         self._flights: deque[list[tuple[Request, int]]] = deque()
@@ -44,13 +45,15 @@ class Core:
         context = min(self.replica.max_model_len, self.pool.size * self._page_size)
         if not 0 < request.prompt_length < request.limit:
             raise InvalidJob("a job needs at least one prompt token and max_tokens of at least 1")
+        if request.tokens_left < 1:
+            raise InvalidJob("the output so far leaves no room under max_tokens")
         if request.limit > context:
             raise InvalidJob(
                 f"the prompt ({request.prompt_length} tokens) and max_tokens "
                 f"({request.job.max_tokens}) exceed the {context} tokens that this replica holds"
             )
         if min(request.tokens) < 0 or max(request.tokens) >= self.replica.vocab_size:
-            raise InvalidJob(f"prompt token ids must be from 0 to {self.replica.vocab_size - 1}")
+            raise InvalidJob(f"token ids must be from 0 to {self.replica.vocab_size - 1}")
         self.queue[request] = None
 
     def end(self, request: Request) -> None:
@@ -61,6 +64,13 @@ class Core:
             del self.running[request]
             if not request.in_flight:
                 self._release(request)
+
+    def forget_kv(self) -> None:
+        """Has every request prefill again from nothing. No round may be in flight."""
+        assert not self._flights
+        while self.running:
+            self._retract_newest()
+        self.pool.flush()
 
     @property
     def drained(self) -> bool:
@@ -84,6 +94,8 @@ class Core:
         elif not decoding:
             return None
 
+        if drafts:
+            self.node_budget = 1 + max(drafts)
         flight = [(request, 0) for request in decoding] + chunks
         for (request, chunk), nodes in zip(flight, drafts + [0] * len(chunks), strict=True):
             entry = plan.entries.add(
@@ -117,6 +129,7 @@ class Core:
                 decoded += 1
                 drafted += run.drafted
                 accepted += emitted - 1
+                metrics.RUN_LENGTHS[emitted] += 1
             if emitted or request.ended or run.prompt_scores:
                 news.append((request, run))
         metrics.ROUNDS.inc()
@@ -217,7 +230,7 @@ class Core:
         request.pages += self.pool.allocate(missing)
         if not request.started:
             request.started = True
-            request.cached_tokens = request.committed
+            request.cached_tokens = min(request.committed, request.prompt_length)
             metrics.QUEUE_TIME.observe(time.monotonic() - request.arrived)
             metrics.PROMPT_TOKENS.inc(request.prompt_length)
             metrics.CACHED_TOKENS.inc(request.cached_tokens)

@@ -5,10 +5,13 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
+from typing import Literal
 
 import grpc
 
 from longstride.config import Config
+from longstride.rpc.racing import first
 from longstride.scheduler import metrics
 from longstride.scheduler.core import Core, InvalidJob
 from longstride.scheduler.request import Request
@@ -17,25 +20,65 @@ from longstride.v1.job_pb2 import FINISH_ERROR, Run
 
 log = logging.getLogger(__name__)
 
-# Takes a request, its next run, and whether the job is to blame for an error. It must not wait.
-Listener = Callable[[Request, Run, bool], None]
+STALL_SECONDS = {"cuda": 10.0, "cpu": 120.0}
+# The watchdog counts its own ticks, so a pause of the scheduler is not held against the workers.
+TICKS_TO_STALL, TICKS_OF_GRACE = 10, 2
+RETRY_SECONDS = 0.2
+POLL_SECONDS = 0.005
+
+Refusal = Literal["invalid", "busy"] | None  # as in Update
+# Takes a request and its next run. It must not wait.
+Listener = Callable[[Request, Run, Refusal], None]
 
 
 class Engine:
     def __init__(self, config: Config, workers: Workers) -> None:
         self.core = Core(config, workers.replica)
-        self._workers = workers
+        self.draining = False
+        self.turn = asyncio.Lock()  # held by a weight update, or while a drafter joins
+        self.updated: set[str] = set()  # "target" and "drafter", once their weights are replaced
+        self._config, self._workers = config, workers
+        self._paused = False
         self._listeners: dict[Request, Listener] = {}
         self._compiling: dict[Request, asyncio.Task[None]] = {}
         self._planned_at: deque[float] = deque()
 
+    @property
+    def load(self) -> int:
+        return len(self._listeners)
+
     def submit(self, request: Request, listener: Listener) -> None:
         """Takes a request. Call `dispatch` after a batch of these, or of cancellations."""
+        obstacle = self._obstacle(request)
         self._listeners[request] = listener
-        if request.has_grammar:
+        if obstacle:
+            self._fail(request, obstacle, "busy")
+        elif request.has_grammar:
             self._compiling[request] = asyncio.create_task(self._compile(request))
         else:
             self._enqueue(request)
+        if self._config.request_log:
+            news = f"refused: {obstacle}" if obstacle else f"{len(request.tokens)} tokens known"
+            log.info("request %s: %s", request.job.request_id, news)
+
+    def _obstacle(self, request: Request) -> str:
+        if self.draining:
+            return "the replica is draining"
+        if request.weights not in ("", self.core.replica.weights_fingerprint):
+            return "the replica has other weights"
+        limit = self._config.max_queued_requests
+        if self.load - len(self.core.running) >= limit:
+            self.dispatch()  # Some may not have to wait.
+            if self.load - len(self.core.running) >= limit:
+                return f"{limit} requests are waiting"
+        return ""
+
+    def set_weights(self, fingerprint: str) -> None:
+        """Gives up the waiting requests that other weights began."""
+        self.core.replica.weights_fingerprint = fingerprint
+        for request in list(self._listeners):
+            if request.weights not in ("", fingerprint):
+                self._fail(request, "the replica's weights were replaced", "busy")
 
     def cancel(self, request: Request) -> None:
         self._listeners.pop(request, None)
@@ -44,23 +87,22 @@ class Engine:
         self.core.end(request)
 
     def dispatch(self) -> None:
-        while plan := self.core.plan():
+        while not self._paused and (plan := self.core.plan()):
             self._workers.send(plan)
             self._planned_at.append(time.monotonic())
 
     async def run(self) -> None:
         """Runs rounds until the target is lost or the task is cancelled, then fails every job."""
-        watcher = asyncio.create_task(self._watch_drafter())
         reason = "the scheduler has stopped"
         try:
-            await self._run_rounds()
+            await first(self._run_rounds(), self._watch_rounds(), self._keep_drafter())
         except WorkerLost as error:
             reason = str(error)
             raise
         finally:
-            watcher.cancel()
+            self._paused = self.draining = True
             for request in list(self._listeners):
-                self._fail(request, reason, invalid=False)
+                self._fail(request, reason, "busy")
 
     async def _run_rounds(self) -> None:
         previous = 0.0
@@ -72,20 +114,57 @@ class Engine:
             await asyncio.sleep(0)  # lets the plans leave before the updates
             for request, run in news:
                 if listener := self._listeners.get(request):
-                    listener(request, run, False)
+                    listener(request, run, None)
                     if request.ended:
                         del self._listeners[request]
             metrics.ROUND_TIME.observe(now - max(previous, self._planned_at.popleft()))
             previous = now
 
-    async def _watch_drafter(self) -> None:
-        try:
-            while self._workers.draft:
-                await self._workers.draft.receive()
-        except WorkerLost as error:
-            log.warning("%s; decoding goes on without drafts", error)
-            self._workers.draft = None
-            self.core.budget.drafting = False
+    async def _watch_rounds(self) -> None:
+        """Frees the target from a stalled drafter, and gives up on a target that is stuck."""
+        stall = self._config.stall_seconds or STALL_SECONDS[self.core.replica.device_type]
+        watched, ticks = None, 0
+        while True:
+            await asyncio.sleep(stall / TICKS_TO_STALL)
+            oldest = self._planned_at[0] if self._planned_at else None
+            watched, ticks = oldest, ticks + 1 if oldest and oldest == watched else 0
+            if ticks == TICKS_TO_STALL and await self._workers.rescue():
+                ticks = 0
+            elif ticks == TICKS_TO_STALL + TICKS_OF_GRACE:
+                raise WorkerLost(f"the target worker is stuck: a round took over {stall:g} s")
+
+    async def _keep_drafter(self) -> None:
+        if not self._workers.draft:
+            await asyncio.Future()
+        while True:
+            try:
+                while self._workers.draft:
+                    await self._workers.draft.receive()
+            except WorkerLost as error:
+                log.warning("%s; decoding goes on without drafts", error)
+                self._workers.draft = None
+                self.core.budget.drafting = False
+            await asyncio.sleep(RETRY_SECONDS)
+            with suppress(WorkerLost):
+                await self._join_drafter()
+
+    async def _join_drafter(self) -> None:
+        """A new drafter has no KV, so nothing that is cached or running can be kept."""
+        stream, ready = await self._workers.await_drafter()
+        async with self.turn:
+            if ready.weights_fingerprint not in ("", self.core.replica.weights_fingerprint):
+                log.warning("the new draft worker missed a weight update, and must start again")
+                return stream.drop("is outdated")
+            self._paused = True
+            while self._planned_at:
+                await asyncio.sleep(POLL_SECONDS)
+            self.core.forget_kv()
+            self._workers.adopt(stream, ready)
+            self.core.budget.drafting, self._paused = True, False
+            self.dispatch()
+            if self.updated and self.core.replica.drafter:
+                log.warning("the drafter has loaded --draft again, from before any weight update")
+                metrics.OUTDATED.set("drafter" in self.updated)
 
     async def _compile(self, request: Request) -> None:
         try:
@@ -93,7 +172,7 @@ class Engine:
         except grpc.aio.AioRpcError as error:
             invalid = error.code() == grpc.StatusCode.INVALID_ARGUMENT
             cause = "" if invalid else "the target worker could not compile the grammar: "
-            self._fail(request, f"{cause}{error.details()}", invalid)
+            self._fail(request, f"{cause}{error.details()}", "invalid" if invalid else "busy")
         else:
             del self._compiling[request]
             self._enqueue(request)
@@ -103,8 +182,8 @@ class Engine:
         try:
             self.core.submit(request)
         except InvalidJob as error:
-            self._fail(request, str(error), invalid=True)
+            self._fail(request, str(error), "invalid")
 
-    def _fail(self, request: Request, error: str, invalid: bool) -> None:
-        self._listeners[request](request, Run(finish=FINISH_ERROR, error=error), invalid)
+    def _fail(self, request: Request, error: str, refusal: Refusal) -> None:
+        self._listeners[request](request, Run(finish=FINISH_ERROR, error=error), refusal)
         self.cancel(request)

@@ -1,14 +1,18 @@
 """The scheduler's Prometheus metrics."""
 
-from collections.abc import Iterator, Sized
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from prometheus_client import Counter, Histogram
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client import Counter, Gauge, Histogram
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from longstride.rpc.metrics import REGISTRY
-from longstride.scheduler.pages import PagePool
+
+if TYPE_CHECKING:
+    from longstride.scheduler.core import Core
 
 
 def _counter(name: str, help: str) -> Counter:
@@ -30,25 +34,38 @@ GENERATED_TOKENS = _counter("generated_tokens", "Tokens emitted.")
 DECODE_ROUNDS = _counter("speculation_rounds", "Decoding rounds, counted for each request in them.")
 DRAFTED = _counter("speculation_drafted", "Draft nodes verified, roots left out.")
 ACCEPTED = _counter("speculation_accepted", "Draft tokens emitted, each round's own left out.")
-RETRACTIONS = _counter("retractions", "Running requests put back in the queue for lack of pages.")
+RETRACTIONS = _counter("retractions", "Running requests put back in the queue.")
+OUTDATED = Gauge(
+    "longstride_drafter_outdated", "1 if a restart undid the drafter's update.", registry=REGISTRY
+)
+RUN_LENGTHS: defaultdict[int, int] = defaultdict(int)  # decoding rounds, by the tokens emitted
 
 
 @dataclass(eq=False)
 class Occupancy(Collector):
-    """Gauges read at scrape time. The page states come from one reading, so they always add up."""
+    """Read at scrape time. The page states come from one reading, so they always add up."""
 
-    pool: PagePool
-    running: Sized
-    queued: Sized
+    core: "Core"
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
+    def collect(self) -> Iterator[Metric]:
+        core = self.core
         pages = GaugeMetricFamily("longstride_kv_pages", "Pages of the KV pool.", labels=["state"])
-        for state, count in self.pool.census().items():
+        for state, count in core.pool.census().items():
             pages.add_metric([state], count)
         yield pages
         yield GaugeMetricFamily(
-            "longstride_requests_running", "Requests in prefill or decoding.", len(self.running)
+            "longstride_requests_running", "Requests in prefill or decoding.", len(core.running)
         )
         yield GaugeMetricFamily(
-            "longstride_requests_queued", "Requests waiting for admission.", len(self.queued)
+            "longstride_requests_queued", "Requests waiting for admission.", len(core.queue)
         )
+        yield GaugeMetricFamily(
+            "longstride_node_budget", "Nodes allowed to the latest widest tree.", core.node_budget
+        )
+        depths = CounterMetricFamily(
+            "longstride_accepted_by_depth", "Draft tokens emitted at each depth.", labels=["depth"]
+        )
+        runs = RUN_LENGTHS.copy()
+        for depth in range(1, core.replica.max_run):
+            depths.add_metric([str(depth)], sum(runs[length] for length in runs if length > depth))
+        yield depths

@@ -2,7 +2,8 @@
 
 import time
 from array import array
-from hashlib import sha256
+from collections.abc import Sequence
+from hashlib import blake2s, sha256
 
 from longstride.v1.job_pb2 import Job, Replica, Run
 from longstride.v1.worker_pb2 import Admission
@@ -11,18 +12,24 @@ from longstride.v1.worker_pb2 import Admission
 class Request:
     """A job, from its arrival until the last round that names it has reported."""
 
-    def __init__(self, job: Job, replica: Replica) -> None:
+    def __init__(self, job: Job, replica: Replica, output: Sequence[int] = ()) -> None:
+        """`output` is what another replica has emitted for the job."""
         self.job = job
+        self.weights = ""  # the fingerprint of the only weights that may continue it, if any
         self.arrived = time.monotonic()
         self.tokens = array("i", job.prompt)  # the prompt, then the output reported so far
         self.prompt_length = len(self.tokens)
+        self.tokens.extend(output)
         self.limit = self.prompt_length + job.max_tokens
         self.speculates = job.speculation
         self.has_grammar = bool(job.grammar)
         self.started = False  # admitted at least once
         self.ended = False  # finished, failed or cancelled
         self.cached_tokens = 0  # at the first admission
-        self._scores_owed = self.prompt_length - 1 if job.HasField("prompt_logprobs") else 0
+        scored = job.HasField("prompt_logprobs") and not output  # The scores precede any output.
+        self._scores_owed = self.prompt_length - 1 if scored else 0
+        # Another hash than the keys', so that no salt can pose as a prefix.
+        self._salt = blake2s(job.cache_salt).digest()
         self._page_size = replica.page_size
         self._lookahead = replica.lookahead
         self._keys: list[bytes] = []
@@ -46,14 +53,14 @@ class Request:
     def keys(self, start: int, positions: int) -> list[bytes]:
         """Cache keys of the whole pages in the first `positions`, from page `start` on.
 
-        A key is a digest of every token that the page's KV depends on. The last known token is
-        never covered: it has no KV yet, or must be run again for its logits.
+        A key is a digest of the salt and every token that the page's KV depends on. The last known
+        token is never covered: it has no KV yet, or must be run again for its logits.
         """
         size, keys = self._page_size, self._keys
         stop = min(positions, len(self.tokens) - max(1, self._lookahead)) // size
         for page in range(len(keys), stop):
             span = self.tokens[page * size : (page + 1) * size + self._lookahead]
-            keys.append(sha256((keys[-1] if keys else b"") + span.tobytes()).digest())
+            keys.append(sha256((keys[-1] if keys else self._salt) + span.tobytes()).digest())
         return keys[start:stop]
 
     def reusable_keys(self) -> list[bytes]:

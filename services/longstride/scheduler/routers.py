@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 
 import grpc
 
-from longstride.scheduler.engine import Engine
+from longstride.scheduler.engine import Engine, Refusal
 from longstride.scheduler.request import Request
 from longstride.v1.job_pb2 import Run
 from longstride.v1.scheduler_pb2 import Submissions, Updates
@@ -28,6 +28,7 @@ class RouterStream:
         self._unsent = Updates(replica=engine.core.replica)
         self._wake = asyncio.Event()
         self._closing = False
+        self._told_load = 0
         self._writer = asyncio.create_task(self._write())
 
     async def serve(self, messages: AsyncIterator[Submissions]) -> None:
@@ -43,6 +44,16 @@ class RouterStream:
                 self._engine.cancel(request)
             self._engine.dispatch()
 
+    def announce(self) -> None:
+        """Sends the replica's description and state again."""
+        self._unsent.replica.CopyFrom(self._engine.core.replica)
+        self._wake.set()
+
+    def tell_load(self) -> None:
+        if self._told_load != self._engine.load:
+            self._unsent.load = -1  # Not empty, so it is sent.
+            self._wake.set()
+
     def close(self) -> None:
         """Takes no more jobs, and ends the stream after the updates so far."""
         self._closing = True
@@ -53,7 +64,8 @@ class RouterStream:
             if self._closing:
                 continue
             for submission in message.jobs:
-                request = Request(submission.job, self._engine.core.replica)
+                request = Request(submission.job, self._engine.core.replica, submission.output)
+                request.weights = submission.weights_fingerprint
                 self._requests[submission.id] = request
                 self._ids[request] = submission.id
                 self._engine.submit(request, self._report)
@@ -63,10 +75,11 @@ class RouterStream:
                     self._engine.cancel(cancelled)
             self._engine.dispatch()
 
-    def _report(self, request: Request, run: Run, invalid: bool) -> None:
+    def _report(self, request: Request, run: Run, refusal: Refusal) -> None:
         job_id, updates = self._ids[request], self._unsent.updates
-        updates.add(id=job_id, run=run, cached_tokens=request.cached_tokens, invalid=invalid)
+        update = updates.add(id=job_id, run=run, cached_tokens=request.cached_tokens)
         if run.finish:
+            update.invalid, update.busy = refusal == "invalid", refusal == "busy"
             del self._ids[request]
             self._requests.pop(job_id, None)
         self._wake.set()
@@ -78,8 +91,10 @@ class RouterStream:
 
     async def _write(self) -> None:
         while True:
-            if self._unsent.updates or self._unsent.HasField("replica"):
+            if self._unsent.updates or self._unsent.load or self._unsent.HasField("replica"):
                 message, self._unsent = self._unsent, Updates()
+                message.load = self._told_load = self._engine.load
+                message.draining = self._engine.draining
                 await self._context.write(message)
             elif self._closing:
                 return

@@ -14,13 +14,20 @@ from longstride.hub import locate, tokenizer_fingerprint
 from longstride.rpc.channels import CHANNEL_OPTIONS, PROTOCOL_VERSION
 from longstride.rpc.secret import signed
 from longstride.v1.job_pb2 import Replica
-from longstride.v1.worker_pb2 import CompileGrammarRequest, DescribeRequest, Plan
+from longstride.v1.worker_pb2 import (
+    CompileGrammarRequest,
+    DescribeRequest,
+    DraftReady,
+    Plan,
+    RescueRequest,
+)
 from longstride.v1.worker_pb2_grpc import DraftWorkerStub, TargetWorkerStub, WeightsStub
 
 log = logging.getLogger(__name__)
 
 # Unsent plans at which a worker counts as stalled.
 MAX_UNSENT_PLANS = 1024
+RESCUE_SECONDS = 2.0
 
 
 class WorkerLost(Exception):
@@ -32,6 +39,7 @@ class PlanStream:
 
     def __init__(self, name: str, method: grpc.aio.StreamStreamMultiCallable) -> None:
         self._name = name
+        self._dropped = ""
         self._unsent: asyncio.Queue[Plan] = asyncio.Queue()
         self._call = method(self._plans(), wait_for_ready=True)
 
@@ -43,7 +51,12 @@ class PlanStream:
         if self._unsent.qsize() < MAX_UNSENT_PLANS:
             self._unsent.put_nowait(plan)
         else:
-            self._call.cancel()
+            self.drop("stopped reading plans")
+
+    def drop(self, reason: str) -> None:
+        """Ends the stream, which makes the worker exit."""
+        self._dropped = reason
+        self._call.cancel()
 
     async def receive(self) -> Any:
         try:
@@ -51,9 +64,10 @@ class PlanStream:
         except grpc.aio.AioRpcError as error:
             raise WorkerLost(f"the {self._name} stopped: {error.details()}") from error
         except asyncio.CancelledError:
-            if self._unsent.qsize() < MAX_UNSENT_PLANS:
+            task = asyncio.current_task()
+            if not self._dropped or (task and task.cancelling()):
                 raise
-            raise WorkerLost(f"the {self._name} stopped reading plans") from None
+            raise WorkerLost(f"the {self._name} {self._dropped}") from None
         if message is grpc.aio.EOF:
             raise WorkerLost(f"the {self._name} stopped: it closed its stream")
         return message
@@ -63,6 +77,7 @@ class Workers:
     replica: Replica
     target: PlanStream
     draft: PlanStream | None = None
+    _link_id = 0
     weights: dict[str, WeightsStub]  # of the target and the drafter
 
     async def connect(self, config: Config, channels: AsyncExitStack) -> None:
@@ -83,24 +98,40 @@ class Workers:
             folder = await asyncio.to_thread(locate, config.model, config.revision)
             self.replica.tokenizer_fingerprint = tokenizer_fingerprint(folder)
             self.target = PlanStream("target worker", self._stub.Verify)
+            await self.target.receive()
             if config.speculates:
                 draft = channel(config.draft_address)
-                self.draft = PlanStream(
-                    "draft worker", signed(DraftWorkerStub(draft), config).Draft
-                )
+                self._draft_stub = signed(DraftWorkerStub(draft), config)
                 self.weights["drafter"] = signed(WeightsStub(draft), config)
-            await self.target.receive()
-            if self.draft:
                 log.info("waiting for the draft worker at %s", config.draft_address)
-                log.info("the draft worker is on the %s link", (await self.draft.receive()).link)
+                self.adopt(*await self.await_drafter())
         except grpc.aio.AioRpcError as error:
             raise SetupError(f"the target worker did not start: {error.details()}") from error
         except WorkerLost as error:
             raise SetupError(f"during start-up, {error}") from error
 
+    async def await_drafter(self) -> tuple[PlanStream, DraftReady]:
+        stream = PlanStream("draft worker", self._draft_stub.Draft)
+        return stream, await stream.receive()
+
+    def adopt(self, stream: PlanStream, ready: DraftReady) -> None:
+        self.draft, self._link_id = stream, ready.link_id
+        log.info("the draft worker is on the %s link", ready.link)
+
+    async def rescue(self) -> bool:
+        """Whether a stuck round was the drafter's fault. If so, the target is now rid of it."""
+        try:
+            reply = await self._stub.Rescue(RescueRequest(), timeout=RESCUE_SECONDS)
+        except grpc.aio.AioRpcError:
+            return False
+        if reply.released and self.draft:
+            self.draft.drop("has stalled")
+        return bool(reply.released)
+
     def send(self, plan: Plan) -> None:
         # The drafter's work comes first in a round.
         if self.draft:
+            plan.link_id = self._link_id
             self.draft.send(plan)
         self.target.send(plan)
 

@@ -10,9 +10,11 @@ from longstride.models.checkpoint import materialise, open_tensors, size_in_byte
 from longstride.models.decoder import Decoder
 from longstride.models.drafts import open_draft, target_shape
 from longstride.models.shape import read_config
+from longstride.target_worker.fingerprint import fingerprint
 from longstride.target_worker.grammar import Compiler
 from longstride.target_worker.results import PendingResult
 from longstride.target_worker.sizing import GIB, size_replica
+from longstride.target_worker.stages import StageTimes
 from longstride.target_worker.verifier import Verifier
 from longstride.v1.worker_pb2 import Plan
 from longstride.worker.device import choose_device, choose_dtype, dtype_name
@@ -37,17 +39,21 @@ class TargetEngine:
         log.info("loading %s on %s: %.1f GiB of %s", name, self.device, size, dtype_name(dtype))
         tensors = None if config.random_weights else open_tensors(config.model, config.revision)
         materialise(model, tensors, name, self.device, dtype)
+        self.replica.weights_fingerprint = fingerprint(model)
         compiler = Compiler(folder, shape.vocab, settings.get("eos_token_id"))
         self.verifier = Verifier(config, self.replica, model, draft.taps if draft else (), compiler)
-        self.link: Link | None = None
+        self.links: dict[int, Link] = {}  # the one in use, if any, under its id
+        self.stages = StageTimes(self.device)
 
     def run(self, plan: Plan) -> PendingResult:
         """Enqueue a round."""
-        verifier, link = self.verifier, self.link
+        verifier, link = self.verifier, self.links.get(plan.link_id)
         round = verifier.load(plan)
         if link:
             link.wait(round, verifier.exchange.drafted)
+        self.stages.begin(round)
         scores = verifier.verify(round)
         if link:
             link.post(round, verifier.exchange.verified)
+        self.stages.end(round)
         return PendingResult(round, verifier.exchange.results, scores)

@@ -2,6 +2,7 @@
 
 import logging
 import queue
+import secrets
 import threading
 import time
 from collections.abc import Iterator
@@ -25,6 +26,8 @@ from longstride.v1.worker_pb2 import (
     Linked,
     LinkMessage,
     Plan,
+    RescueRequest,
+    RescueResponse,
     Result,
 )
 from longstride.worker.host import Host, in_background
@@ -55,7 +58,7 @@ class TargetWorker(worker_pb2_grpc.TargetWorkerServicer):
         self.host = host
         self.loaded, self.warm = threading.Event(), threading.Event()
         self.pending: queue.SimpleQueue[PendingResult | None] = queue.SimpleQueue()
-        self._joined = threading.Lock()
+        self._drafter: grpc.ServicerContext | None = None  # the latest Link call
 
     def Describe(self, request: DescribeRequest, context: grpc.ServicerContext) -> Replica:
         _await(self.loaded, context)
@@ -82,27 +85,36 @@ class TargetWorker(worker_pb2_grpc.TargetWorkerServicer):
         self, messages: Iterator[LinkMessage], context: grpc.ServicerContext
     ) -> Iterator[LinkMessage]:
         _await(self.loaded, context)
-        if not self._joined.acquire(blocking=False):
-            context.abort(grpc.StatusCode.FAILED_PRECONDITION, "this target has had a drafter")
+        if self._drafter and self._drafter.is_active():
+            context.abort(grpc.StatusCode.FAILED_PRECONDITION, "this target has a drafter")
+        self._drafter = context
         outbox: queue.SimpleQueue[LinkMessage | None] = queue.SimpleQueue()
-        link = self.engine.link = yield from offer_link(self.engine.verifier, messages, outbox.put)
+        link = yield from offer_link(self.engine.verifier, messages, outbox.put)
+        link_id = 1 + secrets.randbits(63)
+        self.engine.links[link_id] = link
         LINK.labels(link.name).set(1)
 
         def unlink() -> None:
+            del self.engine.links[link_id]
             link.release()
             LINK.labels(link.name).set(0)
             outbox.put(None)
 
-        in_background(lambda: link.follow(messages), unlink)
-        yield LinkMessage(linked=Linked())
+        in_background(lambda: link.follow(self.engine.stages.filter(messages)), unlink)
+        yield LinkMessage(linked=Linked(id=link_id))
         yield from iter(outbox.get, None)
+
+    def Rescue(self, request: RescueRequest, context: grpc.ServicerContext) -> RescueResponse:
+        held_up = any(link.held_up() for link in list(self.engine.links.values()))
+        if held_up and self._drafter:
+            self._drafter.cancel()  # Which unlinks, as the drafter's death would.
+        return RescueResponse(released=held_up)
 
 
 def run(config: Config) -> None:
-    host = Host()
+    host = Host(config)
     worker = TargetWorker(host)
     with host.serving(
-        config,
         config.target_address,
         lambda server: worker_pb2_grpc.add_TargetWorkerServicer_to_server(worker, server),
     ):

@@ -7,6 +7,7 @@ from torch import Tensor
 from longstride.models.checkpoint import checkpoint_views, match_tensors, open_tensors
 from longstride.models.drafts import target_shape
 from longstride.target_worker.engine import TargetEngine
+from longstride.target_worker.fingerprint import fingerprint
 from longstride.worker.link import GrpcLink
 from longstride.worker.updates import EMBEDDING, HEAD, Weights, check_same
 
@@ -23,8 +24,15 @@ class TargetWeights(Weights):
         match_tensors(self.model, tensors, name)
         return {key: tensors[key] for key, _ in checkpoint_views(self.model)}
 
+    def refresh(self) -> None:
+        self._engine.replica.weights_fingerprint = fingerprint(self._engine.verifier.model)
+
+    def fingerprint(self) -> str:
+        return self._engine.replica.weights_fingerprint
+
     def lend(self, staged: dict[str, Tensor]) -> dict[str, Tensor]:
-        if not (self._engine.verifier.taps and isinstance(self._engine.link, GrpcLink)):
+        copied = any(isinstance(link, GrpcLink) for link in list(self._engine.links.values()))
+        if not (self._engine.verifier.taps and copied):
             return {}
         names = {"embedding": EMBEDDING, "head": HEAD}
         return {lent: staged[key] for lent, key in names.items() if key in staged}

@@ -20,23 +20,39 @@ class CompileGrammarResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
+class RescueRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class RescueResponse(_message.Message):
+    __slots__ = ("released",)
+    RELEASED_FIELD_NUMBER: _ClassVar[int]
+    released: bool
+    def __init__(self, released: bool = ...) -> None: ...
+
 class DraftReady(_message.Message):
-    __slots__ = ("link",)
+    __slots__ = ("link", "link_id", "weights_fingerprint")
     LINK_FIELD_NUMBER: _ClassVar[int]
+    LINK_ID_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     link: str
-    def __init__(self, link: _Optional[str] = ...) -> None: ...
+    link_id: int
+    weights_fingerprint: str
+    def __init__(self, link: _Optional[str] = ..., link_id: _Optional[int] = ..., weights_fingerprint: _Optional[str] = ...) -> None: ...
 
 class Plan(_message.Message):
-    __slots__ = ("round", "admissions", "entries", "min_probability")
+    __slots__ = ("round", "admissions", "entries", "min_probability", "link_id")
     ROUND_FIELD_NUMBER: _ClassVar[int]
     ADMISSIONS_FIELD_NUMBER: _ClassVar[int]
     ENTRIES_FIELD_NUMBER: _ClassVar[int]
     MIN_PROBABILITY_FIELD_NUMBER: _ClassVar[int]
+    LINK_ID_FIELD_NUMBER: _ClassVar[int]
     round: int
     admissions: _containers.RepeatedCompositeFieldContainer[Admission]
     entries: _containers.RepeatedCompositeFieldContainer[Entry]
     min_probability: float
-    def __init__(self, round: _Optional[int] = ..., admissions: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ..., entries: _Optional[_Iterable[_Union[Entry, _Mapping]]] = ..., min_probability: _Optional[float] = ...) -> None: ...
+    link_id: int
+    def __init__(self, round: _Optional[int] = ..., admissions: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ..., entries: _Optional[_Iterable[_Union[Entry, _Mapping]]] = ..., min_probability: _Optional[float] = ..., link_id: _Optional[int] = ...) -> None: ...
 
 class Admission(_message.Message):
     __slots__ = ("future_index", "job", "output", "cached_pages")
@@ -71,18 +87,20 @@ class Result(_message.Message):
     def __init__(self, round: _Optional[int] = ..., runs: _Optional[_Iterable[_Union[_job_pb2.Run, _Mapping]]] = ...) -> None: ...
 
 class LinkMessage(_message.Message):
-    __slots__ = ("join", "offer", "weight", "linked", "post")
+    __slots__ = ("join", "offer", "weight", "linked", "post", "draft_time")
     JOIN_FIELD_NUMBER: _ClassVar[int]
     OFFER_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_FIELD_NUMBER: _ClassVar[int]
     LINKED_FIELD_NUMBER: _ClassVar[int]
     POST_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_TIME_FIELD_NUMBER: _ClassVar[int]
     join: Join
     offer: IpcOffer
     weight: TensorPart
     linked: Linked
     post: Post
-    def __init__(self, join: _Optional[_Union[Join, _Mapping]] = ..., offer: _Optional[_Union[IpcOffer, _Mapping]] = ..., weight: _Optional[_Union[TensorPart, _Mapping]] = ..., linked: _Optional[_Union[Linked, _Mapping]] = ..., post: _Optional[_Union[Post, _Mapping]] = ...) -> None: ...
+    draft_time: DraftTime
+    def __init__(self, join: _Optional[_Union[Join, _Mapping]] = ..., offer: _Optional[_Union[IpcOffer, _Mapping]] = ..., weight: _Optional[_Union[TensorPart, _Mapping]] = ..., linked: _Optional[_Union[Linked, _Mapping]] = ..., post: _Optional[_Union[Post, _Mapping]] = ..., draft_time: _Optional[_Union[DraftTime, _Mapping]] = ...) -> None: ...
 
 class Join(_message.Message):
     __slots__ = ("cuda_ipc",)
@@ -134,8 +152,18 @@ class TensorPart(_message.Message):
     def __init__(self, name: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., dtype: _Optional[str] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class Linked(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("id",)
+    ID_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    def __init__(self, id: _Optional[int] = ...) -> None: ...
+
+class DraftTime(_message.Message):
+    __slots__ = ("round", "seconds")
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    round: int
+    seconds: float
+    def __init__(self, round: _Optional[int] = ..., seconds: _Optional[float] = ...) -> None: ...
 
 class Post(_message.Message):
     __slots__ = ("round", "slices")
@@ -160,12 +188,14 @@ class WeightStep(_message.Message):
     def __init__(self, folder: _Optional[str] = ..., tensor: _Optional[_Union[TensorPart, _Mapping]] = ..., lent: _Optional[_Union[TensorPart, _Mapping]] = ..., end: _Optional[_Union[Done, _Mapping]] = ..., commit: _Optional[_Union[Done, _Mapping]] = ...) -> None: ...
 
 class WeightReply(_message.Message):
-    __slots__ = ("lent", "tensors")
+    __slots__ = ("lent", "tensors", "weights_fingerprint")
     LENT_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     lent: TensorPart
     tensors: int
-    def __init__(self, lent: _Optional[_Union[TensorPart, _Mapping]] = ..., tensors: _Optional[int] = ...) -> None: ...
+    weights_fingerprint: str
+    def __init__(self, lent: _Optional[_Union[TensorPart, _Mapping]] = ..., tensors: _Optional[int] = ..., weights_fingerprint: _Optional[str] = ...) -> None: ...
 
 class Done(_message.Message):
     __slots__ = ()

@@ -56,6 +56,11 @@ class TargetWorkerStub(object):
                 request_serializer=longstride_dot_v1_dot_worker__pb2.LinkMessage.SerializeToString,
                 response_deserializer=longstride_dot_v1_dot_worker__pb2.LinkMessage.FromString,
                 _registered_method=True)
+        self.Rescue = channel.unary_unary(
+                '/longstride.v1.TargetWorker/Rescue',
+                request_serializer=longstride_dot_v1_dot_worker__pb2.RescueRequest.SerializeToString,
+                response_deserializer=longstride_dot_v1_dot_worker__pb2.RescueResponse.FromString,
+                _registered_method=True)
 
 
 class TargetWorkerServicer(object):
@@ -84,7 +89,14 @@ class TargetWorkerServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Link(self, request_iterator, context):
-        """Joins a draft worker to the exchange. The link lasts as long as the stream.
+        """Joins a draft worker to the exchange, one at a time. The link lasts as long as the stream.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Rescue(self, request, context):
+        """Asked when a round is stuck. Ends the link if the target is waiting for the draft worker.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -112,6 +124,11 @@ def add_TargetWorkerServicer_to_server(servicer, server):
                     servicer.Link,
                     request_deserializer=longstride_dot_v1_dot_worker__pb2.LinkMessage.FromString,
                     response_serializer=longstride_dot_v1_dot_worker__pb2.LinkMessage.SerializeToString,
+            ),
+            'Rescue': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rescue,
+                    request_deserializer=longstride_dot_v1_dot_worker__pb2.RescueRequest.FromString,
+                    response_serializer=longstride_dot_v1_dot_worker__pb2.RescueResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -223,6 +240,33 @@ class TargetWorker(object):
             '/longstride.v1.TargetWorker/Link',
             longstride_dot_v1_dot_worker__pb2.LinkMessage.SerializeToString,
             longstride_dot_v1_dot_worker__pb2.LinkMessage.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rescue(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/longstride.v1.TargetWorker/Rescue',
+            longstride_dot_v1_dot_worker__pb2.RescueRequest.SerializeToString,
+            longstride_dot_v1_dot_worker__pb2.RescueResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,7 +1,8 @@
 """The link for two workers on one GPU: shared device memory, ordered by two counters.
 
 Posting and waiting are stream operations, so no host waits. The counters lie in shared host memory,
-where a plain store can end a wait even while CUDA calls would block.
+where a plain store can end a wait even while CUDA calls would block. Each link has its own,
+so a late post on an old link reaches nothing.
 """
 
 import ctypes
@@ -21,6 +22,9 @@ from longstride.worker.future_map import Round
 from longstride.worker.link import Slices
 
 DRAFTED, VERIFIED = 0, 32  # the counters' indices, a cache line apart
+# Kept for good, at a page each: the driver may still use a link's page, and would refuse a new one
+# that was mapped at the same address.
+_LINKS: list["IpcLink"] = []
 
 
 class CudaError(RuntimeError):
@@ -72,21 +76,27 @@ class IpcLink:
     name = "cuda-ipc"
 
     def __init__(self, file: IO[bytes], mine: int, theirs: int) -> None:
-        """`file` holds one page, with this worker's counter at index `mine`."""
+        """`file` holds one page, with this worker's counter at index `mine`.
+
+        The stream must have passed every wait of an earlier link.
+        """
         self._memory = mmap.mmap(file.fileno(), mmap.PAGESIZE)
         self._counters = (ctypes.c_uint32 * (VERIFIED + 1)).from_buffer(self._memory)
         address = ctypes.addressof(self._counters)
         _call(driver.cuMemHostRegister, address, mmap.PAGESIZE, driver.CU_MEMHOSTREGISTER_DEVICEMAP)
+        _LINKS.append(self)
         self._device_address = int(_call(driver.cuMemHostGetDevicePointer, address, 0)[0])
         self._mine, self._theirs = mine, theirs
-        self._awaited, self._released = 0, False
+        self._posted = self._awaited = 0  # rounds on this link, which is what counters count
+        self._released = False
 
     def post(self, round: Round, written: Slices) -> None:
-        self._enqueue(driver.cuStreamWriteValue32, self._mine, round.number)
+        self._posted += 1
+        self._enqueue(driver.cuStreamWriteValue32, self._mine, self._posted)
 
     def wait(self, round: Round, written: Slices) -> None:
-        self._awaited = round.number
-        self._enqueue(driver.cuStreamWaitValue32, self._theirs, round.number)
+        self._awaited += 1
+        self._enqueue(driver.cuStreamWaitValue32, self._theirs, self._awaited)
 
     def _enqueue(self, operation: Any, counter: int, value: int) -> None:
         if not self._released:
@@ -101,9 +111,12 @@ class IpcLink:
         self._released = True
         threading.Thread(target=self._hold_open, daemon=True).start()
 
+    def held_up(self) -> bool:
+        return self._counters[self._mine] == self._counters[self._theirs] != self._awaited % 2**32
+
     def _hold_open(self) -> None:
         # The comparison is cyclic, so the largest value would not do. The store is repeated
         # because a dying peer's last post can still land on top of it.
-        while True:
+        while _LINKS[-1] is self:
             self._counters[self._theirs] = (self._awaited + 2**30) % 2**32
             time.sleep(0.05)

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import logging
 import queue
 import signal
 import sys
@@ -23,6 +24,10 @@ from longstride.v1.worker_pb2 import Plan
 from longstride.v1.worker_pb2_grpc import add_WeightsServicer_to_server
 from longstride.worker.updates import Updater
 
+log = logging.getLogger(__name__)
+
+EXIT_SECONDS = 5  # that a worker gets to end by itself
+
 
 def in_background(work: Callable[[], object], then: Callable[[], object]) -> None:
     """Run `work`, which reads a stream, and call `then` however the stream ends."""
@@ -38,18 +43,18 @@ def in_background(work: Callable[[], object], then: Callable[[], object]) -> Non
 
 
 class Host:
-    def __init__(self) -> None:
+    def __init__(self, config: Config) -> None:
+        self._config = config
         self._health = health.HealthServicer()
         self._health.set("", health_pb2.HealthCheckResponse.NOT_SERVING)
         self._plans: queue.SimpleQueue[Plan | Callable[[], None] | None] = queue.SimpleQueue()
         self.updater = Updater(self.between_rounds)
-        self._claimed = threading.Lock()
+        self._claimed, self._ready = threading.Lock(), False
 
     @contextlib.contextmanager
-    def serving(
-        self, config: Config, address: str, register: Callable[[grpc.Server], Any]
-    ) -> Iterator[None]:
+    def serving(self, address: str, register: Callable[[grpc.Server], Any]) -> Iterator[None]:
         """Listen until the block ends, which SIGTERM and SIGINT cause quietly."""
+        config = self._config
         guard = Guard(service_keys(config, address))
         server = grpc.server(ThreadPoolExecutor(32), interceptors=[guard], options=SERVER_OPTIONS)
         register(server)
@@ -57,8 +62,8 @@ class Host:
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         export_metrics(server, config)
         listen(server, address)
-        for number in signal.SIGTERM, signal.SIGINT:
-            signal.signal(number, lambda *_: sys.exit(0))
+        signal.signal(signal.SIGTERM, self._drain)
+        signal.signal(signal.SIGINT, lambda *_: sys.exit(0))
         server.start()
         try:
             with torch.no_grad():
@@ -71,6 +76,14 @@ class Host:
         finally:
             server.stop(None)
 
+    def _drain(self, *_: object) -> None:
+        """A worker in service outlasts its scheduler, which has requests to finish."""
+        if not (self._claimed.locked() and self._ready):
+            sys.exit(0)
+        timer = threading.Timer(self._config.drain_seconds + 1, self.stop)
+        timer.daemon = True
+        timer.start()
+
     def receive(self, plans: Iterator[Plan], context: grpc.ServicerContext) -> None:
         """Feed `plans()` from the scheduler's stream."""
         if not self._claimed.acquire(blocking=False):
@@ -79,6 +92,8 @@ class Host:
         def forward() -> None:
             for plan in plans:
                 self._plans.put(plan)
+                for admission in plan.admissions if self._config.request_log else ():
+                    log.info("request %s: from round %d", admission.job.request_id, plan.round)
 
         in_background(forward, self.stop)
 
@@ -91,12 +106,15 @@ class Host:
             pass
 
     def stop(self) -> None:
+        """End the plans. The kernel ends a worker whose main thread is stuck."""
+        signal.alarm(EXIT_SECONDS)
         self._plans.put(None)
 
     def plans(self) -> Iterator[Plan]:
         """Report ready, then yield plans until the scheduler is gone."""
         gc.freeze()  # A full collection over the imported libraries would stall many rounds.
         self._health.set("", health_pb2.HealthCheckResponse.SERVING)
+        self._ready = True
         return self._take_plans()
 
     def _take_plans(self) -> Iterator[Plan]:

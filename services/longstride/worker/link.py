@@ -31,6 +31,9 @@ class Link(Protocol):
     def release(self) -> None:
         """End every wait, now and later."""
 
+    def held_up(self) -> bool:
+        """For the target: whether it waits for a drafter that has all it needs to go on."""
+
 
 class GrpcLink:
     name = "grpc"
@@ -38,7 +41,7 @@ class GrpcLink:
     def __init__(self, send: Callable[[LinkMessage], None]) -> None:
         self._send = send
         self._posts: queue.SimpleQueue[Post | None] = queue.SimpleQueue()
-        self._released = False
+        self._released = self._waiting = False
 
     def post(self, round: Round, written: Slices) -> None:
         if not self._released:
@@ -46,8 +49,10 @@ class GrpcLink:
             self._send(LinkMessage(post=Post(round=round.number, slices=slices)))
 
     def wait(self, round: Round, written: Slices) -> None:
+        self._waiting = True
         post = None if self._released else self._posts.get()
-        if post is not None:
+        self._waiting = False
+        if post is not None and post.round == round.number:
             for tensor, data in zip(written(round), post.slices, strict=True):
                 if data:
                     tensor.copy_(_tensor(bytearray(data), tensor.dtype).view(tensor.shape))
@@ -59,6 +64,9 @@ class GrpcLink:
     def release(self) -> None:
         self._released = True
         self._posts.put(None)
+
+    def held_up(self) -> bool:
+        return self._waiting
 
 
 def _raw(tensor: Tensor) -> np.ndarray:

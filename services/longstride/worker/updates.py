@@ -44,6 +44,10 @@ class Weights(abc.ABC):
     def refresh(self) -> None:  # noqa: B027
         """Renews what was derived from the weights."""
 
+    def fingerprint(self) -> str:
+        """As of the last commit. Only the target has one."""
+        return ""
+
     def shared(self) -> dict[str, Tensor]:
         """Tensors that a checkpoint may hold, but for which the model uses another."""
         model = self.model
@@ -120,4 +124,4 @@ class Updater(worker_pb2_grpc.WeightsServicer):
                         yield from (WeightReply(lent=part) for part in tensor_parts(name, tensor))
                 case "commit":
                     self._between_rounds(commit, context.is_active)
-            yield WeightReply(tensors=len(own.tensors))
+            yield WeightReply(tensors=len(own.tensors), weights_fingerprint=weights.fingerprint())

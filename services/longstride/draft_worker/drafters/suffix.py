@@ -17,7 +17,7 @@ class SuffixDrafter:
         self._requests, self._entries = futures.requests, futures.entries
         self._prediction_start = position_capacity(futures.replica)
         slots, device = len(self._requests.length), self._requests.length.device
-        self._guesses = Guesses(
+        self.guesses = Guesses(
             tokens=ints(device, slots, MAX_RUN),
             rates=torch.zeros(slots, MAX_RUN, device=device),
             matched=ints(device, slots),
@@ -28,7 +28,7 @@ class SuffixDrafter:
         )
 
     def admit(self, admission: Admission) -> None:
-        slot, job, guesses = admission.future_index, admission.job, self._guesses
+        slot, job, guesses = admission.future_index, admission.job, self.guesses
         # Led by the prompt's end, a prediction matches from the first token on.
         text = [*job.prompt[-MAX_MATCH:], *job.prediction] if job.prediction else []
         if text:
@@ -40,5 +40,5 @@ class SuffixDrafter:
     def propose(self, lattice: Lattice, root: int) -> None:
         """Add states from `root` on, which merge the guess with the states before them."""
         count = len(lattice.tokens)
-        match_suffixes(self._requests, self._entries, self._guesses, count, self._prediction_start)
-        graft(lattice, self._entries, self._guesses, root)
+        match_suffixes(self._requests, self._entries, self.guesses, count, self._prediction_start)
+        graft(lattice, self._entries, self.guesses, root)

@@ -8,7 +8,7 @@ _Result = TypeVar("_Result")
 
 
 async def first(*awaitables: Awaitable[_Result]) -> _Result:
-    """The result, or the error, of the first to end. The others are cancelled."""
+    """The result, or the error, of the first to end. The others are cancelled and awaited."""
     tasks = [asyncio.ensure_future(awaitable) for awaitable in awaitables]
     try:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -16,3 +16,4 @@ async def first(*awaitables: Awaitable[_Result]) -> _Result:
     finally:
         for task in tasks:
             task.cancel()
+        await asyncio.wait(tasks)

@@ -1,0 +1,202 @@
+"""One service as a supervisor's child process, from both sides.
+
+A child's standard input is a pipe that only the supervisor holds, so it closes when the supervisor
+dies. A child that cannot start writes the reason to the supervisor's private folder.
+"""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import grpc
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
+from prometheus_client.core import CounterMetricFamily
+from prometheus_client.registry import Collector
+
+from longstride.cli.options import command_line
+from longstride.config import Config
+from longstride.errors import SetupError
+from longstride.rpc.channels import CHANNEL_OPTIONS
+from longstride.rpc.metrics import REGISTRY
+from longstride.v1.metrics_pb2 import ScrapeRequest
+from longstride.v1.metrics_pb2_grpc import MetricsStub
+
+# -P keeps files in the working directory from shadowing the modules that a service imports.
+PROGRAM = [sys.executable, "-P", "-m", "longstride"]
+# The services' defaults; the user's own values win.
+ENVIRONMENT = {
+    "GOMP_SPINCOUNT": "10000",  # On a CPU the workers take turns, so idle threads must not spin.
+    "GRPC_VERBOSITY": "ERROR",  # Or gRPC logs every connection that closes.
+}
+RESTARTS_FILE = "restarts.json"
+STOP_SECONDS = 3.0  # from SIGINT to SIGKILL
+CHECK_SECONDS = 1.0  # between health checks, and for the answer to one
+SILENT_SECONDS = 30.0  # without an answer, after which a service is killed, or --stall-seconds
+SILENT_LOADING_SECONDS = 600.0
+# The wait before a restart doubles, until a service has lasted for the longest wait.
+FIRST_WAIT_SECONDS, LONGEST_WAIT_SECONDS = 0.25, 60.0
+
+
+class ServiceProcess:
+    def __init__(self, name: str, address: str, config: Config, folder: Path) -> None:
+        self.name = name
+        self.pid = 0
+        self.served = False  # since its latest start
+        self.failed_starts = 0  # in a row
+        self._command = [*PROGRAM, name, *command_line(config), f"--supervisor-folder={folder}"]
+        self._error_file = folder / f"{name}.error"
+        self._stall_seconds = config.stall_seconds or SILENT_SECONDS
+        self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
+        self._process: subprocess.Popen[bytes] | None = None
+        self._due = self._served_at = self._wait = self._silence = 0.0
+
+    @property
+    def status(self) -> int | None:
+        """How it has failed or ended, if it has."""
+        if self._error_file.exists():
+            return 1
+        return self._process.poll() if self._process else None
+
+    @property
+    def failed(self) -> bool:
+        return self.status is not None
+
+    @property
+    def _patience(self) -> float:
+        return self._stall_seconds if self.served else SILENT_LOADING_SECONDS
+
+    def reason(self) -> str:
+        with suppress(FileNotFoundError):
+            return self._error_file.read_text()
+        status = self.status
+        if status is None or self._silence >= self._patience:
+            return f"the {self.name} is frozen"
+        if status < 0:
+            return f"the {self.name} was ended by signal {-status} ({signal.strsignal(-status)})"
+        return f"the {self.name} exited with status {status}"
+
+    def tend(self) -> None:
+        """Starts it or checks its health, if that is due."""
+        if time.monotonic() < self._due:
+            return
+        if self._process:
+            return self._check(self._process)
+        self._process = subprocess.Popen(
+            self._command,
+            stdin=subprocess.PIPE,
+            stdout=2,  # Standard output belongs to the program that started us.
+            env=ENVIRONMENT | dict(os.environ),
+            start_new_session=True,  # Ctrl-C reaches only the supervisor, which keeps the order.
+        )
+        self.pid = self._process.pid
+
+    def _check(self, process: subprocess.Popen[bytes]) -> None:
+        """Silence is counted in checks, so a pause of the supervisor is not held against it."""
+        began = time.monotonic()
+        try:
+            reply = HealthStub(self._channel).Check(HealthCheckRequest(), CHECK_SECONDS)
+        except grpc.RpcError as error:
+            if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+                self._silence += CHECK_SECONDS
+            if self._silence >= self._patience:
+                process.kill()
+        else:
+            self._silence = 0
+            if not self.served and reply.status == HealthCheckResponse.SERVING:
+                self.served, self._served_at = True, began
+        self._due = began + CHECK_SECONDS * self.served
+
+    def back_off(self) -> float:
+        """Counts a failure, and returns the seconds to wait before the next start."""
+        self.failed_starts = 0 if self.served else self.failed_starts + 1
+        if self.served and time.monotonic() - self._served_at > LONGEST_WAIT_SECONDS:
+            self._wait = 0
+        self._wait = min(2 * self._wait or FIRST_WAIT_SECONDS, LONGEST_WAIT_SECONDS)
+        return self._wait
+
+    def restart(self, delay: float) -> None:
+        self._kill()  # Once it is reaped its GPU memory is free for the next.
+        self._error_file.unlink(missing_ok=True)
+        self.served, self._silence, self._due = False, 0, time.monotonic() + delay
+
+    def ask_to_end(self, number: signal.Signals, seconds: float) -> None:
+        """One that is still starting has nothing to finish, and is left to be killed."""
+        if self._process and self.served:
+            self._process.send_signal(number)
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(seconds)
+
+    def close(self) -> None:
+        self._kill()
+        self._channel.close()
+
+    def metrics(self) -> str:
+        """Nothing, if it does not answer in time."""
+        with suppress(grpc.RpcError):
+            return MetricsStub(self._channel).Scrape(ScrapeRequest(), CHECK_SECONDS).text.decode()
+        return ""
+
+    def _kill(self) -> None:
+        """Ends it and whatever it started, such as a compiler."""
+        if self._process:
+            if self._process.poll() is None:
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.communicate()
+            self._process = None
+
+
+def adopt_environment() -> None:
+    """For a command that runs a worker's code itself. Call it before torch is imported."""
+    os.environ.update(ENVIRONMENT | dict(os.environ))
+
+
+def write_whole(file: Path, text: str) -> None:
+    """No reader sees a part of it."""
+    draft = file.with_suffix(".partial")
+    draft.write_text(text)
+    draft.rename(file)
+
+
+class _Restarts(Collector):
+    """The supervisor's counts. The scheduler exports them, since every metrics page has it."""
+
+    def __init__(self, folder: Path) -> None:
+        self._file = folder / RESTARTS_FILE
+
+    def collect(self) -> Iterator[CounterMetricFamily]:
+        help = "Restarts, by the service that failed."
+        family = CounterMetricFamily("longstride_restarts", help, labels=["service"])
+        for name, count in json.loads(self._file.read_text()).items():
+            family.add_metric([name], count)
+        yield family
+
+
+@contextmanager
+def supervised(name: str, folder: Path) -> Iterator[None]:
+    """The child's side: ends with the supervisor, and leaves a SetupError for it to show."""
+
+    def end_with_supervisor() -> None:
+        os.read(0, 1)
+        shutil.rmtree(folder, ignore_errors=True)
+        os.kill(os.getpid(), signal.SIGINT)
+        time.sleep(STOP_SECONDS)
+        os.killpg(os.getpid(), signal.SIGKILL)
+
+    threading.Thread(target=end_with_supervisor, daemon=True).start()
+    if name == "scheduler":
+        REGISTRY.register(_Restarts(folder))
+    try:
+        yield
+    except SetupError as error:
+        with suppress(FileNotFoundError):  # The folder goes with the supervisor.
+            write_whole(folder / f"{name}.error", str(error))
+        sys.exit(1)
