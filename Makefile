@@ -21,7 +21,7 @@ Rewrite this function so that it rounds to 3 decimal places.
 endef
 export PROMPT
 
-.PHONY: install run test test-gpu lint protos dashboard
+.PHONY: install run test test-gpu chaos lint protos dashboard
 
 install: .venv/.installed
 
@@ -34,6 +34,9 @@ test: .venv/.oracles
 test-gpu: .venv/.oracles
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no GPU")'
 	$(BIN)/pytest -m gpu
+
+chaos: install
+	PYTHONPATH=tests $(BIN)/python tests/faults/chaos.py
 
 lint: install $(PROTOC)
 	$(BIN)/ruff check

@@ -64,8 +64,8 @@ class Rig:
         proposer.warm_up()
         return proposer
 
-    def submit(self, job):
-        request = Request(job, self.replica)
+    def submit(self, job, output=()):
+        request = Request(job, self.replica, output)
         self.core.submit(request)
         self._outcomes[request] = Outcome(request)
         return self._outcomes[request]

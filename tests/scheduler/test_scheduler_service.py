@@ -1,166 +1,18 @@
 """The scheduler between fake workers and fake routers, on Unix sockets."""
 
 import asyncio
-import functools
 import os
 import signal
 import sys
-import tempfile
-from collections import defaultdict
-from contextlib import asynccontextmanager
-from pathlib import Path
 
 import grpc
 import pytest
-from grpc_health.v1 import health_pb2, health_pb2_grpc
-from prometheus_client.parser import text_string_to_metric_families
-from simulated_device import Device, expected_output, make_job, make_replica, text
+from scheduler_bench import ENDLESS, in_event_loop, replica
+from simulated_device import expected_output, make_job, text
 
-from longstride.config import Config
 from longstride.errors import SetupError
-from longstride.rpc.channels import PROTOCOL_VERSION
-from longstride.scheduler import routers, service, workers
-from longstride.v1 import metrics_pb2, metrics_pb2_grpc, worker_pb2, worker_pb2_grpc
+from longstride.scheduler import routers, workers
 from longstride.v1.job_pb2 import FINISH_ERROR, FINISH_LENGTH
-from longstride.v1.scheduler_pb2 import Submission, Submissions
-from longstride.v1.scheduler_pb2_grpc import SchedulerStub
-
-ENDLESS = 4000
-
-
-def in_event_loop(test):
-    @functools.wraps(test)
-    def run(*args, **kwargs):
-        asyncio.run(asyncio.wait_for(test(*args, **kwargs), 30))
-
-    return run
-
-
-class FakeWorkers(worker_pb2_grpc.TargetWorkerServicer, worker_pb2_grpc.DraftWorkerServicer):
-    def __init__(self):
-        self.device = Device(make_replica(pages=4096))
-        self.target_plans, self.draft_plans = [], []
-        self.linked, self.drafting, self.compiled = (asyncio.Event() for _ in range(3))
-        self.linked.set()
-        self.drafting.set()
-        self.dead = set()
-        self.padding = ""  # makes results large enough to fill a reader's buffers
-
-    async def Describe(self, request, context):
-        return self.device.replica
-
-    async def Verify(self, plans, context):
-        yield worker_pb2.Result()
-        async for plan in plans:
-            if "target" in self.dead:
-                await context.abort(grpc.StatusCode.INTERNAL, "out of memory")
-            self.target_plans.append(plan)
-            self.device.receive(plan)
-            result = self.device.step()
-            result.runs[0].error = self.padding
-            yield result
-
-    async def CompileGrammar(self, request, context):
-        if request.grammar == "bad":
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "unknown rule")
-        await self.compiled.wait()
-        return worker_pb2.CompileGrammarResponse()
-
-    async def Draft(self, plans, context):
-        await self.linked.wait()
-        if "draft" in self.dead:
-            await context.abort(grpc.StatusCode.INTERNAL, "wrong tokenizer")
-        yield worker_pb2.DraftReady(link="grpc")
-        async for plan in plans:
-            await self.drafting.wait()
-            if "draft" in self.dead:
-                return
-            self.draft_plans.append(plan)
-
-
-class FakeRouter:
-    def __init__(self, channel):
-        self.call = SchedulerStub(channel).Serve(wait_for_ready=True)
-        self.updates = defaultdict(list)
-
-    async def send(self, jobs=None, cancelled=()):
-        submissions = [Submission(id=id, job=job) for id, job in (jobs or {}).items()]
-        await self.call.write(Submissions(jobs=submissions, cancelled=cancelled))
-
-    async def read(self):
-        for update in (await self.call.read()).updates:
-            self.updates[update.id].append(update)
-
-    async def last(self, id):
-        while not (self.updates[id] and self.updates[id][-1].run.finish):
-            await self.read()
-        return self.updates[id][-1]
-
-    async def output(self, id):
-        await self.last(id)
-        return [token for update in self.updates[id] for token in update.run.token_ids]
-
-
-class Bench:
-    def __init__(self, config, fake, channel):
-        self.config, self.fake, self.channel = config, fake, channel
-        self.task, self.drain = None, asyncio.Event()
-
-    def start(self):
-        self.task = asyncio.create_task(service.serve(self.config, self.drain))
-
-    async def router(self):
-        router = FakeRouter(self.channel)
-        replica = (await router.call.read()).replica
-        assert replica.protocol_version == PROTOCOL_VERSION and replica.tokenizer_fingerprint
-        assert replica.pages == self.fake.device.replica.pages
-        return router
-
-    async def serving(self):
-        stub = health_pb2_grpc.HealthStub(self.channel)
-        reply = await stub.Check(health_pb2.HealthCheckRequest(), wait_for_ready=True)
-        return reply.status == health_pb2.HealthCheckResponse.SERVING
-
-    async def idle(self):
-        """Waits until no page is in use, and returns the metrics."""
-        while True:
-            stub = metrics_pb2_grpc.MetricsStub(self.channel)
-            page = (await stub.Scrape(metrics_pb2.ScrapeRequest())).text.decode()
-            values = {
-                sample.labels.get("state", sample.name): sample.value
-                for family in text_string_to_metric_families(page)
-                for sample in family.samples
-            }
-            assert values["free"] + values["cached"] + values["used"] == 4096
-            if not values["used"]:
-                return values
-
-
-@asynccontextmanager
-async def replica(start=True, **options):
-    with tempfile.TemporaryDirectory() as folder:
-        names = "scheduler", "target", "draft"
-        sockets = {f"{name}_address": f"unix:{folder}/{name}" for name in names}
-        Path(folder, "config.json").write_text("{}")
-        config, fake = Config(folder, **sockets, **options), FakeWorkers()
-        server = grpc.aio.server(options=[("grpc.http2.bdp_probe", 0)])
-        worker_pb2_grpc.add_TargetWorkerServicer_to_server(fake, server)
-        worker_pb2_grpc.add_DraftWorkerServicer_to_server(fake, server)
-        server.add_insecure_port(config.target_address)
-        server.add_insecure_port(config.draft_address)
-        await server.start()
-        quick = [("grpc.initial_reconnect_backoff_ms", 100), ("grpc.http2.bdp_probe", 0)]
-        async with grpc.aio.insecure_channel(config.scheduler_address, quick) as channel:
-            bench = Bench(config, fake, channel)
-            if start:
-                bench.start()
-            try:
-                yield bench
-            finally:
-                await channel.close()
-                if bench.task and bench.task.cancel():
-                    await asyncio.wait([bench.task])
-                await server.stop(None)
 
 
 @in_event_loop

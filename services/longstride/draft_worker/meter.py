@@ -38,7 +38,7 @@ class Meter:
     def verified(self, round: Round) -> None:
         if round.number % SAMPLE == SAMPLE - 1:
             self._start = Stamp(self._device)
-        elif round.number % SAMPLE == 0 and round.drafting:
+        if round.number % SAMPLE == 0 and round.drafting:
             copies = [download(table) for table in (self._results, *self._guesses)]
             READER.submit(self._count, round, Milestone(self._device), *copies)
 

@@ -5,11 +5,16 @@ import signal
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
+import grpc
 import torch
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
 from prometheus_client.parser import text_string_to_metric_families
 
 from longstride.client import join
+from longstride.rpc.channels import CHANNEL_OPTIONS
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # A request that outlives this is stuck.
@@ -28,15 +33,26 @@ def wait_until(condition):
 
 
 def metrics(client):
+    return metrics_at(client.http_address)
+
+
+def metrics_at(address):
     """Each sample of /metrics, under its name followed by its label values."""
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with opener.open(f"http://{client.http_address}/metrics", timeout=PATIENCE) as page:
+    with opener.open(f"http://{address}/metrics", timeout=PATIENCE) as page:
         families = text_string_to_metric_families(page.read().decode())
     return {
         " ".join([sample.name.removeprefix("longstride_"), *sample.labels.values()]): sample.value
         for family in families
         for sample in family.samples
     }
+
+
+def is_serving(address, service=""):
+    with grpc.insecure_channel(address, CHANNEL_OPTIONS) as channel, suppress(grpc.RpcError):
+        reply = HealthStub(channel).Check(HealthCheckRequest(service=service), PATIENCE)
+        return reply.status == HealthCheckResponse.SERVING
+    return False
 
 
 def at_once(client, requests):

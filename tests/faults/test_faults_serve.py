@@ -1,0 +1,81 @@
+"""One `longstride serve` goes through an update, the loss of its drafter, and SIGTERM."""
+
+import grpc
+import psutil
+import pytest
+from chaos_cluster import Command, free_ports
+from serving_probes import GREEDY, PATIENCE, is_serving, wait_until
+
+import longstride
+from longstride.client import RequestError, join
+
+PROMPT = "a private prompt"
+
+
+@pytest.fixture(scope="module")
+def server(tiny, tmp_path_factory):
+    port, grpc_port, admin_port = free_ports(3)
+    options = {"port": port, "grpc_port": grpc_port, "scheduler_address": f"127.0.0.1:{admin_port}"}
+    log = tmp_path_factory.mktemp("log") / "serve.log"
+    with (
+        log.open("w") as file,
+        Command("serve", tiny[0], file, request_log=True, **options) as server,
+        longstride.Client(f"127.0.0.1:{grpc_port}") as client,
+    ):
+        server.client, server.log = client, log.read_text
+        wait_until(lambda: "ready: gRPC" in server.log())
+        yield server
+
+
+def test_every_service_logs_a_requests_id_once(server):
+    server.client.generate(PROMPT, max_tokens=8, request_id="order-17")
+    wait_until(lambda: server.log().count("order-17") == 4)
+    for service in "scheduler", "draft-worker", "target-worker":
+        assert f"{service}: request order-17" in server.log()
+    assert "private" not in server.log()
+
+
+def stall_the_drafter(server):
+    """With the supervisor paused, the target must free itself and the drafter must leave."""
+    drafter, options = server.services()["draft-worker"], GREEDY | {"max_tokens": 60}
+    expected = server.client.generate(PROMPT, **options).token_ids
+    server.process.suspend()
+    try:
+        drafter.suspend()
+        stream = server.client.stream(PROMPT, timeout=PATIENCE, **options)
+        chunks = [next(stream) for _ in range(5)]
+        drafter.resume()
+        assert join([*chunks, *stream]).token_ids == expected
+        wait_until(lambda: drafter.status() == psutil.STATUS_ZOMBIE)
+    finally:
+        server.process.resume()
+
+
+def test_a_restart_that_undoes_an_update_of_the_drafter_is_reported(server, tiny):
+    with longstride.AdminClient(server.config.scheduler_address) as admin:
+        admin.update_weights(tiny[0], drafter=True, timeout=PATIENCE)
+        stall_the_drafter(server)
+        wait_until(lambda: server.metrics()["drafter_outdated"])
+        assert "from before any weight update" in server.log()
+        admin.update_weights(tiny[0], drafter=True, timeout=PATIENCE)
+    assert not server.metrics()["drafter_outdated"]
+
+
+def test_sigterm_to_every_process_at_once_drains(server):
+    stream = server.client.stream(PROMPT, max_tokens=400, timeout=PATIENCE, **GREEDY)
+    chunks, services = [next(stream)], server.services()
+    for process in [*services.values(), server.process]:
+        process.terminate()
+    for address in server.client.address, server.config.scheduler_address:
+        wait_until(lambda address=address: not is_serving(address))
+    with pytest.raises(RequestError) as refusal:
+        server.client.generate(PROMPT)
+    assert refusal.value.code() == grpc.StatusCode.UNAVAILABLE
+    assert is_serving(server.config.scheduler_address, "liveness")
+
+    result = join([*chunks, *stream])
+    assert len(result.token_ids) == 400
+    assert result.usage.speculation.accepted > 280  # The drafter stayed to the end too.
+    assert server.process.wait(PATIENCE) == 0
+    assert not psutil.wait_procs(services.values(), timeout=0)[1]
+    assert "Traceback" not in server.log() and "restarting the replica" not in server.log()
