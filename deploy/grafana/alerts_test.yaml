@@ -62,20 +62,24 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, instance: a}
             exp_annotations: {summary: A replica has requests but finishes no round.}
-  - name: a short gap and other jobs are ignored
+  - name: a replica keeps failing to load, beside a healthy one and another job
     interval: 1m
     input_series:
       - series: up{job="longstride", instance="a"}
-        values: "1 0x3 1x5 0x15"
+        values: "1x9 0x9 1x9 0x9"
+      - series: up{job="longstride", instance="healthy"}
+        values: "1x40"
+      - series: longstride_requests_queued{job="longstride", instance="healthy"}
+        values: "0x40"
       - series: up{job="other"}
-        values: "0x30"
+        values: "0x40"
     alert_rule_test:
-      - {alertname: LongstrideTargetDown, eval_time: 4m}
-      - alertname: LongstrideTargetDown
-        eval_time: 22m
+      - {alertname: LongstrideInstanceDown, eval_time: 25m}
+      - alertname: LongstrideInstanceDown
+        eval_time: 35m
         exp_alerts:
           - exp_labels: {severity: warning, job: longstride, instance: a}
-            exp_annotations: {summary: A router or replica does not answer scrapes.}
+            exp_annotations: {summary: A router or replica is unreachable or never finishes loading.}
   - name: a mismatch outlasts a rollout
     interval: 1m
     input_series:

@@ -154,13 +154,13 @@ def speculation() -> list[timeseries.Panel]:
         panel(
             "Acceptance by drafter",
             "short",
-            "Accepted draft tokens a round, by the drafter that proposed them.",
+            "Accepted draft tokens a round, by drafter, estimated from a sample of rounds.",
             {"{{drafter}}": f"{rate('drafts_accepted_total', 'drafter')} / scalar({rounds})"},
         ),
         panel(
             "Node budget",
             "short",
-            "The nodes that a request's tree may have, root included. 1 means no drafting.",
+            "The nodes allowed to the latest widest tree, root included. 1 means no drafting.",
             {"{{instance}}": series("node_budget")},
         ),
     ]
@@ -172,7 +172,7 @@ def rounds() -> list[timeseries.Panel]:
         panel(
             "Draft, verify and handover time",
             "s",
-            "The mean time of each stage of a round.",
+            "The mean time of each stage, over a sample of rounds.",
             {"{{stage}}": mean("round_stage", "stage")},
         ),
         panel(

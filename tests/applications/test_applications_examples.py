@@ -1,6 +1,7 @@
 """Runs everything in examples/ as a user would."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -11,7 +12,9 @@ import pytest
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 PARIS = "The capital of France is Paris."
-needs_grpcurl = pytest.mark.skipif(not shutil.which("grpcurl"), reason="grpcurl is not on PATH")
+needs_grpcurl = pytest.mark.skipif(
+    not (shutil.which("grpcurl") or os.environ.get("CI")), reason="grpcurl is not on PATH"
+)
 
 
 def run(*command):

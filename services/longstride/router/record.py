@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
+from itertools import product
 
 import grpc
 
@@ -26,6 +27,9 @@ _OUTCOMES = {
     429: "overloaded",
     503: "unavailable",
 }
+# Prometheus misses the first increase of a series that does not start at zero.
+for _labels in product(("grpc", "http"), ("ok", "error", *_OUTCOMES.values())):
+    metrics.REQUESTS.labels(*_labels)
 
 
 class Record:

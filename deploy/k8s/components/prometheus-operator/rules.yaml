@@ -30,11 +30,13 @@ spec:
           for: 2m
           labels: {severity: critical}
           annotations: {summary: A replica has requests but finishes no round.}
-        - alert: LongstrideTargetDown
-          expr: up{job="longstride"} == 0
-          for: 10m
+        - alert: LongstrideInstanceDown
+          expr: |
+            up{job="longstride"}
+              unless on (instance) (longstride_open_requests or longstride_requests_queued)
+          for: 30m
           labels: {severity: warning}
-          annotations: {summary: A router or replica does not answer scrapes.}
+          annotations: {summary: A router or replica is unreachable or never finishes loading.}
         - alert: LongstrideReplicaRefused
           expr: max by (namespace) (longstride_replicas{state="refused"}) > 0
           for: 30m
