@@ -1,6 +1,6 @@
 """A router and two replicas of a tiny model, run by their own commands as a cluster would."""
 
-import subprocess
+import os
 import sys
 from contextlib import ExitStack, suppress
 
@@ -39,7 +39,9 @@ class Command:
         self.start()
 
     def start(self):
-        self.process = psutil.Popen(self._words, stderr=self._log, stdin=subprocess.DEVNULL)
+        # A tiny model gains nothing from threads, and four workers share the cores.
+        quiet = os.environ | {"OMP_NUM_THREADS": "1", "GRPC_VERBOSITY": "ERROR"}
+        self.process = psutil.Popen(self._words, stderr=self._log, env=quiet)
 
     def services(self):
         """The supervisor's children, by name."""

@@ -1,5 +1,7 @@
 """One `longstride serve` goes through an update, the loss of its drafter, and SIGTERM."""
 
+import re
+
 import grpc
 import psutil
 import pytest
@@ -78,4 +80,4 @@ def test_sigterm_to_every_process_at_once_drains(server):
     assert result.usage.speculation.accepted > 280  # The drafter stayed to the end too.
     assert server.process.wait(PATIENCE) == 0
     assert not psutil.wait_procs(services.values(), timeout=0)[1]
-    assert "Traceback" not in server.log() and "restarting the replica" not in server.log()
+    assert not re.search("Traceback|Task was destroyed|restarting the replica", server.log())

@@ -40,12 +40,13 @@ class PlanStream:
     def __init__(self, name: str, method: grpc.aio.StreamStreamMultiCallable) -> None:
         self._name = name
         self._dropped = ""
-        self._unsent: asyncio.Queue[Plan] = asyncio.Queue()
+        self._unsent: asyncio.Queue[Plan | None] = asyncio.Queue()
         self._call = method(self._plans(), wait_for_ready=True)
+        self._call.add_done_callback(lambda _: self._unsent.put_nowait(None))
 
     async def _plans(self) -> AsyncIterator[Plan]:
-        while True:
-            yield await self._unsent.get()
+        while (plan := await self._unsent.get()) is not None:
+            yield plan
 
     def send(self, plan: Plan) -> None:
         if self._unsent.qsize() < MAX_UNSENT_PLANS:
