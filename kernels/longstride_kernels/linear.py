@@ -16,13 +16,17 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from longstride_kernels.activation import silu_mul
 from longstride_kernels.operation import Operation
 from longstride_kernels.overlap import overlapping
+from longstride_kernels.prepacked import prepacked
 
 WIDE = 6144  # outputs that keep every multiprocessor busy in blocks of 64
 FEW_ROWS, FEW_ROWS_IF_WIDE = 16, 64
 
 
 def _twin(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool = False) -> Tensor:
-    product = F.linear(x, weight, bias)
+    if multiply := prepacked(x, weight):
+        product = multiply(x) if bias is None else multiply(x) + bias
+    else:
+        product = F.linear(x, weight, bias)
     return silu_mul.twin(product) if gated else product
 
 

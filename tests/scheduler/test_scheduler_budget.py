@@ -16,7 +16,7 @@ def drafts(jobs, room=1000, device="cuda", max_nodes=256, **options):
     ("device", "nodes_by_crowd"),
     [
         ("cuda", {1: 128, 8: 16, 32: 4, 64: 4, 80: 3, 128: 2, 129: 1, 300: 1}),
-        ("cpu", {1: 8, 2: 4, 4: 2, 5: 1, 32: 1}),
+        ("cpu", {1: 16, 2: 8, 4: 4, 8: 2, 9: 1, 32: 1}),
     ],
 )
 def test_trees_narrow_as_the_crowd_grows(device, nodes_by_crowd):
@@ -40,7 +40,7 @@ def test_a_grammar_gets_a_small_tree_unless_the_size_is_fixed():
 
 
 @pytest.mark.parametrize(
-    ("device", "fixed", "expected"), [("cuda", None, 0.002), ("cpu", None, 0.25), ("cpu", 4, 0)]
+    ("device", "fixed", "expected"), [("cuda", None, 0.002), ("cpu", None, 0.2), ("cpu", 4, 0)]
 )
 def test_min_probability(device, fixed, expected):
     config = Config("model", speculative_num_draft_tokens=fixed)

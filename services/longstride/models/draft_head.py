@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from longstride.models.layers import Linear
 from longstride.models.shape import Shape
+from longstride_kernels.linear import linear
 
 
 class Borrowed(NamedTuple):
@@ -61,7 +62,7 @@ class DraftHead(nn.Module):
         return F.embedding(tokens, table)
 
     def head(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.lm_head.weight if self.lm_head else self.borrowed.head)
+        return linear(x, self.lm_head.weight if self.lm_head else self.borrowed.head, None)
 
     def vocabulary(self) -> Tensor | None:
         """The token behind each column of the logits, unless that is the column's number."""

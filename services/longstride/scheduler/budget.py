@@ -11,8 +11,8 @@ GPU_CROWD_ROWS = 256
 GPU_CROWD_DRAFTS = 3
 GPU_MIN_PROBABILITY = 0.002
 # On a CPU every row costs time, so only likely nodes pay.
-CPU_ROWS = 8
-CPU_MIN_PROBABILITY = 0.25
+CPU_ROWS = 16
+CPU_MIN_PROBABILITY = 0.2
 # Each node of a request with a grammar needs a mask from the host.
 GRAMMAR_DRAFTS = 15
 

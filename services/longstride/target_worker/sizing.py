@@ -31,10 +31,13 @@ def size_replica(
     """Call this before either worker allocates anything."""
     replica = _limits(config, model.shape, draft, device, dtype)
     beside = draft if config.draft_device in (None, config.device, str(device)) else None
-    fixed = size_in_bytes(model, dtype) + _working_bytes(config, replica, model.shape, beside)
+    copies = 1 if device.type == "cuda" else 2  # A CPU keeps a prepacked copy of the weights.
+    fixed = copies * size_in_bytes(model, dtype) + _working_bytes(
+        config, replica, model.shape, beside
+    )
     token_bytes = model.shape.kv_width * dtype.itemsize
     if beside:
-        fixed += size_in_bytes(beside.model, dtype)
+        fixed += copies * size_in_bytes(beside.model, dtype)
         token_bytes += beside.model.shape.kv_width * dtype.itemsize
 
     if device.type == "cuda":

@@ -4,7 +4,6 @@ import functools
 import operator
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from longstride.config import Config
@@ -26,6 +25,7 @@ from longstride_kernels.choose import choose
 from longstride_kernels.commit import commit
 from longstride_kernels.layout import lay_out
 from longstride_kernels.lenient import pass_leniently
+from longstride_kernels.linear import linear
 from longstride_kernels.pack import pack
 from longstride_kernels.tables import MAX_RUN, Trees
 from longstride_kernels.take import take
@@ -119,7 +119,7 @@ class Verifier:
         out = self.logits[: len(states)]
         if states.is_cuda and states.dtype != out.dtype:
             return torch.mm(states, self.model.head.T, out_dtype=out.dtype, out=out)
-        return out.copy_(F.linear(states, self.model.head))
+        return out.copy_(linear(states, self.model.head, None))
 
     def _decide(self, nodes: int) -> None:
         requests, entries, trees, batch = self.requests, self.entries, self.trees, self.batch

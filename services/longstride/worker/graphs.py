@@ -34,6 +34,7 @@ class Graphs:
         """`stage` must accept any size up to `limit` as an upper bound, and be harmless when
         the plan is empty. It is run now, so that every kernel is compiled before serving."""
         if not self._on_gpu:
+            stage(1)
             return stage
         sizes, graphs = buckets(limit), {}
         self._stream.wait_stream(torch.cuda.current_stream())

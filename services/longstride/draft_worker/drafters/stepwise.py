@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from longstride.draft_worker.drafters.base import ModelDrafter
 from longstride.models.decoder import Decoder
@@ -11,6 +11,7 @@ from longstride.models.layers import Context
 from longstride.v1.job_pb2 import Replica
 from longstride.worker.draft_limits import DraftLimits
 from longstride.worker.future_map import FutureMap
+from longstride_kernels.linear import linear
 from longstride_kernels.tables import Batch, Lattice
 
 
@@ -18,14 +19,14 @@ class _Standalone:
     """A whole model behind EAGLE's interface. It needs no features."""
 
     def __init__(self, model: Decoder, target_vocab: int) -> None:
-        self._model, self._head = model, model.head[:target_vocab]
+        self._model, self._head = model, nn.Parameter(model.head[:target_vocab], False)
 
     def __call__(self, tokens: Tensor, features: Tensor, context: Context) -> Tensor:
         # The two tables may differ by padding.
         return self._model(tokens.clamp(max=len(self._head) - 1), context)[0]
 
     def logits(self, states: Tensor) -> Tensor:
-        return F.linear(states, self._head)
+        return linear(states, self._head, None)
 
     def project(self, features: Tensor) -> Tensor:
         return features
