@@ -129,8 +129,7 @@ class ServiceProcess:
         self.served, self._silence, self._due = False, 0, time.monotonic() + delay
 
     def ask_to_end(self, number: signal.Signals, seconds: float) -> None:
-        """One that is still starting has nothing to finish, and is left to be killed."""
-        if self._process and self.served:
+        if self._process:
             self._process.send_signal(number)
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(seconds)

@@ -31,6 +31,10 @@ SETTLE_SECONDS = 0.3  # A service's peers can notice its end before we do.
 MAX_FAILED_STARTS = 3  # in a row, of any service but the drafter
 
 
+class Terminated(KeyboardInterrupt):
+    """SIGTERM came during the start."""
+
+
 class Supervisor:
     def __init__(self, config: Config, folder: Path, routed: bool) -> None:
         self.config = config
@@ -91,7 +95,8 @@ class Supervisor:
             for service in self.services.values():
                 finally_.callback(service.close)
             for service in reversed(self.services.values()) if self._serving else ():
-                service.ask_to_end(signal.SIGINT, STOP_SECONDS)
+                if service.served:  # One that is still starting is left to be killed.
+                    service.ask_to_end(signal.SIGINT, STOP_SECONDS)
 
     def _named(self, *names: str) -> list[ServiceProcess]:
         return [self.services[name] for name in names if name in self.services]
@@ -184,5 +189,9 @@ def supervise(settings: dict[str, Any], routed: bool = True) -> Iterator[Supervi
             host = config.scheduler_address.rpartition(":")[0].strip("[]")
             host = config.host if "host" in settings or host.startswith("unix") else host
             serve_metrics(host, config.metrics_port, registry)
-        supervisor.start()
+        try:
+            supervisor.start()
+        except Terminated:
+            supervisor.drain()  # Callers can find a service ready before the supervisor does.
+            raise
         yield supervisor

@@ -17,10 +17,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from longstride.supervisor import supervise
+    from longstride.supervisor import Terminated, supervise
 
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
+    def terminate(*_: object) -> None:
+        raise Terminated
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, terminate)
     routed = args.command == "serve"
     with suppress(KeyboardInterrupt), supervise(given_settings(args), routed) as server:
         signal.signal(signal.SIGTERM, lambda *_: server.stop_watching())
