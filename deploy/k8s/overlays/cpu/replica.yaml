@@ -12,6 +12,6 @@ spec:
               valueFrom:
                 resourceFieldRef: {resource: requests.cpu}
           resources:
-            # The weights in float32, a KV pool of 4 GiB, and the processes themselves.
+            # The weights in float32, a KV pool of up to 4 GiB, and the processes themselves.
             requests: {cpu: "2", memory: 8Gi, ephemeral-storage: 4Gi}
             limits: {memory: 8Gi}
