@@ -112,14 +112,14 @@ class Config:
     page_size: int = option(16, "tokens in a KV page", "capacity", (1, 1024))
     max_running_requests: int | None = option(
         None,
-        "requests decoded at once (default: 256 on a GPU, 32 on a CPU)",
+        "requests decoded at once (default: up to 256 on a GPU, 32 on a CPU)",
         "capacity",
         (1, 1024),
         aliases=("--max-num-seqs",),
     )
     max_batch_tokens: int | None = option(
         None,
-        "rows in a round (default: 4096 on a GPU, 512 on a CPU)",
+        "rows in a round (default: up to 4096 on a GPU, 512 on a CPU)",
         "capacity",
         (8, 32768),
         aliases=("--chunked-prefill-size", "--max-num-batched-tokens"),

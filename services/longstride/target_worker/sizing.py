@@ -2,7 +2,6 @@
 
 import logging
 
-import psutil
 import torch
 from triton import cdiv
 
@@ -16,6 +15,7 @@ from longstride.v1.job_pb2 import Replica
 from longstride.worker.device import device_name, dtype_name
 from longstride.worker.draft_limits import draft_limits
 from longstride.worker.future_map import entry_capacity, position_capacity
+from longstride.worker.memory import free_host_memory
 from longstride_kernels.tables import MAX_RUN
 
 log = logging.getLogger(__name__)
@@ -29,31 +29,29 @@ def size_replica(
     config: Config, model: Decoder, draft: Draft | None, device: torch.device, dtype: torch.dtype
 ) -> Replica:
     """Call this before either worker allocates anything."""
-    replica = _limits(config, model.shape, draft, device, dtype)
-    beside = draft if config.draft_device in (None, config.device, str(device)) else None
-    copies = 1 if device.type == "cuda" else 2  # A CPU keeps a prepacked copy of the weights.
-    fixed = copies * size_in_bytes(model, dtype) + _working_bytes(
-        config, replica, model.shape, beside
-    )
-    token_bytes = model.shape.kv_width * dtype.itemsize
-    if beside:
-        fixed += copies * size_in_bytes(beside.model, dtype)
-        token_bytes += beside.model.shape.kv_width * dtype.itemsize
-
-    if device.type == "cuda":
-        free, total = torch.cuda.mem_get_info(device)
+    shape, on_gpu = model.shape, device.type == "cuda"
+    own_names = {None, config.device, str(device), *(() if device.index else ("auto", device.type))}
+    beside = draft if config.draft_device in own_names else None
+    models = [model, beside.model] if beside else [model]
+    token_bytes = sum(each.shape.kv_width for each in models) * dtype.itemsize
+    fixed = sum(size_in_bytes(each, dtype) for each in models)
+    if on_gpu:
         fixed += _GPU_PROCESS_BYTES * (1 + config.speculates)
-        allowed = min(free, int(total * config.gpu_memory_utilization))
-        pool = allowed - fixed
-        supply = (
-            f"{allowed / GIB:.1f} GiB may be used ({free / GIB:.1f} GiB free, "
-            f"--gpu-memory-utilization {config.gpu_memory_utilization})"
-        )
     else:
-        allowed = psutil.virtual_memory().available
+        fixed *= 2  # A CPU keeps a prepacked copy of the weights.
+    allowed, supply = _supply(config, device)
+
+    # Where memory is tight the default batch shrinks, until the buffers leave half of it for KV.
+    for divisor in 1, 2, 4, 8:
+        replica = _limits(config, shape, draft, device, dtype, divisor)
+        buffers = _working_bytes(config, replica, shape, beside)
+        if 2 * buffers <= allowed - fixed:
+            break
+    fixed += buffers
+    pool = allowed - fixed
+    if not on_gpu:
         wanted = max(_CPU_POOL_BYTES, (replica.max_model_len + config.page_size) * token_bytes)
-        pool = min((allowed - fixed) // 2, wanted)
-        supply = f"{allowed / GIB:.1f} GiB is free"
+        pool = min(pool // 2, wanted)
 
     tokens = config.kv_tokens or max(pool // token_bytes, config.max_model_len or 256)
     replica.pages = cdiv(tokens, config.page_size)
@@ -62,6 +60,9 @@ def size_replica(
             f"too little memory on {device}: weights and buffers need {fixed / GIB:.1f} GiB and "
             f"KV for {tokens} tokens needs {tokens * token_bytes / GIB:.1f} GiB, but {supply}"
         )
+    if divisor > 1:
+        limits = replica.max_running_requests, replica.max_rows
+        log.info("memory is tight: at most %d requests and %d rows in a round", *limits)
     tokens = replica.pages * config.page_size
     if tokens < replica.max_model_len:
         log.warning("the KV pool limits the context to %d tokens", tokens)
@@ -70,19 +71,38 @@ def size_replica(
     return replica
 
 
+def _supply(config: Config, device: torch.device) -> tuple[int, str]:
+    """The bytes that both workers may use, and the same in words."""
+    if device.type != "cuda":
+        free = free_host_memory()
+        return free, f"{free / GIB:.1f} GiB is free"
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = min(free, int(total * config.gpu_memory_utilization))
+    return allowed, (
+        f"{allowed / GIB:.1f} GiB may be used ({free / GIB:.1f} GiB free, "
+        f"--gpu-memory-utilization {config.gpu_memory_utilization})"
+    )
+
+
 def _limits(
-    config: Config, shape: Shape, draft: Draft | None, device: torch.device, dtype: torch.dtype
+    config: Config,
+    shape: Shape,
+    draft: Draft | None,
+    device: torch.device,
+    dtype: torch.dtype,
+    divisor: int,
 ) -> Replica:
+    """`divisor` shrinks the sizes that the user has not set."""
     context = config.max_model_len or shape.max_positions
     if context > shape.max_positions:
         raise SetupError(
             f"--max-model-len {context} exceeds the model's {shape.max_positions} positions"
         )
     on_gpu = device.type == "cuda"
-    running = config.max_running_requests or (256 if on_gpu else 32)
+    running = config.max_running_requests or (256 if on_gpu else 32) // divisor
     widest = (64 if draft else MAX_RUN) if on_gpu else 16  # A suffix match alone is a chain.
     nodes = (config.speculative_num_draft_tokens or widest) if config.speculates else 1
-    rows = max(config.max_batch_tokens or (4096 if on_gpu else 512), running, nodes)
+    rows = max(config.max_batch_tokens or (4096 if on_gpu else 512) // divisor, running, nodes)
     depth = MAX_RUN - 1
     if draft and config.no_suffix:
         depth = draft_limits(config, draft, on_gpu).depth
@@ -92,7 +112,7 @@ def _limits(
         page_size=config.page_size,
         max_running_requests=running,
         max_rows=rows,
-        max_logit_rows=min(rows, running * nodes, 1024),
+        max_logit_rows=min(rows, running * nodes, max(1024 // divisor, running, nodes)),
         max_nodes=nodes,
         max_run=min(depth + 1, nodes),
         lookahead=int(draft is not None and draft.kind in ("eagle", "eagle3")),

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-import psutil
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -15,6 +14,7 @@ from longstride.models.decoder import Decoder
 from longstride.train.answers import Answer
 from longstride.train.dense import DenseContext
 from longstride.worker.device import upload
+from longstride.worker.memory import free_host_memory
 from longstride_kernels.choose import choose
 from longstride_kernels.tables import BRANCHES, Requests
 
@@ -57,7 +57,7 @@ class Teacher:
     def course(self, groups: list[list[Answer]], shuffler: random.Random) -> Iterator[Lesson]:
         """Lessons without end. Those that fit in half of the free memory are made only once."""
         on_gpu = self._rope.is_cuda
-        room = (torch.cuda.mem_get_info()[0] if on_gpu else psutil.virtual_memory().available) // 2
+        room = (torch.cuda.mem_get_info()[0] if on_gpu else free_host_memory()) // 2
         kept: dict[int, Lesson] = {}
         while True:
             for index in shuffler.sample(range(len(groups)), len(groups)):

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
-import psutil
 import torch
 from torch import Tensor
 
@@ -11,6 +10,7 @@ from longstride.errors import SetupError
 from longstride.v1.worker_pb2 import TensorPart
 from longstride.worker.device import dtype_name
 from longstride.worker.link import join_parts
+from longstride.worker.memory import free_host_memory
 
 _FLOATS, _INTEGERS = ("bfloat16", "float16", "float32", "float64"), ("int32", "int64")
 # What a checkpoint may hold beside the weights that are served.
@@ -64,6 +64,6 @@ class Staging:
             raise SetupError(f"{name} has shape {shape[:8]}, but {list(place.shape)} is needed")
         if dtype not in (_FLOATS if place.is_floating_point() else _INTEGERS):
             raise SetupError(f"{name} cannot have the type {dtype[:200]!r}")
-        if 4 * place.nbytes > psutil.virtual_memory().available:
+        if 4 * place.nbytes > free_host_memory():
             raise SetupError("too little host memory to hold the update; send fewer tensors")
         return place
