@@ -1,6 +1,8 @@
 """Reads what the router needs of a model: tokenizer, chat template and generation defaults."""
 
+import codecs
 import json
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,10 @@ from longstride.router.errors import ApiError, json_object
 from longstride.router.vocabulary import Vocabulary
 
 SAMPLING = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+_TOKENIZER_TEXTS = (
+    "config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
+    "added_tokens.json", "chat_template.jinja",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -31,7 +37,12 @@ def load_model_files(config: Config) -> ModelFiles:
     source, variables = _template_options(config)
     folder = locate(config.model, config.revision)
     settings = _read_json(folder / "config.json") | _read_json(folder / "generation_config.json")
-    sampling = {name: settings.get(name, default) for name, default in SAMPLING.items()}
+    try:
+        sampling = {
+            name: type(value)(settings.get(name, value)) for name, value in SAMPLING.items()
+        }
+    except (TypeError, ValueError) as error:
+        raise SetupError(f"model {config.model!r} has a bad sampling default: {error}") from error
     if settings.get("do_sample") is False and "temperature" not in settings:
         sampling["temperature"] = 0.0
     eos = settings.get("eos_token_id", [])
@@ -55,10 +66,21 @@ def _load_tokenizer(config: Config, folder: Path) -> tuple[Any, Vocabulary]:
             f"model {config.model!r} has no tokenizer files; a draft head belongs in --draft"
         )
     try:
-        tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        with tempfile.TemporaryDirectory(prefix="longstride-") as clean:
+            _mirror_without_boms(folder, Path(clean))
+            tokenizer: Any = AutoTokenizer.from_pretrained(clean, trust_remote_code=False)
         return tokenizer, Vocabulary(tokenizer.backend_tokenizer)
     except Exception as error:  # The tokenizers library raises plain Exceptions.
         raise SetupError(f"cannot load the tokenizer of {config.model!r}: {error}") from error
+
+
+def _mirror_without_boms(folder: Path, mirror: Path) -> None:
+    """transformers refuses a BOM in JSON, and would put a template's into every prompt."""
+    for file in folder.iterdir():
+        if file.name in _TOKENIZER_TEXTS:
+            (mirror / file.name).write_bytes(file.read_bytes().removeprefix(codecs.BOM_UTF8))
+        else:
+            (mirror / file.name).symlink_to(file.absolute())
 
 
 def _template_options(config: Config) -> tuple[str | None, dict[str, Any]]:
@@ -83,4 +105,6 @@ def _read_json(path: Path) -> dict[str, Any]:
         settings = json.loads(path.read_bytes()) if path.exists() else {}
     except ValueError as error:
         raise SetupError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(settings, dict):
+        raise SetupError(f"{path} does not hold a JSON object")
     return {name: value for name, value in settings.items() if value is not None}
