@@ -1,4 +1,4 @@
-"""Programmatic dependent launch: from Hopper on, a kernel can start before the last one has ended.
+"""Programmatic dependent launch: on Hopper, a kernel can start before the last one has ended.
 
 A kernel launched with `overlapping(...)` must call `follow` before it writes anything, or reads
 what a kernel of the same pass wrote.
@@ -15,7 +15,8 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 @functools.cache
 def overlapping(device: torch.device) -> dict[str, bool]:
     """Launch options for a kernel with an OVERLAP parameter."""
-    able = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
+    # OVERLAP also selects tiles for 227 KB of shared memory. sm120 (RTX 50) has only 99 KB.
+    able = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (9, 10)
     return {"OVERLAP": able, "launch_pdl": able}
 
 
