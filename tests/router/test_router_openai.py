@@ -125,6 +125,11 @@ def test_chat_logprobs(server):
     assert tops == smol_tokenizer().batch_decode([[300], [301]])
     chunks = server.chat(logprobs=True, top_logprobs=2, stream=True)
     assert [entry for chunk in chunks for entry in chunk.choices[0].logprobs.content] == content
+    with server.openai.chat.completions.stream(
+        model="smol", messages=HI, n=3, logprobs=True, top_logprobs=2
+    ) as stream:
+        choices = stream.get_final_completion().choices
+    assert [(each.index, each.logprobs.content) for each in choices] == [*enumerate([content] * 3)]
 
 
 @pytest.mark.parametrize("max_tokens", [0, 1])
@@ -207,6 +212,8 @@ CALL = {"id": "1", "function": {"name": "f", "arguments": "{}"}}
         ({"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs"),
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
         ({"tool_choice": "sometimes"}, "tool_choice"),
+        ({"tool_choice": {"type": "allowed_tools"}}, "tool_choice.type"),
+        ({"messages": [{"role": "assistant", "function_call": {}}]}, "messages.0.function_call"),
     ],
 )
 def test_a_bad_or_unsupported_field_is_named(server, fields, param):

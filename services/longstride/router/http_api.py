@@ -181,6 +181,7 @@ async def _stream(
     async for responses in call.stream():
         if not events.prepared:  # Not earlier, so that a job that fails at once gets its status.
             await events.prepare(http)
+            await events.write(b"".join(map(_event, completion.opening())))
         await events.write(b"".join([_event(completion.chunk(*each)) for each in responses]))
     usage = _event(completion.whole([])) if body.stream_options.include_usage else b""
     await events.write_eof(usage + b"data: [DONE]\n\n")

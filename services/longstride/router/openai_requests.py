@@ -24,7 +24,14 @@ _IGNORED = {
     "prompt_cache_key",
     "prompt_cache_retention",
 }
-_NEUTRAL = {"best_of": 1, "suffix": "", "modalities": ["text"], "verbosity": "medium"}
+_NEUTRAL = {
+    "best_of": 1,
+    "suffix": "",
+    "echo": False,
+    "functions": [],
+    "modalities": ["text"],
+    "verbosity": "medium",
+}
 
 
 class _Object(BaseModel):
@@ -52,7 +59,12 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def _refuse(_: Any) -> None:
+    raise ValueError("it is not supported")
+
+
 Content = Annotated[str, BeforeValidator(_join_parts)]
+Unsupported = Annotated[None, BeforeValidator(_refuse), Field(exclude=True)]
 
 
 class _FunctionCall(_Object):
@@ -72,6 +84,8 @@ class _Message(_Object):
     tool_calls: list[_ToolCall] = []
     tool_call_id: str = ""
     reasoning_content: str = ""
+    function_call: Unsupported = None
+    audio: Unsupported = None
 
 
 class _Function(_Object):
@@ -82,8 +96,8 @@ class _Function(_Object):
 
 
 class _Tool(_Object):
-    type: Literal["function"] = "function"
     function: _Function
+    type: Literal["function"] = "function"  # Last, since the last error is the one reported.
 
 
 class _Schema(_Object):
@@ -146,7 +160,7 @@ class Body(_Options):
             body = cls.model_validate(json_object("body", data.removeprefix(BOM_UTF8)))
         except ValidationError as errors:
             error = errors.errors()[-1]
-            param = ".".join(map(str, error["loc"]))
+            param = ".".join(str(key) for key in error["loc"] if key != _Tool.__name__)
             raise invalid(param, f"is not valid: {error['msg']}") from None
         for name, value in (body.model_extra or {}).items():
             if name not in _IGNORED and _NEUTRAL.get(name) != value:

@@ -107,6 +107,14 @@ class Completion:
             "model": model,
         }
 
+    def opening(self) -> list[Json]:
+        """A chat stream's first chunks. OpenAI's client needs choices to open empty, in order."""
+        return [
+            self.chunk(index, GenerateResponse())
+            for index, choice in enumerate(self._choices)
+            if isinstance(choice, ChatChoice)
+        ]
+
     def chunk(self, index: int, response: GenerateResponse) -> Json:
         return {**self._head, "choices": [self._choice(index, response)]}
 
