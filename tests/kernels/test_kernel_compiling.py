@@ -17,6 +17,7 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from longstride.config import MAX_LOGIT_BIAS, MAX_LOGPROBS, MAX_TREE_NODES
 from longstride_kernels.bias import Biases
+from longstride_kernels.overlap import overlapping
 from longstride_kernels.penalise import Penalties
 from longstride_kernels.rope import HeadNorms
 from longstride_kernels.tables import BRANCHES, MAX_RUN
@@ -131,6 +132,11 @@ def test_kernels_compile_within_shared_memory(monkeypatch, capability, name):
     for kernel in kernels:
         assert kernel.asm["cubin"]
         assert kernel.metadata.shared <= SHARED_KB[capability] * 1024, kernel.name
+
+
+def test_a_newer_card_with_little_shared_memory_gets_the_tiles_of_sm89(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (12, 0))
+    assert not any(overlapping(torch.device("cuda", 120)).values())
 
 
 def test_every_operation_is_compared_with_its_twin():
