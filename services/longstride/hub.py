@@ -24,6 +24,9 @@ def locate(name: str, revision: str | None, files: Sequence[str] = SETTINGS) -> 
     """The folder of model `name`, after downloading its top-level `files` if it is on the Hub."""
     folder = Path(name).expanduser()
     if not folder.is_dir():
+        if folder.exists() or name.startswith(("/", ".", "~")):
+            problem = "is a file; name its folder" if folder.exists() else "does not exist"
+            raise SetupError(f"model {name!r} is not a folder: it {problem}")
         folder = _download(name, revision, tuple(files))
     if not (folder / "config.json").is_file():
         raise SetupError(f"model {name!r} has no config.json")

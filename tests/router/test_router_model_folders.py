@@ -36,3 +36,9 @@ def test_sampling_defaults_are_read_as_numbers_or_refused(folder):
         file.write_text(text)
         with pytest.raises(SetupError, match=message):
             load_model_files(Config(str(folder)))
+
+
+@pytest.mark.parametrize(("name", "message"), [("nope", "does not exist"), ("config.json", "file")])
+def test_a_mistaken_path_is_not_sought_on_the_hub(folder, name, message):
+    with pytest.raises(SetupError, match=f"is not a folder: it .*{message}"):
+        load_model_files(Config(str(folder / name)))
