@@ -134,13 +134,16 @@ class ServiceProcess:
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(seconds)
 
+    def hang_up(self) -> None:
+        """Comes before a stop: gRPC logs a connection that the other side ends."""
+        self._channel.close()
+
     def close(self) -> None:
         self._kill()
-        self._channel.close()
 
     def metrics(self) -> str:
         """Nothing, if it does not answer in time."""
-        with suppress(grpc.RpcError):
+        with suppress(grpc.RpcError, ValueError):  # The latter after `hang_up`.
             return MetricsStub(self._channel).Scrape(ScrapeRequest(), CHECK_SECONDS).text.decode()
         return ""
 

@@ -94,6 +94,8 @@ class Supervisor:
         with self._lock, ExitStack() as finally_:
             for service in self.services.values():
                 finally_.callback(service.close)
+            for service in self.services.values():
+                service.hang_up()
             for service in reversed(self.services.values()) if self._serving else ():
                 if service.served:  # One that is still starting is left to be killed.
                     service.ask_to_end(signal.SIGINT, STOP_SECONDS)
