@@ -1,8 +1,9 @@
 """Times rounds at the client on Qwen3-8B shapes, with random weights and simulated acceptance.
 
-    python benchmarks/round_time.py plain dflash-64 controls
+    python benchmarks/round_time.py plain dflash-64
 
-Each server starts, is measured and stops in turn. The last column is the target, if there is one.
+The servers start together, taking up to 30 GB each, and are measured in turn. The last column is
+the target, if there is one.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import json
 import shutil
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -41,7 +43,7 @@ SERVERS = {
         [
             case("1 request", "5.5 ms", max_tokens=128),
             case("1 request, HTTP", "95% of gRPC", http=True, max_tokens=128),
-            *(case(f"{users} requests", users=users, max_tokens=128) for users in (8, 32)),
+            *(case(f"{users} requests", users=users) for users in (8, 32)),
             *(case(f"{n}-token prompt", prompt=n, max_tokens=16) for n in (128, 4096, 16384)),
         ],
     ),
@@ -80,22 +82,23 @@ def target_folder(stack, tokenizer):
     return folder
 
 
+def run(client, users, prompt, http, options):
+    model, requests = client.model(), 3 if users == 1 else users
+    workload = Workload([], prompt, model.vocab_size, requests, 1, options | {"ignore_eos": True})
+    sender = http_sender(client.http_address, model.name) if http else grpc_sender(client.address)
+    return asyncio.run(workload.run(sender, [users]))[0]
+
+
 def measure(name, client):
-    model = client.model()
+    print(f"{name}: simulated, on {client.model().device_name}")
     for label, target, users, prompt, http, options in SERVERS[name][1]:
-        requests = 3 if users == 1 else users
-        workload = Workload(
-            [], prompt, model.vocab_size, requests, 1, options | {"ignore_eos": True}
-        )
-        sender = (
-            http_sender(client.http_address, model.name) if http else grpc_sender(client.address)
-        )
-        (result,) = asyncio.run(workload.run(sender, [users]))
-        print(
-            f"{name:11}{label:20}{result['round_ms']:7.2f} ms a round"
-            f"{result['first_token_ms']:8.1f} ms to first token   {target}",
-            flush=True,
-        )
+        long = run(client, users, prompt, http, options)
+        round_ms, first = long["round_ms"], f"{long['first_token_ms']:7.1f} ms to first token"
+        if users > 1:  # Subtracting a shorter run cancels the other users' prefills.
+            short = run(client, users, prompt, http, options | {"max_tokens": 64})
+            extra_ms = round_ms * long["rounds"] - short["round_ms"] * short["rounds"]
+            round_ms, first = extra_ms / (long["rounds"] - short["rounds"]), ""
+        print(f"  {label:20}{round_ms:7.2f} ms a round {first:26} {target}", flush=True)
 
 
 def main():
@@ -103,15 +106,18 @@ def main():
     parser.add_argument("servers", nargs="+", choices=SERVERS)
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     args = parser.parse_args()
-    with ExitStack() as stack:
+    with ExitStack() as stack, ThreadPoolExecutor() as pool:
         folder = target_folder(stack, args.tokenizer)
-        for name in args.servers:
-            started = time.perf_counter()
-            settings = {"random_weights": True, "kv_tokens": 40960} | SERVERS[name][0]
-            with longstride.launch(folder, **settings) as client:
-                seconds = time.perf_counter() - started
-                print(f"{name}: simulated, {client.model().device_name}, up in {seconds:.0f} s")
-                measure(name, client)
+
+        def start(name):
+            settings = {"random_weights": True, "kv_tokens": 32768} | SERVERS[name][0]
+            return stack.enter_context(longstride.launch(folder, **settings))
+
+        started = time.perf_counter()
+        clients = list(pool.map(start, args.servers))
+        print(f"{len(clients)} server(s) up in {time.perf_counter() - started:.0f} s")
+        for name, client in zip(args.servers, clients, strict=True):
+            measure(name, client)
 
 
 if __name__ == "__main__":
