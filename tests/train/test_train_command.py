@@ -13,6 +13,7 @@ from tokenizers import Tokenizer, processors
 
 from longstride.cli.main import main
 from longstride.train.answers import unpack_answers
+from longstride.train.burst import Burst
 from longstride.train.student import Student
 
 QUICK = "--answers=16", "--steps=1"
@@ -122,6 +123,22 @@ def test_minutes_end_the_run(target, tmp_path):
     run.run()
     assert 50 <= run.clock() <= 63
     assert (tmp_path / "model.safetensors").exists()
+
+
+def test_an_interruption_keeps_unfinished_answers(target, tmp_path, monkeypatch):
+    (tmp_path / "prompts.txt").write_text("\n".join(TEXTS))
+    bursts, collect = iter(range(99)), Burst.collect
+
+    def interrupted(burst):
+        if next(bursts) == 5:  # Each answer has 40 tokens by now, and none has ended.
+            raise KeyboardInterrupt
+        return collect(burst)
+
+    monkeypatch.setattr(Burst, "collect", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        trainer(target, tmp_path, prompts=tmp_path / "prompts.txt", answers=99).run()
+    saved = unpack_answers(torch.load(tmp_path / "progress/answers.pt"))
+    assert len(saved) >= len(TEXTS) and all(len(a.tokens) < CONTEXT for a in saved)
 
 
 def test_a_finished_drafter_is_replaced_only_when_asked(target, tmp_path, fails, capsys):

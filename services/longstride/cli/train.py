@@ -5,6 +5,7 @@ it. Serve the result with: longstride serve MODEL --draft DIR"""
 import argparse
 import math
 import signal
+import sys
 from dataclasses import fields
 from pathlib import Path
 
@@ -49,6 +50,10 @@ def run(args: argparse.Namespace) -> None:
     trainer = Trainer(
         Training(**{spec.name: getattr(args, spec.name) for spec in fields(Training)})
     )
-    score = trainer.run()
+    try:
+        score = trainer.run()
+    except KeyboardInterrupt:
+        print("Interrupted. Repeat the command to resume.", file=sys.stderr)
+        raise
     print(f"Wrote {args.output} in {trainer.clock():.0f} s.")
     print(f"Held out: {score:.2f} tokens a round as a chain; served as a tree, it gets more.")

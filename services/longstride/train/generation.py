@@ -67,14 +67,21 @@ class Writer:
         self._random = random.Random(f"{seed} {len(answers)}")
         self._context = engine.replica.max_model_len
         self._asked, self._held_out = 0, sum(answer.held_out for answer in answers)
+        self._running: dict[Request, _Task] = {}
+        self.tokens = sum(len(a.tokens) - a.start for a in answers)  # Questions will count too.
 
     def write(self, prompts: list[ChatPrompt] | None, enough: Callable[[int], bool]) -> None:
         """Runs until the prompts are used up or `enough(answers so far)`, unfinished ones too."""
+        try:
+            self._run(self._own_questions() if prompts is None else self._given(prompts), enough)
+        finally:  # On a CPU, an interruption may find all of the work unfinished.
+            for request, task in filter(_usable, self._running.items()):
+                self._keep(request, task)
+
+    def _run(self, tasks: Iterator[_Task], enough: Callable[[int], bool]) -> None:
         verifier, replica = self._engine.verifier, copy.copy(self._engine.replica)
         replica.max_run = STEPS
-        core = Core(verifier.config, replica)
-        tasks = self._own_questions() if prompts is None else self._given(prompts)
-        running: dict[Request, _Task] = {}
+        core, running = Core(verifier.config, replica), self._running
         flights: deque[Burst] = deque()
         while True:
             room = self._engine.replica.max_running_requests - len(running)
@@ -84,6 +91,7 @@ class Writer:
             if not flights:
                 return
             for request, run in core.apply(flights.popleft().collect()):
+                self.tokens += len(run.token_ids)
                 if not run.finish:
                     continue
                 task = running.pop(request)
@@ -95,9 +103,7 @@ class Writer:
                 else:
                     self._keep(request, task)
             if enough(len(self.answers) + sum(map(_usable, running.items()))):
-                break
-        for request, task in filter(_usable, running.items()):
-            self._keep(request, task)
+                return
 
     def _submit(self, core: Core, task: _Task) -> Request:
         most = min(QUESTION_TOKENS, self._context // 8) if task.asks else ANSWER_TOKENS

@@ -31,11 +31,9 @@ log = logging.getLogger(__name__)
 
 CONTEXT = 2048  # the longest training sequence
 GENERATION_SHARE = 0.3  # of the minutes left once the target is loaded
-MIN_ANSWERS = 16
-REPORTS, MAX_REPORT_GAP = (
-    6,
-    120,
-)  # Progress is shown and saved that often, in a stage or in seconds.
+MIN_ANSWERS, MIN_ANSWERS_IF_LATE = 16, 4  # Late is when writing has had twice its share.
+# Progress is shown and saved that often, in a stage or in seconds.
+REPORTS, MAX_REPORT_GAP = 6, 120
 CLOSING_SECONDS = 3  # kept back for the last score and for writing the drafter
 
 
@@ -104,38 +102,47 @@ class Trainer:
         reported = self.clock()
         span = GENERATION_SHARE * (self._end - reported)
         deadline = reported - self._earlier + span
+        writer = Writer(engine, files, self.answers, self.training.seed)
 
         def enough(count: int) -> bool:
             nonlocal reported
-            if not wanted:
-                self._stop_if_out_of_time()
-            if self.clock() > reported + min(max(span / 3, 5), MAX_REPORT_GAP):
+            now = self.clock()
+            if now > reported + min(max(span / 3, 5), MAX_REPORT_GAP):
+                log.info("%.0f s: the target has written %d tokens", now, writer.tokens)
                 self._save_answers(complete=False)
                 reported = self.clock()
-            return count >= wanted if wanted else count >= MIN_ANSWERS and self.clock() > deadline
+            if wanted:
+                return count >= wanted
+            fewest = MIN_ANSWERS_IF_LATE if now > deadline + span else MIN_ANSWERS
+            return (count >= fewest and now > deadline) or self._out_of_time()
 
         try:
-            Writer(engine, files, self.answers, self.training.seed).write(self.prompts, enough)
+            writer.write(self.prompts, enough)
         except KeyboardInterrupt:
             self._save_answers(complete=False)
             raise
+        if not wanted:
+            self._stop_if_out_of_time()
         if {answer.held_out for answer in self.answers} != {True, False}:
             raise SetupError(
                 "too few answers to train on some and hold out others: give several different "
                 f"prompts that are well under {engine.replica.max_model_len} tokens"
             )
         self._save_answers(complete=True)
+        count, tokens = len(self.answers), sum(len(a.tokens) - a.start for a in self.answers)
+        log.info("%.0f s: training on %d answers, %d tokens", self.clock(), count, tokens)
+
+    def _out_of_time(self) -> bool:
+        return not self.training.steps and self.clock() >= self._end
 
     def _stop_if_out_of_time(self) -> None:
-        if not self.training.steps and (spent := self.clock()) >= self._end:
+        if self._out_of_time():
             self._save_answers(complete=False)  # A longer run should write more of them.
-            raise SetupError(f"no time is left to train after {spent:.0f} s; raise --minutes")
+            raise SetupError(
+                f"no time is left to train after {self.clock():.0f} s; raise --minutes"
+            )
 
     def _save_answers(self, complete: bool) -> None:
-        count, tokens = len(self.answers), sum(len(a.tokens) - a.start for a in self.answers)
-        log.info(
-            "%.0f s: the target has written %d answers, %d tokens", self.clock(), count, tokens
-        )
         state = pack_answers(self.answers) | {"complete": complete, "seconds": self.clock()}
         self.workspace.save("answers", state)
 
