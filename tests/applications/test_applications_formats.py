@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # `openai` on /v1/completions
 
-EOS_ID, END_THINK_ID = 2, 6
+EOS_ID, CALL_ID, END_THINK_ID = 2, 3, 6
 
 
 class Weather(BaseModel):
@@ -66,6 +66,13 @@ def test_each_kind_of_structured_output(hermes):
     assert re.fullmatch(r"(Yes|No), \d!", lark) and gbnf == lark
 
 
+def test_an_object_may_have_many_optional_properties(hermes):
+    wide = {"type": "object", "properties": {f"p{i}": {"const": i} for i in range(600)}}
+    shape = {"type": "json_schema", "json_schema": {"name": "x", "schema": wide}}
+    reply = hermes.chat(user("Hi"), response_format=shape, max_tokens=4)
+    assert reply.choices[0].message.content.startswith("{")
+
+
 def test_a_draft_that_breaks_the_grammar_leaves_no_trace(hermes):
     reply = hermes.complete("a b c 1 " * 4 + "a", {"regex": "( [a-z]){7}"})
     assert re.fullmatch(" b c( [a-z]){5}", reply.choices[0].text)
@@ -114,6 +121,14 @@ def test_parallel_calls(hermes):
     assert first.id != second.id
     for call in (first, second):
         Weather.model_validate_json(call.function.arguments)
+
+
+def test_the_model_may_choose_to_call(hermes):
+    call = {"id": "a", "function": {"name": "weather", "arguments": '{"city": "Rome"}'}}
+    example = [*user("Weather in Rome?"), {"role": "assistant", "tool_calls": [call]}]
+    messages = example + user("Weather in Paris?")
+    reply = hermes.chat(messages, tools=TOOLS[:1], logit_bias={CALL_ID: 6}, max_tokens=28)
+    assert calls(reply) == [("weather", {"city": "Paris"})]
 
 
 def test_llama_calls():

@@ -29,7 +29,8 @@ class Compiler:
     def _compile(self, grammar: str) -> LLMatcher:
         if self.tokenizer is None:
             raise GrammarError(f"grammars cannot use this model's tokenizer.json: {self._problem}")
-        limits = LLParserLimits(verbose_errors=False)
+        # An optional property takes four items, and the default of 2,000 is soon reached.
+        limits = LLParserLimits(max_items_in_row=20_000, verbose_errors=False)
         matcher = LLMatcher(self.tokenizer, grammar, log_level=0, limits=limits)
         matcher.compute_bitmask()  # The first mask builds most of the lexer.
         if matcher.is_error():

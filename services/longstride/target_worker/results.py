@@ -30,5 +30,8 @@ class PendingResult:
             scores.add_to(runs)
         for run in runs:
             if run.finish == FINISH_ERROR:
-                run.error = "no token can follow: all are barred, or the logits are not finite"
+                run.error = (
+                    "no token can follow: all are barred, the grammar is too complex at this "
+                    "point, or the logits are not finite"
+                )
         return Result(round=self._round.number, runs=[runs[i] for i in self._round.places])
