@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterator
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from longstride.config import Config
 from longstride.errors import SetupError
@@ -37,7 +37,10 @@ def join_link(
     parts = []
     while (message := next(messages)).HasField("weight"):
         parts.append(message.weight)
-    tensors = {name: tensor.to(device) for name, tensor in join_parts(iter(parts)).items()}
+    tensors: dict[str, Tensor] = {  # Only parameters are prepacked on a CPU.
+        name: nn.Parameter(tensor.to(device), requires_grad=False)
+        for name, tensor in join_parts(iter(parts)).items()
+    }
     return GrpcLink(send), tensors, message.linked.id
 
 
