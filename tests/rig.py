@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import torch
 
+from longstride.check.trial import load_beside
 from longstride.config import Config
-from longstride.draft_worker.loading import load_proposer
 from longstride.scheduler.core import Core
 from longstride.scheduler.request import Request
 from longstride.target_worker.engine import TargetEngine
@@ -55,10 +55,7 @@ class Rig:
         self._plans, self._outcomes = deque(), {}
 
     def _load_proposer(self):
-        model = self.verifier.model
-        lent = {"embedding": model.embed_tokens.weight, "head": model.head}
-        shared = vars(self.verifier.exchange) | lent
-        proposer = load_proposer(self.config, self.replica, self.engine.device, shared)
+        proposer = load_beside(self.engine, self.config)
         if proposer.drafter:
             proposer.drafter.pool.tensor.fill_(torch.nan)
         proposer.warm_up()

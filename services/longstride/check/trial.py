@@ -12,6 +12,7 @@ import torch
 
 from longstride.config import Config
 from longstride.draft_worker.loading import load_proposer
+from longstride.draft_worker.proposer import Proposer
 from longstride.errors import SetupError
 from longstride.models.drafts import Draft, open_draft
 from longstride.prompts import read_prompts
@@ -114,13 +115,18 @@ def _prompts(files: ModelFiles) -> list[list[int]]:
     return [encode_prompt(files, render_chat(files, messages)) for messages in chats]
 
 
+def load_beside(engine: TargetEngine, config: Config) -> Proposer:
+    """A proposer in the target's own process, which needs no link."""
+    model = engine.verifier.model
+    lent = {"embedding": model.embed_tokens.weight, "head": model.head}
+    shared = vars(engine.verifier.exchange) | lent
+    return load_proposer(config, engine.replica, engine.device, shared)
+
+
 def _decode(engine: TargetEngine, config: Config, jobs: list[Job], seconds: float) -> Decoding:
     """Runs the jobs until they end or the time is up. Returns the answers that were begun."""
-    verifier, proposer = engine.verifier, None
-    if config.speculates:
-        lent = {"embedding": verifier.model.embed_tokens.weight, "head": verifier.model.head}
-        shared = vars(verifier.exchange) | lent
-        proposer = load_proposer(config, engine.replica, engine.device, shared)
+    proposer = load_beside(engine, config) if config.speculates else None
+    if proposer:
         proposer.warm_up()
     core = Core(config, engine.replica)
     answers = {Request(job, engine.replica): Answer(list(job.prompt)) for job in jobs}
