@@ -35,6 +35,8 @@ def size_replica(
     models = [model, beside.model] if beside else [model]
     token_bytes = sum(each.shape.kv_width for each in models) * dtype.itemsize
     fixed = sum(size_in_bytes(each, dtype) for each in models)
+    if beside and beside.taps and (config.link == "grpc" or not on_gpu):
+        fixed += (2 - shape.tied) * shape.vocab * shape.hidden * dtype.itemsize  # borrowed tables
     if on_gpu:
         fixed += _GPU_PROCESS_BYTES * (1 + config.speculates)
     else:

@@ -3,10 +3,12 @@
 import glob
 import os
 import platform
+import subprocess
 from collections.abc import Sequence
 
 import numpy as np
 import torch
+import triton
 from torch import Tensor
 
 from longstride.errors import SetupError
@@ -37,7 +39,17 @@ def choose_device(name: str) -> torch.device:
         raise SetupError(
             f"{torch.cuda.get_device_name(index)} is too old: Ampere or later is needed"
         )
-    torch.cuda.set_device(index)
+    try:
+        torch.cuda.set_device(index)
+        torch.cuda.mem_get_info(index)
+    except RuntimeError as error:  # Such as a card so full that no context fits.
+        raise SetupError(f"cannot use cuda:{index}: {str(error).splitlines()[0]}") from error
+    try:
+        triton.runtime.driver.active.get_current_device()
+    except (RuntimeError, OSError, subprocess.CalledProcessError) as error:
+        raise SetupError(
+            f"Triton cannot start; it needs a C compiler and Python's headers: {str(error)[:200]}"
+        ) from error
     return torch.device("cuda", index)
 
 
