@@ -38,12 +38,15 @@ ENVIRONMENT = {
     "GRPC_VERBOSITY": "ERROR",  # Or gRPC logs every connection that closes.
 }
 RESTARTS_FILE = "restarts.json"
+UPDATED_FILE = "target.updated"  # exists once the target's weights may differ from MODEL's
 STOP_SECONDS = 3.0  # from SIGINT to SIGKILL
 CHECK_SECONDS = 1.0  # between health checks, and for the answer to one
 SILENT_SECONDS = 30.0  # without an answer, after which a service is killed, or --stall-seconds
 SILENT_LOADING_SECONDS = 600.0
 # The wait before a restart doubles, until a service has lasted for the longest wait.
 FIRST_WAIT_SECONDS, LONGEST_WAIT_SECONDS = 0.25, 60.0
+
+_supervisors_folder: Path | None = None  # set in a child
 
 
 class ServiceProcess:
@@ -182,9 +185,17 @@ class _Restarts(Collector):
         yield family
 
 
+def report_update() -> None:
+    """Tells the supervisor, if there is one, that a restart would bring back old weights."""
+    if _supervisors_folder:
+        (_supervisors_folder / UPDATED_FILE).touch()
+
+
 @contextmanager
 def supervised(name: str, folder: Path) -> Iterator[None]:
     """The child's side: ends with the supervisor, and leaves a SetupError for it to show."""
+    global _supervisors_folder
+    _supervisors_folder = folder
 
     def end_with_supervisor() -> None:
         os.read(0, 1)

@@ -20,7 +20,13 @@ from prometheus_client.registry import Collector
 
 from longstride.config import Config
 from longstride.errors import SetupError
-from longstride.process import RESTARTS_FILE, STOP_SECONDS, ServiceProcess, write_whole
+from longstride.process import (
+    RESTARTS_FILE,
+    STOP_SECONDS,
+    UPDATED_FILE,
+    ServiceProcess,
+    write_whole,
+)
 from longstride.rpc.metrics import serve_metrics
 
 log = logging.getLogger(__name__)
@@ -125,13 +131,17 @@ class Supervisor:
         alone = culprit.name == ROUTER or (culprit.name == DRAFTER and scheduler.served)
         leader = culprit if alone else scheduler
         delay = leader.back_off()
+        for service in [culprit] if alone else self._named(SCHEDULER, DRAFTER, TARGET):
+            service.restart(delay)  # This ends it, so no update can follow the check below.
+        if not alone and (self._folder / UPDATED_FILE).exists():
+            raise SetupError(
+                f"{reason}; not restarting, since that would undo a weight update: "
+                "start again from the new weights"
+            )
         if leader.name != DRAFTER and leader.failed_starts == MAX_FAILED_STARTS:
             self._serving = False  # No call can finish now.
             raise SetupError(f"giving up after {MAX_FAILED_STARTS} failed starts: {reason}")
-        what = "it" if alone else "the replica, without any weight updates,"
-        log.warning("%s; restarting %s in %g s", reason, what, delay)
-        for service in [culprit] if alone else self._named(SCHEDULER, DRAFTER, TARGET):
-            service.restart(delay)
+        log.warning("%s; restarting %s in %g s", reason, "it" if alone else "the replica", delay)
         self._restarts[culprit.name] += 1
         self._publish_restarts()
 

@@ -1,13 +1,17 @@
 """Weight updates through the four running services."""
 
 import json
+import os
 import shutil
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
+import psutil
 import pytest
 import torch
+from serving_probes import wait_until
 from tiny_models import write_head, write_target
 from updatable_pair import (
     GREEDY,
@@ -219,3 +223,16 @@ def test_the_command_works_on_the_admin_address_only(client, admin, old, new, ca
         assert main(["update-weights", *arguments, "--address", client.admin_address]) == 0
     assert "tensors of the drafter" in capsys.readouterr().out
     assert new.wrote(PROMPT, answer(client).token_ids)
+
+
+def test_an_updated_replica_stops_rather_than_restart_with_old_weights(client, admin, new, caplog):
+    """It comes last, since it ends the server."""
+    admin.update_weights(new.target, timeout=60)
+    pids = client.pids
+    os.kill(pids["target-worker"], signal.SIGKILL)
+    wait_until(lambda: not any(map(psutil.pid_exists, pids.values())))
+    assert "signal 9 (Killed); not restarting, since that would undo a weight update" in caplog.text
+    assert client.pids == pids
+    with pytest.raises(RequestError) as refusal:
+        answer(client)
+    assert refusal.value.code() == grpc.StatusCode.UNAVAILABLE

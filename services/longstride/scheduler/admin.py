@@ -9,6 +9,7 @@ from typing import Any
 import grpc
 
 from longstride.errors import SetupError
+from longstride.process import report_update
 from longstride.scheduler import metrics
 from longstride.scheduler.engine import POLL_SECONDS, Engine
 from longstride.scheduler.workers import Workers
@@ -75,6 +76,8 @@ class Admin(admin_pb2_grpc.AdminServicer):
         while not engine.core.drained:
             await asyncio.sleep(POLL_SECONDS)
         engine.core.pool.flush()
+        if not request.drafter:
+            report_update()
         commit = asyncio.create_task(_commit(call, borrower))
         try:
             await asyncio.shield(commit)
