@@ -27,9 +27,10 @@ FLOAT32_NEAR_TIE = 1e-3
 
 def wait_until(condition):
     deadline = time.monotonic() + PATIENCE
-    while not condition():
+    while not (value := condition()):
         assert time.monotonic() < deadline
         time.sleep(0.05)
+    return value
 
 
 def metrics(client):

@@ -11,6 +11,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import grpc
@@ -25,10 +26,14 @@ PROGRAM = [sys.executable, __file__]
 
 def run(name, config):
     behaviour = json.loads(config.model).get(name, "serve")
+    crashed = Path(config.target_address.removeprefix("unix:")).with_name("crashed")
     if behaviour.startswith("crash if ") and os.path.exists(behaviour.removeprefix("crash if ")):
         behaviour = "crash"
     if behaviour == "crash":
+        crashed.touch()
         signal.raise_signal(signal.SIGKILL)
+    while behaviour == "refuse after a crash" and not crashed.exists():
+        time.sleep(0.02)
     if behaviour.startswith("refuse"):
         raise SetupError(behaviour)
     if behaviour == "hang":
@@ -57,5 +62,6 @@ if __name__ == "__main__":
     for service in ("router", "scheduler", "draft_worker", "target_worker"):
         sys.modules[f"longstride.{service}.service"] = SimpleNamespace(run=partial(run, service))
     process.PROGRAM = PROGRAM
-    process.STOP_SECONDS = supervisor.STOP_SECONDS = 0.5
+    if '"hang"' in " ".join(sys.argv):
+        process.STOP_SECONDS = supervisor.STOP_SECONDS = 0.5
     sys.exit(main())

@@ -103,6 +103,7 @@ def test_one_cause_gives_one_message(serve):
 
 def test_a_drafter_is_retried_for_ever_but_a_replica_is_given_up(tmp_path, serve):
     broken = tmp_path / "broken"
+    # A real scheduler does not start without its drafter. A stand-in would, so it crashes too.
     server = serve(draft_worker=f"crash if {broken}", scheduler=f"crash if {broken}")
     read_until(server, "ready")
     children = services(server)
@@ -149,7 +150,7 @@ def test_launch_keeps_the_users_choices_and_restarts_a_service(scratch, monkeypa
 
 def test_a_failed_launch_raises_the_cause_and_not_its_effects(scratch):
     before = psutil.Process().children()
-    model = json.dumps({"target_worker": "crash", "scheduler": "refuse: lost the target"})
+    model = json.dumps({"target_worker": "crash", "scheduler": "refuse after a crash"})
     with (
         pytest.raises(longstride.SetupError, match="target-worker was ended by signal 9"),
         longstride.launch(model),

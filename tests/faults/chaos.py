@@ -40,16 +40,16 @@ def strike_replica(replica, service, number):
         replica.start()
     else:
         counter = f"restarts_total {service}"
-        before = replica.metrics()[counter]
+        expected = wait_until(lambda: replica.metrics().get(counter, -1) + 1)
         replica.services()[service].send_signal(number)
-        wait_until(lambda: replica.metrics().get(counter) == before + 1)
+        wait_until(lambda: replica.metrics().get(counter) == expected)
     wait_until(lambda: replica.metrics().get("draft_rounds_total"))
     assert is_serving(replica.config.scheduler_address)
 
 
 def strike_in_turn(cluster, traffic, faults):
     for (service, number), replica in zip(faults, itertools.cycle(cluster.replicas)):
-        wait_until(lambda replica=replica: replica.metrics()["requests_running"])
+        wait_until(lambda replica=replica: replica.metrics().get("requests_running"))
         began = time.monotonic()
         if service == "router":
             strike_router(cluster, traffic, number)
@@ -78,7 +78,7 @@ def chaos(folder, requests, faults, log=None):
         assert growth < FLAT_MIB
 
         for replica in cluster.replicas:
-            wait_until(lambda replica=replica: replica.metrics()["kv_pages used"] == 0)
+            wait_until(lambda replica=replica: replica.metrics().get("kv_pages used") == 0)
         wait_until(lambda: cluster.router.metrics()["open_requests"] == 0)
         print("no page is held and no request is open")
         return traffic.outcomes

@@ -48,7 +48,7 @@ class Command:
         return {child.cmdline()[4]: child for child in self.process.children()}
 
     def metrics(self):
-        """Nothing while it is down."""
+        """Nothing while it is down, and none of a service that is slow to answer."""
         with suppress(OSError):
             return metrics_at(f"127.0.0.1:{self.config.metrics_port or self.config.port}")
         return {}

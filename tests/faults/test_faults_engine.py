@@ -4,7 +4,9 @@ import ctypes
 import mmap
 import tempfile
 import time
+from types import SimpleNamespace
 
+import numpy
 import pytest
 import torch
 from llguidance import LLMatcher
@@ -12,9 +14,12 @@ from rig import Rig, job
 from serving_probes import wait_until
 from tiny_models import write_head, write_target
 
+from longstride.config import Config
 from longstride.draft_worker import meter
+from longstride.draft_worker.linking import join_link
 from longstride.target_worker.fingerprint import fingerprint
 from longstride.target_worker.weights import TargetWeights
+from longstride.v1.worker_pb2 import LinkMessage
 from longstride.worker import cuda_ipc
 from longstride.worker.timing import READER
 
@@ -84,6 +89,36 @@ def test_accepted_drafts_are_credited_to_their_drafter(tiny, monkeypatch, drafte
     (second,) = rig.run(job(PROMPT, 40, prediction=first.tokens))
     READER.submit(int).result()
     assert counter._value.get() - before == 40 - len(second.runs) > 3
+
+
+def test_workers_that_cannot_share_memory_fall_back_and_say_why(caplog):
+    replies = [LinkMessage(offer={"error": "no handle"}), LinkMessage(linked={"id": 7})]
+    link, _, link_id = join_link(Config("model"), torch.device("cuda"), iter(replies), [].append)
+    assert (link.name, link_id) == ("grpc", 7)
+    assert "cannot share GPU memory (no handle)" in caplog.text
+
+
+def test_tensors_inside_one_allocation_are_mapped_once_and_at_their_offsets(monkeypatch):
+    """A stand-in driver maps a copy of host memory."""
+    whole, opened = torch.arange(100, dtype=torch.int32), []
+    copy, driver = whole.clone(), cuda_ipc.driver
+
+    def call(function, *_):
+        if function is driver.cuIpcOpenMemHandle:
+            opened.append(copy.data_ptr())
+            return opened[-1:]
+        ranged = function is driver.cuMemGetAddressRange
+        return [whole.data_ptr(), whole.nbytes] if ranged else [driver.CUipcMemHandle()]
+
+    def wrap(memory):
+        host = SimpleNamespace(__array_interface__=memory.__cuda_array_interface__)
+        return torch.from_numpy(numpy.asarray(host))
+
+    monkeypatch.setattr(cuda_ipc, "_call", call)
+    monkeypatch.setattr(torch, "as_tensor", wrap)
+    parts = {"first": whole[8:20].view(3, 4), "second": whole[50:]}
+    mapped = cuda_ipc.import_tensors({name: cuda_ipc.export_tensor(parts[name]) for name in parts})
+    assert len(opened) == 1 and all(mapped[name].equal(parts[name]) for name in parts)
 
 
 def test_the_counters_of_an_ipc_link(monkeypatch):

@@ -57,14 +57,14 @@ def test_a_restart_that_undoes_an_update_of_the_drafter_is_reported(server, tiny
     with longstride.AdminClient(server.config.scheduler_address) as admin:
         admin.update_weights(tiny[0], drafter=True, timeout=PATIENCE)
         stall_the_drafter(server)
-        wait_until(lambda: server.metrics()["drafter_outdated"])
+        wait_until(lambda: server.metrics().get("drafter_outdated"))
         assert "from before any weight update" in server.log()
         admin.update_weights(tiny[0], drafter=True, timeout=PATIENCE)
     assert not server.metrics()["drafter_outdated"]
 
 
 def test_sigterm_to_every_process_at_once_drains(server):
-    stream = server.client.stream(PROMPT, max_tokens=400, timeout=PATIENCE, **GREEDY)
+    stream = server.client.stream(PROMPT, max_tokens=1200, timeout=PATIENCE, **GREEDY)
     chunks, services = [next(stream)], server.services()
     for process in [*services.values(), server.process]:
         process.terminate()
@@ -76,8 +76,8 @@ def test_sigterm_to_every_process_at_once_drains(server):
     assert is_serving(server.config.scheduler_address, "liveness")
 
     result = join([*chunks, *stream])
-    assert len(result.token_ids) == 400
-    assert result.usage.speculation.accepted > 280  # The drafter stayed to the end too.
+    assert len(result.token_ids) == 1200
+    assert result.usage.speculation.accepted > 840  # The drafter stayed to the end too.
     assert server.process.wait(PATIENCE) == 0
     assert not psutil.wait_procs(services.values(), timeout=0)[1]
     assert not re.search("Traceback|Task was destroyed|restarting the replica", server.log())

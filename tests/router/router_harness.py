@@ -61,9 +61,16 @@ def wait_for(condition, seconds=30):
         time.sleep(0.005)
 
 
+GIVEN_PORTS = set()
+
+
 def free_port(host="127.0.0.1"):
+    """Never the same one twice, since an earlier one may be yet to be bound."""
     with socket.create_server((host, 0), family=socket.getaddrinfo(host, 0)[0][0]) as server:
-        return server.getsockname()[1]
+        if (port := server.getsockname()[1]) in GIVEN_PORTS:
+            return free_port(host)
+    GIVEN_PORTS.add(port)
+    return port
 
 
 def score(token, alternatives):
