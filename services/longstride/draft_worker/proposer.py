@@ -12,7 +12,7 @@ from longstride.models.drafts import Draft
 from longstride.v1.job_pb2 import Replica
 from longstride.v1.worker_pb2 import Plan
 from longstride.worker.device import ints
-from longstride.worker.draft_limits import DraftLimits, draft_limits
+from longstride.worker.draft_limits import draft_limits
 from longstride.worker.exchange import Exchange
 from longstride.worker.future_map import FutureMap, Round
 from longstride.worker.graphs import Graphs, live
@@ -45,7 +45,7 @@ class Proposer:
         self._ahead = self.drafter.ahead if self.drafter else 0
         self._max_rows = replica.max_rows + self._ahead * replica.max_running_requests
         self.batch = empty_batch(self.entries.slots, self._max_rows)
-        size = DraftLimits.entries(replica), self._model_states + MAX_RUN, BRANCHES
+        size = replica.max_trees, self._model_states + MAX_RUN, BRANCHES
         scores = torch.zeros(size, device=device)
         self.lattice = Lattice(ints(device, *size), scores, ints(device, *size))
         self.faults = torch.zeros((), dtype=torch.int64, device=device)

@@ -13,7 +13,7 @@ from longstride.models.drafts import Draft
 from longstride.models.shape import Shape
 from longstride.v1.job_pb2 import Replica
 from longstride.worker.device import device_name, dtype_name
-from longstride.worker.draft_limits import draft_limits
+from longstride.worker.draft_limits import MAX_TREES, draft_depths, draft_limits
 from longstride.worker.future_map import entry_capacity, position_capacity
 from longstride.worker.memory import free_host_memory
 from longstride_kernels.tables import MAX_RUN
@@ -102,7 +102,7 @@ def _limits(
         )
     on_gpu = device.type == "cuda"
     running = config.max_running_requests or (256 if on_gpu else 32) // divisor
-    widest = (64 if draft else MAX_RUN) if on_gpu else 16  # A suffix match alone is a chain.
+    widest = 64 if draft and on_gpu else MAX_RUN  # A suffix match alone is a chain.
     nodes = (config.speculative_num_draft_tokens or widest) if config.speculates else 1
     rows = max(config.max_batch_tokens or (4096 if on_gpu else 512) // divisor, running, nodes)
     depth = MAX_RUN - 1
@@ -122,6 +122,8 @@ def _limits(
         device_name=device_name(device),
         dtype=dtype_name(dtype),
         drafter=draft.kind if draft else "",
+        draft_depths=draft_depths(config, draft, on_gpu),
+        max_trees=min(running, MAX_TREES),
     )
 
 
@@ -140,8 +142,8 @@ def _working_bytes(config: Config, replica: Replica, shape: Shape, draft: Draft 
     total += (entries + 16) * position_capacity(replica) * (3 * 4 + 2 * 4 // replica.page_size + 1)
     if draft:
         limits = draft_limits(config, draft, replica.device_type == "cuda")
-        rows = limits.entries(replica) * limits.scratch
+        rows = replica.max_trees * limits.scratch
         total += one_pass(draft.model.shape, max(replica.max_rows, rows), rows)
-        total += 3 * replica.max_rows * len(draft.taps) * shape.hidden * itemsize
-        total += 3 * limits.entries(replica) * limits.logit_rows * shape.vocab * itemsize
+        total += 5 * replica.max_rows * len(draft.taps) * shape.hidden * itemsize
+        total += 3 * replica.max_trees * limits.logit_rows * shape.vocab * itemsize
     return total

@@ -97,7 +97,7 @@ class Run(_message.Message):
     def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., drafted: _Optional[int] = ..., finish: _Optional[_Union[Finish, str]] = ..., error: _Optional[str] = ..., scores: _Optional[_Iterable[_Union[Score, _Mapping]]] = ..., prompt_scores: _Optional[_Iterable[_Union[Score, _Mapping]]] = ...) -> None: ...
 
 class Replica(_message.Message):
-    __slots__ = ("max_model_len", "vocab_size", "pages", "page_size", "max_running_requests", "max_rows", "max_logit_rows", "max_nodes", "max_run", "lookahead", "device_type", "device_name", "dtype", "drafter", "protocol_version", "tokenizer_fingerprint", "weights_fingerprint")
+    __slots__ = ("max_model_len", "vocab_size", "pages", "page_size", "max_running_requests", "max_rows", "max_logit_rows", "max_nodes", "max_run", "lookahead", "device_type", "device_name", "dtype", "drafter", "protocol_version", "tokenizer_fingerprint", "weights_fingerprint", "draft_depths", "max_trees")
     MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
     PAGES_FIELD_NUMBER: _ClassVar[int]
@@ -115,6 +115,8 @@ class Replica(_message.Message):
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_DEPTHS_FIELD_NUMBER: _ClassVar[int]
+    MAX_TREES_FIELD_NUMBER: _ClassVar[int]
     max_model_len: int
     vocab_size: int
     pages: int
@@ -132,4 +134,6 @@ class Replica(_message.Message):
     protocol_version: int
     tokenizer_fingerprint: str
     weights_fingerprint: str
-    def __init__(self, max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., pages: _Optional[int] = ..., page_size: _Optional[int] = ..., max_running_requests: _Optional[int] = ..., max_rows: _Optional[int] = ..., max_logit_rows: _Optional[int] = ..., max_nodes: _Optional[int] = ..., max_run: _Optional[int] = ..., lookahead: _Optional[int] = ..., device_type: _Optional[str] = ..., device_name: _Optional[str] = ..., dtype: _Optional[str] = ..., drafter: _Optional[str] = ..., protocol_version: _Optional[int] = ..., tokenizer_fingerprint: _Optional[str] = ..., weights_fingerprint: _Optional[str] = ...) -> None: ...
+    draft_depths: _containers.RepeatedScalarFieldContainer[int]
+    max_trees: int
+    def __init__(self, max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., pages: _Optional[int] = ..., page_size: _Optional[int] = ..., max_running_requests: _Optional[int] = ..., max_rows: _Optional[int] = ..., max_logit_rows: _Optional[int] = ..., max_nodes: _Optional[int] = ..., max_run: _Optional[int] = ..., lookahead: _Optional[int] = ..., device_type: _Optional[str] = ..., device_name: _Optional[str] = ..., dtype: _Optional[str] = ..., drafter: _Optional[str] = ..., protocol_version: _Optional[int] = ..., tokenizer_fingerprint: _Optional[str] = ..., weights_fingerprint: _Optional[str] = ..., draft_depths: _Optional[_Iterable[int]] = ..., max_trees: _Optional[int] = ...) -> None: ...

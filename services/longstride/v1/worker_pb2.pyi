@@ -41,18 +41,20 @@ class DraftReady(_message.Message):
     def __init__(self, link: _Optional[str] = ..., link_id: _Optional[int] = ..., weights_fingerprint: _Optional[str] = ...) -> None: ...
 
 class Plan(_message.Message):
-    __slots__ = ("round", "admissions", "entries", "min_probability", "link_id")
+    __slots__ = ("round", "admissions", "entries", "min_probability", "link_id", "draft_depth")
     ROUND_FIELD_NUMBER: _ClassVar[int]
     ADMISSIONS_FIELD_NUMBER: _ClassVar[int]
     ENTRIES_FIELD_NUMBER: _ClassVar[int]
     MIN_PROBABILITY_FIELD_NUMBER: _ClassVar[int]
     LINK_ID_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_DEPTH_FIELD_NUMBER: _ClassVar[int]
     round: int
     admissions: _containers.RepeatedCompositeFieldContainer[Admission]
     entries: _containers.RepeatedCompositeFieldContainer[Entry]
     min_probability: float
     link_id: int
-    def __init__(self, round: _Optional[int] = ..., admissions: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ..., entries: _Optional[_Iterable[_Union[Entry, _Mapping]]] = ..., min_probability: _Optional[float] = ..., link_id: _Optional[int] = ...) -> None: ...
+    draft_depth: int
+    def __init__(self, round: _Optional[int] = ..., admissions: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ..., entries: _Optional[_Iterable[_Union[Entry, _Mapping]]] = ..., min_probability: _Optional[float] = ..., link_id: _Optional[int] = ..., draft_depth: _Optional[int] = ...) -> None: ...
 
 class Admission(_message.Message):
     __slots__ = ("future_index", "job", "output", "cached_pages")
@@ -79,12 +81,16 @@ class Entry(_message.Message):
     def __init__(self, future_index: _Optional[int] = ..., new_pages: _Optional[_Iterable[int]] = ..., chunk: _Optional[int] = ..., drafts: _Optional[int] = ...) -> None: ...
 
 class Result(_message.Message):
-    __slots__ = ("round", "runs")
+    __slots__ = ("round", "runs", "accepted_nodes", "guessed")
     ROUND_FIELD_NUMBER: _ClassVar[int]
     RUNS_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTED_NODES_FIELD_NUMBER: _ClassVar[int]
+    GUESSED_FIELD_NUMBER: _ClassVar[int]
     round: int
     runs: _containers.RepeatedCompositeFieldContainer[_job_pb2.Run]
-    def __init__(self, round: _Optional[int] = ..., runs: _Optional[_Iterable[_Union[_job_pb2.Run, _Mapping]]] = ...) -> None: ...
+    accepted_nodes: _containers.RepeatedScalarFieldContainer[int]
+    guessed: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, round: _Optional[int] = ..., runs: _Optional[_Iterable[_Union[_job_pb2.Run, _Mapping]]] = ..., accepted_nodes: _Optional[_Iterable[int]] = ..., guessed: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class LinkMessage(_message.Message):
     __slots__ = ("join", "offer", "weight", "linked", "post", "draft_time")

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from longstride.config import Config
 from longstride.models.dflash import DFlash
 from longstride.models.drafts import Draft
-from longstride.v1.job_pb2 import Replica
 from longstride_kernels.tables import MAX_RUN
 
-MAX_DRAFTING = 128  # requests that get a tree in one round
+MAX_TREES = 128  # requests that get a tree in one round
 
 
 @dataclass(frozen=True)
@@ -21,10 +20,6 @@ class DraftLimits:
     @property
     def states(self) -> int:
         return 1 + (self.depth - 1) * self.frontier
-
-    @staticmethod
-    def entries(replica: Replica) -> int:
-        return min(replica.max_running_requests, MAX_DRAFTING)
 
 
 def draft_limits(config: Config, draft: Draft, on_gpu: bool) -> DraftLimits:
@@ -39,3 +34,15 @@ def draft_limits(config: Config, draft: Draft, on_gpu: bool) -> DraftLimits:
     steps = config.speculative_num_steps or (4 if draft.kind == "standalone" else 8)
     depth = max(min(steps, deepest), 1)
     return DraftLimits(depth, frontier, (depth - 1) * frontier, frontier)
+
+
+def draft_depths(config: Config, draft: Draft | None, on_gpu: bool) -> list[int]:
+    """The depths that the scheduler chooses among. Each has graphs of its own."""
+    if not draft:
+        return [0]
+    deepest = draft_limits(config, draft, on_gpu).depth
+    if config.speculative_num_steps or config.speculative_num_draft_tokens:
+        return [deepest]
+    one_pass = isinstance(draft.model, DFlash) and not draft.model.markov_head
+    shallower = [] if one_pass else [depth for depth in (1, 2, 4, 8) if depth < deepest]
+    return [0] * (not config.no_suffix) + shallower + [deepest]

@@ -29,7 +29,7 @@ class ModelDrafter(abc.ABC):
     ) -> None:
         self.limits, self.device = limits, like.device
         self.requests, self.entries, self.spare = futures.requests, futures.entries, futures.spare
-        scratch = limits.entries(replica) * limits.scratch
+        scratch = replica.max_trees * limits.scratch
         self.pool = KVPool(shape, replica, scratch, like, self.requests)
         self._layouts: dict[tuple[int, int, int], tuple[Tensor, ...]] = {}
 
