@@ -21,7 +21,7 @@ Rewrite this function so that it rounds to 3 decimal places.
 endef
 export PROMPT
 
-.PHONY: install run test test-gpu chaos lint protos dashboard
+.PHONY: install run test test-gpu bench chaos lint protos dashboard
 
 install: .venv/.installed
 
@@ -34,6 +34,12 @@ test: .venv/.oracles
 test-gpu: .venv/.oracles
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no GPU")'
 	$(BIN)/pytest -m gpu
+
+# The default MODEL is for `make run`; the benchmark chooses its own by the device.
+bench: install
+	$(BIN)/python benchmarks/sweep.py build/bench.json \
+		$(if $(filter-out file,$(origin MODEL)),--model "$(MODEL)") $(if $(DRAFT),--draft "$(DRAFT)")
+	$(BIN)/python benchmarks/plot.py build/bench.json build/bench.svg
 
 chaos: install
 	PYTHONPATH=tests $(BIN)/python tests/faults/chaos.py

@@ -9,11 +9,13 @@ prompts and on prompts that the model writes itself. Nothing is timed, so server
 import argparse
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 from transformers import AutoTokenizer
 
 import longstride
+from longstride.bench.report import summarise
 from longstride.bench.timing import grpc_sender, run_users
 from longstride.prompts import ask, read_prompts
 
@@ -32,20 +34,25 @@ async def own_prompts(model, address):
         return [ask(reply.text or "Hello").messages for reply in await asyncio.gather(*replies)]
 
 
-async def tokens_a_round(address, prompts, temperature, users):
+async def tokens_a_round(address, prompts, temperature, users, max_tokens=MAX_TOKENS):
     async with grpc_sender(address) as send:
-        options = {"max_tokens": MAX_TOKENS, "temperature": temperature}
-        timings = await run_users(send, prompts, options, users)
-    return sum(t.tokens - 1 for t in timings) / sum(t.rounds for t in timings)
+        options = {"max_tokens": max_tokens, "temperature": temperature}
+        return summarise(await run_users(send, prompts, options, users))["tokens_per_round"]
+
+
+@contextmanager
+def serve(model, draft, shape, suffix=False):
+    """Yields a client, and how many users leave every tree room for all its nodes."""
+    nodes, branches = SHAPES[shape]
+    with longstride.launch(
+        model, draft=draft, no_suffix=not suffix, kv_tokens=65536, max_running_requests=32,
+        speculative_num_draft_tokens=nodes, speculative_eagle_topk=branches, max_batch_tokens=4096,
+    ) as client:  # fmt: skip
+        yield client, min(896 // nodes, 32)
 
 
 def measure(args, draft, shape):
-    nodes, branches = SHAPES[shape]
-    users = min(896 // nodes, 32)  # so that every tree has room for all its nodes
-    with longstride.launch(
-        args.model, draft=draft, no_suffix=True, kv_tokens=65536, max_running_requests=32,
-        speculative_num_draft_tokens=nodes, speculative_eagle_topk=branches,
-    ) as client:  # fmt: skip
+    with serve(args.model, draft, shape) as (client, users):
         sets = {"own": asyncio.run(own_prompts(args.model, client.address))}
         if args.prompts:
             sets[args.prompts.stem] = [prompt.messages for prompt in read_prompts(args.prompts)]

@@ -7,10 +7,11 @@ The names are round_time.py's. Kernels overlap, so their times add up to more th
 
 import re
 import sys
+import tempfile
 from pathlib import Path
 
 import torch
-from round_time import SERVERS, SHAPES
+from round_time import resolve
 from torch.profiler import ProfilerActivity, profile
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
@@ -20,10 +21,10 @@ ROUNDS = 10
 
 
 def breakdown(name, users=1):
-    settings = {"device": "cuda", "kv_tokens": 40960, "max_running_requests": 256}
-    rig = Rig(SHAPES / "qwen3-8b", random_weights=True, **settings | SERVERS[name][0])
+    with tempfile.TemporaryDirectory() as folder:
+        rig = Rig(device="cuda", max_running_requests=256, **resolve(name, Path(folder)))
     for _ in range(users):
-        rig.submit(job(torch.randint(150000, [512]).tolist(), 4096))
+        rig.submit(job(torch.randint(rig.replica.vocab_size, [512]).tolist(), 4096))
     for _ in range(ROUNDS):
         rig.step()
     with profile(activities=[ProfilerActivity.CUDA]) as trace:
