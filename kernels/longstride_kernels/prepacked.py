@@ -4,11 +4,15 @@ A plain product of eight rows takes about four times as long. The rearranged cop
 weight, and is made again if the weight is written to.
 """
 
+import functools
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
+
+from longstride_kernels.fp8 import Matrix, Scaled, pick, stored, widen
 
 Product = Callable[[Tensor], Tensor]
 
@@ -17,16 +21,28 @@ _HALF_STEP = 2**-25  # the most that float16 rounds away from a tiny 16-bit weig
 _products: WeakTensorKeyDictionary = WeakTensorKeyDictionary()
 
 
-def prepacked(x: Tensor, weight: Tensor) -> Product | None:
-    """`x -> x @ weight.T` for a frozen parameter on a CPU, where that is faster."""
-    frozen = isinstance(weight, nn.Parameter) and not (weight.requires_grad or x.requires_grad)
-    if not (frozen and weight.is_cpu and weight.numel() >= _SMALLEST):
+def prepacked(x: Tensor, weight: Matrix, expert: int = 0) -> Product | None:
+    """`x -> x @ weight.T` for a frozen parameter on a CPU, where that is faster.
+
+    A stack of experts is packed whole at its first use, which is before any request.
+    """
+    held, fp8 = stored(weight), isinstance(weight, Scaled)
+    frozen = isinstance(held, nn.Parameter) and not (held.requires_grad or x.requires_grad)
+    if not (frozen and held.is_cpu and (fp8 or held.shape[-2:].numel() >= _SMALLEST)):
         return None
-    version, product = _products.get(weight, (None, None))
-    if version != weight._version:
-        product = _pack(weight)
-        _products[weight] = weight._version, product
-    return product
+    version, products = _products.get(held, (None, None))
+    if version != held._version:
+        matrices = [weight] if held.dim() == 2 else [pick(weight, i) for i in range(len(held))]
+        products = [_pack_fp8(m, x.dtype) if isinstance(m, Scaled) else _pack(m) for m in matrices]
+        _products[held] = held._version, products
+    return products[expert]
+
+
+def _pack_fp8(weight: Scaled, dtype: torch.dtype) -> Product:
+    """Rounding to float16 is 128 times finer than FP8's, and makes it as fast as 16-bit weights."""
+    wide = widen(weight)
+    product = _pack(wide.half().to(dtype)) if wide.numel() >= _SMALLEST else None
+    return product or functools.partial(F.linear, weight=wide.to(dtype))
 
 
 def _pack(weight: Tensor) -> Product | None:

@@ -31,6 +31,9 @@ class Config:
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = option(
         "auto", "auto is the checkpoint's 16-bit type on a GPU and float32 on a CPU", "model"
     )
+    quantization: Literal["auto", "fp8"] = option(
+        "auto", "fp8 rounds a 16-bit model as it loads, which changes its output", "model"
+    )
     device: str = option("auto", "auto, cpu, cuda or cuda:N", "model")
     max_model_len: int | None = option(
         None,
@@ -51,6 +54,12 @@ class Config:
         "branch, tag or commit of the draft",
         "speculation",
         aliases=("--speculative-draft-model-revision",),
+    )
+    draft_quantization: Literal["auto", "fp8"] = option(
+        "auto",
+        "fp8 rounds a 16-bit drafter as it loads, which changes only acceptance",
+        "speculation",
+        aliases=("--speculative-draft-model-quantization",),
     )
     draft_device: str | None = option(None, "the drafter's device, if another", "speculation")
     speculation: Literal["auto", "off"] = option("auto", "off starts no drafter", "speculation")

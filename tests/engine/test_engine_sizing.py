@@ -17,17 +17,17 @@ SHAPES = Path(__file__).parents[2] / "benchmarks" / "shapes"
 
 @pytest.fixture
 def size_8b(monkeypatch):
-    def size(gib, draft=None, **options):
+    def size(gib, draft=None, model="qwen3-8b", **options):
         total = int(gib * GIB)
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (total - GIB // 2, total))
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "card")
         draft = draft and str(SHAPES / f"qwen3-8b-{draft}")
-        config = Config(str(SHAPES / "qwen3-8b"), draft=draft, random_weights=True, **options)
+        config = Config(str(SHAPES / model), draft=draft, random_weights=True, **options)
         shape = target_shape(config)
         with torch.device("meta"):
-            model = Decoder(shape)
+            target = Decoder(shape)
         card = torch.device("cuda", 0)
-        return size_replica(config, model, open_draft(config, shape), card, torch.bfloat16)
+        return size_replica(config, target, open_draft(config, shape), card, torch.bfloat16)
 
     return size
 
@@ -46,6 +46,20 @@ def test_limits_that_the_user_sets_do_not_shrink(size_8b):
     assert replica.max_logit_rows >= 300
     with pytest.raises(SetupError, match="too little memory"):
         size_8b(16)
+
+
+def test_what_fp8_saves_goes_to_the_pool(size_8b):
+    flags = [{}, {"quantization": "fp8"}, {"quantization": "fp8", "draft_quantization": "fp8"}]
+    wide, target, both = (size_8b(79.6, "dflash", **each).pages for each in flags)
+    page, layer = 16 * 41 * 2 * 1024 * 2, 4096 * (6144 + 4096 + 3 * 12288)
+    assert (target - wide) * page == pytest.approx(36 * layer, rel=0.01)
+    assert (both - target) * page == pytest.approx(5 * layer, rel=0.01)
+
+
+def test_every_expert_is_budgeted_and_fp8_fits_them_on_48_gb(size_8b):
+    with pytest.raises(SetupError, match=r"weights and buffers need (59|60)\.\d GiB"):
+        size_8b(44.4, model="qwen3-30b-a3b")
+    assert size_8b(44.4, model="qwen3-30b-a3b", quantization="fp8").max_model_len == 40960
 
 
 def test_a_drafter_is_budgeted_under_any_name_of_the_targets_gpu(size_8b):

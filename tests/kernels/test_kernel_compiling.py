@@ -1,4 +1,4 @@
-"""Compiles, without a GPU, whatever each operation launches for Qwen3-8B's shapes."""
+"""Compiles, without a GPU, whatever each operation launches for Qwen3-8B and Qwen3-30B-A3B."""
 
 import functools
 import re
@@ -17,20 +17,38 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from longstride.config import MAX_LOGIT_BIAS, MAX_LOGPROBS, MAX_TREE_NODES
 from longstride_kernels.bias import Biases
+from longstride_kernels.fp8 import Scaled
 from longstride_kernels.overlap import overlapping
 from longstride_kernels.penalise import Penalties
 from longstride_kernels.rope import HeadNorms
+from longstride_kernels.route import Routes
 from longstride_kernels.tables import BRANCHES, MAX_RUN
 
 SHARED_KB = {80: 163, 89: 99, 90: 227}  # the most shared memory that a block can have
 MULTIPROCESSORS = {80: 108, 89: 142, 90: 132}
 LAYERS, HIDDEN, INNER, HEADS, KV_HEADS, DIM, VOCAB = 36, 4096, 12288, 32, 8, 128, 151936
 ENTRIES, SLOTS, ROWS, PREFILL_ROWS = 256, 272, 64, 4096
+EXPERTS, TOP, MOE_HIDDEN, MOE_INNER = 128, 8, 2048, 768
 
 
 def empty(*shape, dtype=torch.bfloat16):
     """Nothing touches its memory."""
     return torch.empty(shape, dtype=dtype)
+
+
+def fp8(*shape, group=0):
+    groups = shape[-1] // group if group else 1
+    scales = empty(*shape[:-2], groups, shape[-2], dtype=torch.float32).mT
+    return Scaled(empty(*shape, dtype=torch.uint8), scales, group)
+
+
+def experts(rows, gated, group=None):
+    routes = Routes(full(EXPERTS), full(EXPERTS, rows), empty(rows, TOP, dtype=torch.float32))
+    x = (rows, MOE_HIDDEN) if gated else (rows * TOP, MOE_INNER)
+    weight = EXPERTS, 2 * MOE_INNER if gated else MOE_HIDDEN, x[1]
+    if group is None:
+        return empty(*x), empty(*weight), routes, torch.bfloat16, gated
+    return fp8(*x), fp8(*weight, group=group), routes, torch.bfloat16, gated
 
 
 @functools.cache
@@ -69,8 +87,14 @@ def calls():
             (logits, requests, column, column, triton.next_power_of_2(MAX_LOGPROBS)),
             (empty(ROWS, VOCAB), requests, column, column, BRANCHES, full(VOCAB)),
         ],
+        "combine": [(empty(ROWS, TOP, MOE_HIDDEN), torch.bfloat16, floats(ROWS, TOP), True)],
         "commit": [(empty(LAYERS, *pool, DIM), requests, batch, runs, paths, 8)],
+        "expert_linear": [experts(1, True), experts(PREFILL_ROWS, False), experts(128, True, 128)],
         "forbid": [(logits, trees, full(4, 2 + VOCAB // 32))],
+        "fp8_linear": [
+            (fp8(1, INNER), fp8(HIDDEN, INNER, group=128), empty(HIDDEN), torch.bfloat16),
+            (fp8(PREFILL_ROWS, HIDDEN), fp8(2 * INNER, HIDDEN), None, torch.bfloat16, True),
+        ],
         "graft": [(lattice, entries, guesses, 15)],
         "grow_trees": [(lattice, requests, entries, proposals, 15, BRANCHES, MAX_RUN)],
         "lay_out": [
@@ -86,10 +110,12 @@ def calls():
         "pack": [(features, batch, trees, runs, paths, features)],
         "pass_leniently": [(logits, requests, trees, column, 0.5, 0.5)],
         "penalise": [(logits, requests, entries, trees, penalties, full(8, VOCAB))],
+        "quantise_rows": [(empty(ROWS, INNER),)],
         "rope_and_store": [
             (empty(ROWS, heads * DIM), empty(*pool, DIM), batch, floats(1024, DIM), norms)
             for heads in (HEADS + 2 * KV_HEADS, 2 * KV_HEADS)
         ],
+        "route": [(empty(rows, EXPERTS), TOP, full(rows)) for rows in (1, PREFILL_ROWS)],
         "silu_mul": [(empty(ROWS, 2 * INNER),)],
         "take": [(requests, entries, proposals, trees, VOCAB, MAX_RUN)],
         "truncate": [(logits, requests, column)],

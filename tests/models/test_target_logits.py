@@ -2,9 +2,12 @@
 
 import pytest
 import torch
+from fp8_models import MOE
 from lattice_probe import PROMPT, write_tree
 from rig import Rig, job
 from tiny_models import greedy, write_target
+
+from longstride.models.checkpoint import open_tensors
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 ORIGINAL = {"original_max_position_embeddings": 64}
@@ -19,6 +22,11 @@ MODELS = {
     "mistral": ("mistral", {"sliding_window": 3}),
     "qwen2": ("qwen2", WINDOW | {"tie_word_embeddings": True}),
     "qwen3": ("qwen3", {"rope_scaling": {"rope_type": "yarn", "factor": 8.0} | ORIGINAL}),
+    "qwen3_moe": ("qwen3_moe", MOE | {"norm_topk_prob": True}),
+    "qwen3_moe, partly dense": (
+        "qwen3_moe",
+        MOE | WINDOW | {"decoder_sparse_step": 2, "mlp_only_layers": [3]},
+    ),
 }
 
 
@@ -69,13 +77,24 @@ def check(folder, name, dtype, device):
     else:  # No further from float32 than twice what transformers is in the same type.
         for parameter in model.parameters():
             parameter.data = parameter.data.to(getattr(torch, dtype))
-        assert 0 < (ours - exact).norm() < 2 * (reference() - exact).norm()
+        errors = torch.stack([ours - exact, reference() - exact]).norm(dim=2)
+        # Rounding can swap two experts, which spoils a few rows of either.
+        mine, theirs = errors.median(1).values if family == "qwen3_moe" else errors.norm(dim=1)
+        assert 0 < mine < 2 * theirs
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 @pytest.mark.parametrize("name", MODELS)
 def test_every_node_has_the_logits_of_its_path(name, dtype, tmp_path):
     check(tmp_path, name, dtype, "cpu")
+
+
+def test_experts_saved_as_transformers_holds_them(tmp_path):
+    model = write_target(tmp_path / "published", "qwen3_moe", **MOE)
+    model.save_pretrained(tmp_path / "stacked", save_original_format=False)
+    assert "layers.0.mlp.experts.down_proj" in open_tensors(str(tmp_path / "stacked"), None)
+    published, stacked = (Rig(tmp_path / name).replica for name in ("published", "stacked"))
+    assert published.weights_fingerprint == stacked.weights_fingerprint
 
 
 @pytest.mark.gpu

@@ -6,10 +6,13 @@ from pathlib import PurePath
 
 from longstride.check.trial import Answer, Trial
 from longstride.hub import locate
+from longstride.models.drafts import target_shape
 from longstride.models.shape import read_config
 
 # The gap in logprob within which rounding can swap two tokens.
 NEAR_TIE = {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.3}
+# Steps amplify rounding: those of FP8 activations on a GPU, and the choice of experts in 16 bits.
+AMPLIFIED_TIE = 1.5
 # Tokens a round as a tree. Below the first, drafting costs more than it saves.
 USELESS, WEAK = 1.25, 2.0
 
@@ -30,16 +33,20 @@ def examine(trial: Trial) -> Findings:
         for answer, plain in zip(decoding.answers, trial.plain.answers, strict=False)
     ]
     differences = [gap for gap in gaps if gap is not None]
-    ties = sum(gap <= NEAR_TIE[trial.replica.dtype] for gap in differences)
+    shape, dtype = target_shape(trial.config), trial.replica.dtype
+    rounds_inputs = shape.quantisation and trial.replica.device_type == "cuda"
+    amplified = rounds_inputs or (shape.mixture and dtype != "float32")
+    ties = sum(gap <= (AMPLIFIED_TIE if amplified else NEAR_TIE[dtype]) for gap in differences)
     wrong, faults = len(differences) - ties, tree.faults + chain.faults
     first = sum(run > 1 for run in chain.runs) / len(chain.runs)
     tokens = Counter(token for answer in tree.answers for token in answer.tokens)
     chance = max(tokens.values()) / tokens.total()
+    numbers = f"{dtype} with FP8 weights" if shape.quantisation else dtype
 
     facts = {
         "drafter": f"{draft.kind}, in the {draft.layout} layout",
         "taps": f"the states entering layers {list(draft.taps)}" if draft.taps else "none",
-        "device": f"{trial.replica.device_name}, {trial.replica.dtype}",
+        "device": f"{trial.replica.device_name}, {numbers}",
         "text": f"{tokens.total()} greedy tokens for {len(tree.answers)} built-in prompts",
         "chain": f"{chain.tokens_per_round:.2f} tokens a round with {chain.nodes} nodes",
         "tree": f"{tree.tokens_per_round:.2f} tokens a round with {tree.nodes} nodes",

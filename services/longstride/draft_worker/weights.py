@@ -1,18 +1,20 @@
 """The drafter's side of a weight update."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from torch import Tensor
 
 from longstride.draft_worker.proposer import Proposer
 from longstride.errors import SetupError
-from longstride.models.checkpoint import checkpoint_views
+from longstride.models.checkpoint import checkpoint_views, match_tensors
 from longstride.models.dflash import DFlash
 from longstride.models.draft_head import DraftHead, offsets_to_tokens
 from longstride.models.drafts import open_draft, target_shape
 from longstride.models.eagle import Eagle, Eagle3
 from longstride.models.vocabularies import check_tokens
 from longstride.worker.updates import Weights, check_same
+from longstride_kernels.fp8 import Matrix
 
 
 class DraftWeights(Weights):
@@ -24,7 +26,7 @@ class DraftWeights(Weights):
         self._kind, self._vocabulary = proposer.draft.kind, proposer.drafter.vocabulary
         self._target = target_shape(proposer.config)
 
-    def read(self, folder: str) -> dict[str, Tensor]:
+    def read(self, folder: str) -> Iterator[tuple[str, Matrix]]:
         name = f"drafter {folder!r}"
         draft = open_draft(replace(self.config, draft=folder, draft_revision=None), self._target)
         assert draft and draft.tensors
@@ -33,10 +35,10 @@ class DraftWeights(Weights):
         check_same(self.model.shape, draft.model.shape, name)
         if isinstance(self.model, DFlash | Eagle3):
             check_same(self.model.options, draft.model.options, name)
-        tensors = {key: draft.tensors[key] for key, _ in checkpoint_views(draft.model)}
-        if lacking := dict(checkpoint_views(self.model)).keys() - tensors.keys():
+        served, offered = (dict(checkpoint_views(model)) for model in (self.model, draft.model))
+        if lacking := served.keys() - offered.keys():
             raise SetupError(f"{name} lacks {min(lacking)}")
-        return tensors
+        return match_tensors(draft.model, draft.tensors, name)
 
     def check(self, staged: dict[str, Tensor]) -> None:
         super().check(staged)

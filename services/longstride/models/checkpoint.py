@@ -1,5 +1,6 @@
 """Reads checkpoints into models."""
 
+import itertools
 import json
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -13,7 +14,12 @@ from torch import Tensor, nn
 
 from longstride.errors import SetupError
 from longstride.hub import SETTINGS, locate
-from longstride.models.layers import Linear
+from longstride.models.decoder import Decoder
+from longstride.models.draft_head import DraftHead
+from longstride.models.linear import Linear
+from longstride.models.matrices import SCALE, read_matrix, scale_block, standardise, write
+from longstride.models.quantisation import Quantisation
+from longstride_kernels.fp8 import E4M3, Matrix, Scaled, pick, stored, widen
 
 
 def open_tensors(name: str, revision: str | None) -> dict[str, Tensor]:
@@ -62,60 +68,101 @@ def _weight_files(name: str, revision: str | None, stem: str, suffix: str) -> li
         raise SetupError(f"{index} is not a valid index of shards: {error}") from error
 
 
-def checkpoint_views(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+def checkpoint_views(model: nn.Module) -> Iterator[tuple[str, Matrix]]:
     """The model's tensors as a checkpoint names them. Fused matrices are split into views."""
     for name, tensor in model.state_dict().items():
         owner, _, leaf = name.rpartition(".")
         module = model.get_submodule(owner)
-        if isinstance(module, Linear) and module.parts:
-            views = tensor.split(list(module.parts.values()))
-            for part, view in zip(module.parts, views, strict=True):
-                yield f"{owner.rpartition('.')[0]}.{part}.{leaf}", view
-        else:
+        if not isinstance(module, Linear):
             yield name, tensor
+        elif leaf != "scales":
+            fp8 = leaf == "weight" and module.scales is not None
+            for part, view in _split(module, owner, module.matrix if fp8 else tensor):
+                yield f"{part}.{leaf}", view
+
+
+def _split(module: Linear, name: str, whole: Matrix) -> Iterator[tuple[str, Matrix]]:
+    parent, dot, own = name.rpartition(".")
+    parts = module.parts or {own: module.weight.shape[-2]}
+    owners = {f"{parent}.{expert}.": pick(whole, expert) for expert in range(module.experts)}
+    for owner, matrix in (owners or {parent + dot: whole}).items():
+        for (part, lines), end in zip(parts.items(), itertools.accumulate(parts.values())):  # noqa: B905
+            yield owner + part, pick(matrix, slice(end - lines, end))
+
+
+def expert_stacks(model: nn.Module) -> dict[str, Matrix]:
+    """Each layer's experts as transformers 5 holds and names them."""
+    modules = model.named_modules()
+    return {
+        name: each.matrix for name, each in modules if isinstance(each, Linear) and each.experts
+    }
 
 
 def match_tensors(
-    model: nn.Module, tensors: Mapping[str, Tensor], name: str
-) -> list[tuple[Tensor, Tensor]]:
-    """(destination, source) for each of the model's tensors. Any misfit is an error."""
-    views = dict(checkpoint_views(model))
+    model: Decoder | DraftHead, tensors: Mapping[str, Tensor], name: str
+) -> Iterator[tuple[str, Matrix]]:
+    """The source of each of the model's tensors, read on demand. Any misfit is an error now."""
+    views, how = dict(checkpoint_views(model)), model.shape.quantisation
+    tensors = standardise(tensors, how)
     # Some checkpoints hold RoPE tables, or a copy of a head that is tied to the embedding.
     spare = {key for key in tensors if key == "lm_head.weight" or "rotary_emb" in key}
+    fp8 = {key for key, tensor in tensors.items() if how and tensor.dtype == E4M3}
+    wanted = views.keys() | {key + SCALE for key in fp8 if key.endswith(".weight")}
     for problem, keys in [
-        ("lacks", views.keys() - tensors.keys()),
-        ("has unexpected", tensors.keys() - views.keys() - spare),
+        ("lacks", wanted - tensors.keys()),
+        ("has unexpected", tensors.keys() - wanted - spare),
     ]:
         if keys:
             more = f" and {len(keys) - 3} more" if len(keys) > 3 else ""
             raise SetupError(f"{name} {problem} tensors: {', '.join(sorted(keys)[:3])}{more}")
     for key, view in views.items():
-        if tensors[key].shape != view.shape:
-            found, wanted = list(tensors[key].shape), list(view.shape)
-            raise SetupError(f"{name}: {key} has shape {found}, but {wanted} is needed")
-        if tensors[key].is_floating_point() != view.is_floating_point():
-            raise SetupError(f"{name}: {key} cannot have the type {tensors[key].dtype}")
-    head = None if "lm_head.weight" in views else tensors.get("lm_head.weight")
-    if head is not None and not head.equal(tensors.get("embed_tokens.weight", head)):
-        raise SetupError(f"{name} sets tie_word_embeddings, but its head and embedding differ")
-    return [(view, tensors[key]) for key, view in views.items()]
+        if problem := _misfit(tensors[key], tensors.get(key + SCALE), view, how):
+            raise SetupError(f"{name}: {key} {problem}")
+    if "lm_head.weight" in tensors.keys() - views.keys() and "embed_tokens.weight" in tensors:
+        head, table = (
+            read_matrix(tensors, f"{k}.weight", how) for k in ("lm_head", "embed_tokens")
+        )
+        if not widen(head).equal(widen(table)):
+            raise SetupError(f"{name} sets tie_word_embeddings, but its head and embedding differ")
+    return ((key, read_matrix(tensors, key, how)) for key in views)
+
+
+def _misfit(tensor: Tensor, scales: Tensor | None, view: Matrix, how: Quantisation | None) -> str:
+    if tensor.shape != view.shape:
+        return f"has shape {list(tensor.shape)}, but {list(view.shape)} is needed"
+    if how and scales is not None:
+        fits = scale_block(tensor, scales, how)
+        return "" if fits else f"does not fit its scales: {list(scales.shape)} of {scales.dtype}"
+    floating = isinstance(view, Scaled) or view.is_floating_point()
+    if tensor.is_floating_point() != floating or (floating and tensor.element_size() == 1):
+        return f"cannot have the type {tensor.dtype}"
+    if how and isinstance(view, Scaled) and not how.on_load:
+        return f"is {tensor.dtype}, but quantization_config says that it is FP8"
+    return ""
 
 
 def materialise(
-    model: nn.Module,
+    model: Decoder | DraftHead,
     tensors: Mapping[str, Tensor] | None,
     name: str,
     device: torch.device,
     dtype: torch.dtype,
 ) -> None:
     """Move a model from the meta device and fill it: with `tensors`, or else at random."""
-    model.to(dtype).to_empty(device=device).requires_grad_(False)
+    model.to(dtype)
+    for module in model.modules():
+        if isinstance(module, Linear) and module.scales is not None:
+            module.scales.data = module.scales.float()
+    model.to_empty(device=device).requires_grad_(False)
+    views = dict(checkpoint_views(model))
     if tensors is not None:
-        for view, tensor in match_tensors(model, tensors, name):
-            view.copy_(tensor)
+        for key, source in match_tensors(model, tensors, name):
+            write(views[key], source)
         return
-    for key, view in checkpoint_views(model):
-        if not view.is_floating_point():
+    for key, view in views.items():
+        if isinstance(view, Scaled):
+            write(view, stored(view).new_empty(view.shape, dtype=dtype).normal_(0, 0.02))
+        elif not view.is_floating_point():
             view.zero_()
         elif view.dim() == 1 and key.endswith("weight"):
             view.fill_(1)
@@ -124,4 +171,9 @@ def materialise(
 
 
 def size_in_bytes(model: nn.Module, dtype: torch.dtype) -> int:
-    return sum(parameter.numel() for parameter in model.parameters()) * dtype.itemsize
+    """FP8 weights and their scales keep their own types."""
+    return sum(
+        each.numel()
+        * (1 if each.dtype == torch.uint8 else 4 if "scales" in name else dtype.itemsize)
+        for name, each in model.named_parameters()
+    )

@@ -1,11 +1,12 @@
-"""The causal language model: Llama, Mistral, Qwen2 and Qwen3."""
+"""The causal language model: Llama, Mistral, Qwen2, Qwen3 and Qwen3-MoE."""
 
 from collections.abc import Sequence
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from longstride.models.layers import Context, Layer, Linear, Norm
+from longstride.models.layers import Context, Layer, Norm
+from longstride.models.linear import Linear
 from longstride.models.shape import Shape
 
 

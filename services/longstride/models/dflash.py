@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from longstride.models.draft_head import DraftHead
-from longstride.models.layers import Context, Layer, Linear, Norm
+from longstride.models.layers import Context, Layer, Norm
+from longstride.models.linear import Linear
 from longstride.models.shape import Shape
 
 

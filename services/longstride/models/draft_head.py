@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from longstride.models.layers import Linear
+from longstride.models.linear import Linear
 from longstride.models.shape import Shape
 from longstride_kernels.linear import linear
 

@@ -15,6 +15,7 @@ from longstride.models.dflash import DFlash, DFlashOptions
 from longstride.models.draft_head import DraftHead, offsets_to_tokens
 from longstride.models.draft_source import Source, read_source
 from longstride.models.eagle import Eagle, Eagle3, Eagle3Options
+from longstride.models.quantisation import Quantisation
 from longstride.models.shape import Shape, read_config, read_shape
 from longstride.models.vocabularies import (
     check_tokenizers,
@@ -53,7 +54,14 @@ def target_shape(config: Config) -> Shape:
         raise SetupError(
             f"{name} is a draft head ({kind}); pass it as --draft, and its target as MODEL"
         )
-    return read_shape(raw, name)
+    return _quantised(read_shape(raw, name), config.quantization)
+
+
+def _quantised(shape: Shape, flag: str) -> Shape:
+    """A checkpoint that is FP8 already is served as it is."""
+    if flag == "fp8" and not shape.quantisation:
+        return replace(shape, quantisation=Quantisation(on_load=True))
+    return shape
 
 
 def open_draft(config: Config, target: Shape) -> Draft | None:
@@ -64,7 +72,7 @@ def open_draft(config: Config, target: Shape) -> Draft | None:
     _check_flags(config, source)
     model: DFlash | Eagle | Eagle3 | Decoder
     if source.kind == "standalone":
-        shape = read_shape(read_config(source.folder), name)
+        shape = _quantised(read_shape(read_config(source.folder), name), config.draft_quantization)
         folders = source.folder, locate(config.model, config.revision)
         check_tokenizers(folders, (shape.vocab, target.vocab), name)
         with torch.device("meta"):
@@ -94,7 +102,7 @@ def _check_flags(config: Config, source: Source) -> None:
 
 
 def _head(config: Config, source: Source, target: Shape) -> DFlash | Eagle | Eagle3:
-    shape = _head_shape(source)
+    shape = _quantised(_head_shape(source), config.draft_quantization)
     model: DFlash | Eagle | Eagle3
     with torch.device("meta"):
         if source.kind == "eagle":
@@ -117,8 +125,11 @@ def _head_shape(source: Source) -> Shape:
     if source.midlayer:
         layer |= {"num_hidden_layers": 1, "layer_types": source.settings.layer_types[:1] or None}
     shape = read_shape(layer, source.name)
+    fp8 = shape.quantisation if source.has("weight_scale", if_random=True) else None
     return replace(
         shape,
+        mixture=shape.mixture if source.has(".experts.", if_random=True) else None,
+        quantisation=fp8 and replace(fp8, on_load=True),
         qk_norm=block or source.has("q_norm", shape.qk_norm) or source.has("k_norm"),
         qkv_bias=source.has("q_proj.bias", shape.qkv_bias or source.settings.qkv_bias),
     )
@@ -221,7 +232,7 @@ def _own_tensors(model: DraftHead | Decoder, source: Source) -> dict[str, Tensor
         tensors = {
             key: tensor
             for key, tensor in tensors.items()
-            if key in wanted or key in kept or not key.startswith(_SPARE)
+            if key.partition("_scale")[0] in wanted or key in kept or not key.startswith(_SPARE)
         }
     match_tensors(model, tensors, source.name)
     if "d2t" in tensors:

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from longstride.models.draft_head import Borrowed, DraftHead
-from longstride.models.layers import Context, Layer, Linear, Norm
+from longstride.models.layers import Context, Layer, Norm
+from longstride.models.linear import Linear
 from longstride.models.shape import Shape
 
 

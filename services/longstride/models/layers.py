@@ -5,34 +5,28 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
-from longstride.models.shape import Shape
+from longstride.models.linear import Linear
+from longstride.models.shape import Mixture, Shape
+from longstride_kernels.combine import combine
 from longstride_kernels.linear import linear
 from longstride_kernels.norm import add_rms_norm
 from longstride_kernels.rope import HeadNorms
+from longstride_kernels.route import Routes, route
+from longstride_kernels.tables import Batch
 
 
 class Context(Protocol):
     """Knows the positions of a pass's rows and what they attend to."""
+
+    @property
+    def batch(self) -> Batch | None:
+        """The rows' layout, which marks those that are padding. Without one, all are real."""
 
     def attend(self, layer: "Attention", qkv: Tensor) -> Tensor:
         """Rotate and keep the rows' keys and values, and return [..., heads * d]."""
 
     def store(self, layer: "Attention", kv: Tensor) -> None:
         """Rotate and keep keys and values that have no queries."""
-
-
-class Linear(nn.Module):
-    """Also serves as an embedding table. `parts` lists the checkpoint's matrices, if several."""
-
-    def __init__(self, inputs: int, outputs: int | dict[str, int], bias: bool = False) -> None:
-        super().__init__()
-        self.parts = outputs if isinstance(outputs, dict) else {}
-        rows = sum(outputs.values()) if isinstance(outputs, dict) else outputs
-        self.weight = nn.Parameter(torch.empty(rows, inputs))
-        self.bias = nn.Parameter(torch.empty(rows)) if bias else None
-
-    def forward(self, x: Tensor, gated: bool = False) -> Tensor:
-        return linear(x, self.weight, self.bias, gated)
 
 
 class Norm(nn.Module):
@@ -56,8 +50,10 @@ class Attention(nn.Module):
         self.kv_heads = shape.kv_heads
         queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
         parts = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
-        self.qkv_proj = Linear(inputs, parts, shape.qkv_bias)
-        self.o_proj = Linear(queries, shape.hidden, shape.output_bias)
+        first = shape.fp8_group(index, (f"self_attn.{part}" for part in parts))
+        second = shape.fp8_group(index, ["self_attn.o_proj"])
+        self.qkv_proj = Linear(inputs, parts, shape.qkv_bias, first)
+        self.o_proj = Linear(queries, shape.hidden, shape.output_bias, second)
         self.q_norm = Norm(shape.head_dim, shape.eps) if shape.qk_norm else None
         self.k_norm = Norm(shape.head_dim, shape.eps) if shape.qk_norm else None
 
@@ -72,19 +68,44 @@ class Attention(nn.Module):
     def remember(self, x: Tensor, context: Context) -> None:
         """Keep the keys and values of `x` without attending."""
         fused, first = self.qkv_proj, self.qkv_proj.parts["q_proj"]
-        bias = None if fused.bias is None else fused.bias[first:]
-        context.store(self, linear(x, fused.weight[first:], bias))
+        if fused.scales is None:
+            bias = None if fused.bias is None else fused.bias[first:]
+            context.store(self, linear(x, fused.weight[first:], bias))
+        else:  # A CPU has only the whole matrix in a form that it can multiply.
+            context.store(self, fused(x)[..., first:].contiguous())
 
 
 class MLP(nn.Module):
-    def __init__(self, shape: Shape) -> None:
-        super().__init__()
-        parts = {"gate_proj": shape.intermediate, "up_proj": shape.intermediate}
-        self.gate_up_proj = Linear(shape.hidden, parts, shape.mlp_bias)
-        self.down_proj = Linear(shape.intermediate, shape.hidden, shape.mlp_bias)
+    """With `experts`, that many side by side."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(self.gate_up_proj(x, gated=True))
+    def __init__(self, shape: Shape, index: int, width: int, experts: int = 0) -> None:
+        super().__init__()
+        owners = [f"mlp.experts.{expert}" for expert in range(experts)] or ["mlp"]
+        parts = {"gate_proj": width, "up_proj": width}
+        first = shape.fp8_group(index, (f"{owner}.{part}" for owner in owners for part in parts))
+        second = shape.fp8_group(index, (f"{owner}.down_proj" for owner in owners))
+        bias = shape.mlp_bias and not experts
+        self.gate_up_proj = Linear(shape.hidden, parts, bias, first, experts)
+        self.down_proj = Linear(width, shape.hidden, bias, second, experts)
+
+    def forward(self, x: Tensor, routes: Routes | None = None) -> Tensor:
+        return self.down_proj(self.gate_up_proj(x, gated=True, routes=routes), routes=routes)
+
+
+class SparseMLP(nn.Module):
+    """A mixture of experts."""
+
+    def __init__(self, shape: Shape, index: int, mixture: Mixture) -> None:
+        super().__init__()
+        self.mixture = mixture
+        self.gate = Linear(shape.hidden, mixture.experts)
+        self.experts = MLP(shape, index, mixture.width, mixture.experts)
+
+    def forward(self, x: Tensor, batch: Batch | None) -> Tensor:
+        rows, top = x.flatten(0, -2), self.mixture.top
+        routes = route(self.gate(rows), top, batch.kv_slots if batch else None)
+        parts = self.experts(rows, routes).view(len(rows), top, -1)
+        return combine(parts, x.dtype, routes.shares, self.mixture.normalised).view(x.shape)
 
 
 class Layer(nn.Module):
@@ -95,7 +116,11 @@ class Layer(nn.Module):
         self.input_layernorm = Norm(shape.hidden, shape.eps)
         self.self_attn = Attention(shape, index, inputs or shape.hidden, causal)
         self.post_attention_layernorm = Norm(shape.hidden, shape.eps)
-        self.mlp = MLP(shape)
+        self.mlp: MLP | SparseMLP
+        if shape.mixture and index in shape.mixture.layers:
+            self.mlp = SparseMLP(shape, index, shape.mixture)
+        else:
+            self.mlp = MLP(shape, index, shape.intermediate)
 
     def forward(
         self, x: Tensor, residual: Tensor | None, context: Context
@@ -109,4 +134,6 @@ class Layer(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         attended = self.self_attn(normed, context)
         normed, residual = self.post_attention_layernorm.after_adding(attended, residual)
+        if isinstance(self.mlp, SparseMLP):
+            return self.mlp(normed, context.batch), residual
         return self.mlp(normed), residual

@@ -14,6 +14,9 @@ def fingerprint(model: Decoder) -> str:
     # Processors differ in the last bits of RoPE's frequencies, and two settings change no logit.
     frequencies = [f"{frequency:.3g}" for frequency in model.shape.frequencies]
     shape = vars(model.shape) | {"frequencies": frequencies, "dtype": None, "max_positions": None}
+    del shape["quantisation"]  # The weights show it.
+    if not model.shape.mixture:
+        del shape["mixture"]  # Replicas of different releases must agree during an upgrade.
     digest = hashlib.sha256(repr((shape, model.head.dtype)).encode())
     for weight in model.parameters():
         raw = weight.detach().reshape(-1).view(torch.uint8)

@@ -40,7 +40,10 @@ def size_replica(
     if on_gpu:
         fixed += _GPU_PROCESS_BYTES * (1 + config.speculates)
     else:
-        fixed *= 2  # A CPU keeps a prepacked copy of the weights.
+        # A CPU keeps a prepacked copy of the weights, and widens FP8 for it.
+        fixed *= 2
+        held = (weight for each in models for weight in each.parameters())
+        fixed += sum(w.numel() for w in held if w.dtype == torch.uint8) * (dtype.itemsize - 1)
     allowed, supply = _supply(config, device)
 
     # Where memory is tight the default batch shrinks, until the buffers leave half of it for KV.
@@ -132,7 +135,10 @@ def _working_bytes(config: Config, replica: Replica, shape: Shape, draft: Draft 
     itemsize = getattr(torch, replica.dtype).itemsize
 
     def one_pass(shape: Shape, rows: int, scratch: int) -> int:
-        row = 4 * shape.intermediate + 8 * max(shape.hidden, shape.heads * shape.head_dim)
+        inner = 4 * shape.intermediate  # FP8's rounded inputs fit where its fused gate saves.
+        if moe := shape.mixture:
+            inner = max(inner, moe.top * (2 * moe.width + shape.hidden) + 4 * moe.experts)
+        row = inner + 8 * max(shape.hidden, shape.heads * shape.head_dim)
         return (2 * rows * row + scratch * shape.kv_width) * itemsize
 
     entries = entry_capacity(replica)

@@ -23,6 +23,7 @@ class DenseContext:
     angles: Tensor  # each row's line of the RoPE table
     memory: Memory | None = None  # None keeps nothing
     visible: Tensor | None = None  # [sequences, rows, keys]; None is causal
+    batch: None = None
 
     def attend(self, layer: Attention, qkv: Tensor) -> Tensor:
         q, k, v = (x.transpose(1, 2) for x in self._project(layer, qkv))

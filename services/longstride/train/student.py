@@ -11,6 +11,7 @@ from longstride.models.eagle import Eagle3
 from longstride.train.lessons import Lesson
 from longstride.train.rehearsal import following, rehearse
 from longstride.train.replay import Replay
+from longstride_kernels.fp8 import widen
 
 LEARNING_RATE = 6e-3  # at a hidden size of 512; it falls with the square root of that
 WARM_UP_STEPS = 30
@@ -157,7 +158,7 @@ class Student:
 
     def export(self) -> dict[str, Tensor]:
         """The checkpoint's tensors."""
-        tensors = dict(checkpoint_views(self.model))
+        tensors = {key: widen(view) for key, view in checkpoint_views(self.model)}
         tensors["fc.weight"] = self._masters["fc.weight"] * self._scale
         if isinstance(self.model, Eagle3):
             tensors = {key.replace("layers.0.", "midlayer."): t for key, t in tensors.items()}

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from longstride.errors import SetupError
+from longstride.models.matrices import write
 from longstride.v1.worker_pb2 import TensorPart
 from longstride.worker.device import dtype_name
 from longstride.worker.link import join_parts
 from longstride.worker.memory import free_host_memory
+from longstride_kernels.fp8 import Matrix, Scaled, stored, widen
 
 _FLOATS, _INTEGERS = ("bfloat16", "float16", "float32", "float64"), ("int32", "int64")
 # What a checkpoint may hold beside the weights that are served.
@@ -18,28 +20,42 @@ _UNUSED = ("rotary_emb", "t2d", "confidence_head.")
 
 
 class Staging:
-    def __init__(self, places: Mapping[str, Tensor]) -> None:
+    def __init__(self, places: Mapping[str, Matrix]) -> None:
         """`places` are the tensors that may be replaced. They bound what can be staged."""
         self.places = places
         self.tensors: dict[str, Tensor] = {}
+        self._fp8: dict[str, Scaled] = {}
         self._parts: defaultdict[str, list[TensorPart]] = defaultdict(list)
 
-    def add(self, name: str, tensor: Tensor) -> None:
-        place = self._place(name, list(tensor.shape), dtype_name(tensor.dtype))
+    def __len__(self) -> int:
+        return len(self.tensors) + len(self._fp8)
+
+    def add(self, name: str, source: Matrix) -> None:
+        kind = source.dtype if isinstance(source, Tensor) else source.scales.dtype
+        place = self._place(name, list(source.shape), dtype_name(kind))
         # A copy, because a file that is mapped could change before the commit.
-        self.tensors[name] = tensor.to(place.dtype, copy=True)
-        if not self.tensors[name].isfinite().all():
-            raise SetupError(f"{name} has values that are not finite in {dtype_name(place.dtype)}")
+        copy: Matrix
+        if isinstance(place, Scaled):
+            values, scales = (torch.empty_like(part, device="cpu") for part in place[:2])
+            copy = self._fp8[name] = Scaled(values, scales, place.group)
+        else:
+            copy = self.tensors[name] = torch.empty_like(place, device="cpu")
+        write(copy, source)
+        if not widen(copy).isfinite().all():
+            served = "FP8" if isinstance(place, Scaled) else dtype_name(place.dtype)
+            raise SetupError(f"{name} has values that are not finite in {served}")
 
     def add_part(self, part: TensorPart) -> None:
         name = part.name.removeprefix("model.").replace("midlayer.", "layers.0.")
         if any(word in name for word in _UNUSED):
             return
+        if part.dtype.startswith("float8") or "weight_scale" in name:
+            raise SetupError(f"{name[:200]} belongs to FP8 weights: send 16-bit ones, or a folder")
         place, parts = self._place(name, list(part.shape), part.dtype), self._parts[name]
         parts.append(part)
         if not part.data or (part.name, part.dtype) != (parts[0].name, parts[0].dtype):
             raise SetupError(f"{name} has a part that is empty or does not match its first")
-        size = place.numel() * getattr(torch, part.dtype).itemsize
+        size = place.shape.numel() * getattr(torch, part.dtype).itemsize
         missing = size - sum(len(earlier.data) for earlier in parts)
         if missing < 0:
             raise SetupError(f"{name} has more than the {size} bytes that its shape holds")
@@ -52,18 +68,20 @@ class Staging:
 
     def commit(self) -> None:
         """In place: CUDA graphs and the other worker hold the tensors' addresses."""
-        for name, tensor in self.tensors.items():
-            self.places[name].copy_(tensor)
+        for name, tensor in (self.tensors | self._fp8).items():
+            write(self.places[name], tensor)
 
-    def _place(self, name: str, shape: list[int], dtype: str) -> Tensor:
+    def _place(self, name: str, shape: list[int], dtype: str) -> Matrix:
         if (place := self.places.get(name)) is None:
             raise SetupError(f"the model has no tensor named {name[:200]!r}")
-        if name in self.tensors:
+        if name in self.tensors or name in self._fp8:
             raise SetupError(f"{name} was sent twice")
         if shape != list(place.shape):
             raise SetupError(f"{name} has shape {shape[:8]}, but {list(place.shape)} is needed")
-        if dtype not in (_FLOATS if place.is_floating_point() else _INTEGERS):
+        floating = isinstance(place, Scaled) or place.is_floating_point()
+        if dtype not in (_FLOATS if floating else _INTEGERS):
             raise SetupError(f"{name} cannot have the type {dtype[:200]!r}")
-        if 4 * place.nbytes > free_host_memory():
+        # Rounding to FP8 works on copies in float32.
+        if (20 if isinstance(place, Scaled) else 4) * stored(place).nbytes > free_host_memory():
             raise SetupError("too little host memory to hold the update; send fewer tensors")
         return place

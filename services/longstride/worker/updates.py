@@ -12,7 +12,7 @@ from torch import Tensor
 
 from longstride.config import Config
 from longstride.errors import SetupError
-from longstride.models.checkpoint import checkpoint_views
+from longstride.models.checkpoint import checkpoint_views, expert_stacks
 from longstride.models.decoder import Decoder
 from longstride.models.draft_head import DraftHead
 from longstride.v1 import worker_pb2_grpc
@@ -20,6 +20,7 @@ from longstride.v1.worker_pb2 import WeightReply, WeightStep
 from longstride.worker.device import Milestone
 from longstride.worker.link import tensor_parts
 from longstride.worker.staging import Staging
+from longstride_kernels.fp8 import Matrix
 
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 
@@ -34,7 +35,7 @@ class Weights(abc.ABC):
         self.model, self.borrowed = model, borrowed
 
     @abc.abstractmethod
-    def read(self, folder: str) -> dict[str, Tensor]:
+    def read(self, folder: str) -> Iterator[tuple[str, Matrix]]:
         """A whole checkpoint of the same shape."""
 
     def lend(self, staged: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -72,7 +73,7 @@ def check_same(served: Any, offered: Any, name: str) -> None:
     """For two Shapes, or two heads' options, which captured graphs have built in."""
     for key, ours in vars(served).items():
         if key not in ("dtype", "max_positions") and (theirs := vars(offered)[key]) != ours:
-            values = "" if key == "frequencies" else f" ({theirs}, not {ours})"
+            values = "" if key in ("frequencies", "quantisation") else f" ({theirs}, not {ours})"
             raise SetupError(f"{name} differs from what is served in {key}{values}; restart for it")
 
 
@@ -97,7 +98,8 @@ class Updater(worker_pb2_grpc.WeightsServicer):
     def _replace(
         self, weights: Weights, steps: Iterator[WeightStep], context: grpc.ServicerContext
     ) -> Iterator[WeightReply]:
-        own = Staging(dict(checkpoint_views(weights.model)) | weights.shared())
+        places = dict(checkpoint_views(weights.model)) | expert_stacks(weights.model)
+        own = Staging(places | weights.shared())
         lent = Staging(weights.borrowed)
 
         def commit() -> None:
@@ -111,7 +113,7 @@ class Updater(worker_pb2_grpc.WeightsServicer):
                 case "folder":
                     if not os.path.isdir(step.folder):
                         raise SetupError(f"the worker sees no folder {step.folder!r}")
-                    for name, tensor in weights.read(step.folder).items():
+                    for name, tensor in weights.read(step.folder):
                         own.add(name, tensor)
                 case "tensor":
                     own.add_part(step.tensor)
@@ -124,4 +126,4 @@ class Updater(worker_pb2_grpc.WeightsServicer):
                         yield from (WeightReply(lent=part) for part in tensor_parts(name, tensor))
                 case "commit":
                     self._between_rounds(commit, context.is_active)
-            yield WeightReply(tensors=len(own.tensors), weights_fingerprint=weights.fingerprint())
+            yield WeightReply(tensors=len(own), weights_fingerprint=weights.fingerprint())

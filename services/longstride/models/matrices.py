@@ -1,0 +1,85 @@
+"""Turns a checkpoint's matrices, stacked or in FP8, into the form in which they are served."""
+
+import re
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+from triton import cdiv
+
+from longstride.errors import SetupError
+from longstride.models.quantisation import Quantisation
+from longstride_kernels.fp8 import Matrix, Scaled, quantise, widen
+
+SCALE = "_scale"  # follows the name of an FP8 weight
+_STACK = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)(_scale_inv|_scale)?")
+# Activations are scaled as they come, so scales that were calibrated for them are not needed.
+_CALIBRATED = ("input_scale", "activation_scale", "input_zero_point")
+
+
+def standardise(tensors: Mapping[str, Tensor], how: Quantisation | None) -> dict[str, Tensor]:
+    """Views with a matrix for each expert, and with one name for an FP8 weight's scales."""
+    found: dict[str, Tensor] = {}
+    for key, tensor in tensors.items():
+        if stack := _STACK.fullmatch(key):
+            found |= _unstack(stack, tensor, how)
+        elif not how:
+            found[key] = tensor
+        elif key.endswith("weight_zero_point") and not tensor.float().any():
+            continue
+        elif not key.endswith(_CALIBRATED):
+            found[key.replace("weight_scale_inv", "weight" + SCALE)] = tensor  # It multiplies too.
+    return found
+
+
+def _unstack(name: re.Match[str], stack: Tensor, how: Quantisation | None) -> dict[str, Tensor]:
+    """transformers 5 can save a layer's experts as it holds them, in two tensors."""
+    owner, kind, scales = name.groups()
+    parts = ["gate_proj", "up_proj"] if kind == "gate_up_proj" else [kind]
+    if stack.dim() != 3:
+        raise SetupError(f"{name[0]} has shape {list(stack.shape)}, but is a stack of matrices")
+    lines = stack.shape[1]
+    if how and how.block and not scales and kind == "gate_up_proj" and lines // 2 % how.block[0]:
+        raise SetupError(f"{name[0]} has blocks of scales that straddle its two halves")
+    pieces = stack.tensor_split(len(parts), dim=1) if lines > 1 else [stack] * len(parts)
+    return {
+        f"{owner}.{expert}.{part}.weight{SCALE if scales else ''}": matrix
+        for part, piece in zip(parts, pieces, strict=True)
+        for expert, matrix in enumerate(piece)
+    }
+
+
+def scale_block(weight: Tensor, scales: Tensor, how: Quantisation) -> tuple[int, int] | None:
+    """The lines and columns (0 is all) under each scale, or None if the two do not fit."""
+    if weight.dim() != 2 or not scales.is_floating_point():
+        return None
+    lines, depth = weight.shape
+    if scales.shape in ((lines,), (lines, 1)):
+        return 1, 0
+    if how.block and scales.shape == (cdiv(lines, how.block[0]), cdiv(depth, how.block[1])):
+        return how.block
+    return (lines, 0) if scales.numel() == 1 else None
+
+
+def read_matrix(tensors: Mapping[str, Tensor], key: str, how: Quantisation | None) -> Matrix:
+    """Every layout of scales becomes one scale for each line, so that parts can be fused."""
+    weight = tensors[key]
+    if key + SCALE not in tensors:
+        return weight
+    scales = tensors[key + SCALE]
+    block = how and scale_block(weight, scales, how)
+    assert block
+    table = scales.float().reshape(cdiv(len(weight), block[0]), -1)
+    by_line = table.repeat_interleave(block[0], 0)[: len(weight)]
+    return Scaled(weight.view(torch.uint8), by_line, block[1])
+
+
+def write(place: Matrix, source: Matrix) -> None:
+    """Copies in place, widening from FP8 or rounding to it as needed."""
+    if isinstance(place, Tensor):
+        place.copy_(widen(source))
+        return
+    if isinstance(source, Tensor):
+        source = quantise(source.to(place.values.device), place.group)
+    place.values.copy_(source.values)
+    place.scales.copy_(source.scales)
