@@ -7,7 +7,7 @@ request's own hit rate after matches of that length, smoothed towards length / (
 
 from typing import NamedTuple
 
-import torch
+import numpy as np
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -23,7 +23,7 @@ LENGTHS = 16  # hit counts are kept for each match length below this; longer one
 class Guesses(NamedTuple):
     """Suffix matching's state for each slot."""
 
-    tokens: Tensor  # [R, MAX_RUN] the latest guess
+    tokens: Tensor  # [R, MAX_RUN] the latest guess; -1 past its end
     rates: Tensor  # [R, MAX_RUN] float32; 0 past its end
     matched: Tensor  # [R] the length of the match behind it
     known: Tensor  # [R] tokens known when it was made
@@ -49,7 +49,7 @@ def _twin(
         length, source = 0, 0
         prediction_end = prediction_start + predicted[slot]
         for first, end in (0, known), (prediction_start, prediction_end):
-            after, size = torch.arange(first + 1, max(end, first + 1)).numpy(), 0
+            after, size = np.arange(first + 1, end), 0
             while size < min(MAX_MATCH, known):
                 after = after[
                     (after - size > first) & (row[after - size - 1] == row[known - size - 1])
@@ -59,7 +59,7 @@ def _twin(
                 size += 1
                 length, source = max((length, source), (size, after[-1]))
 
-        steps = torch.arange(guess.shape[1]).numpy()
+        steps = np.arange(guess.shape[1])
         if source < known:  # A guess that reaches the present repeats itself.
             columns, real = source + steps % (known - source), length + 0 * steps > 0
         else:
@@ -68,7 +68,7 @@ def _twin(
         reach = length + steps
         buckets = reach.clip(max=LENGTHS - 1)
         smoothed = hits[slot, buckets] + PRIOR_WEIGHT * reach / (reach + 3)
-        guess[slot] = row[columns] * real
+        guess[slot] = np.where(real, row[columns], -1)
         rates[slot] = real * smoothed / (tries[slot, buckets] + PRIOR_WEIGHT)
         matched[slot], then[slot] = length, known
 
@@ -127,7 +127,7 @@ def _match(
         smoothed = tl.gather(hits, index, 0) + PRIOR_WEIGHT * reach / (reach + 3)
         rate = smoothed / (tl.gather(tries, index, 0) + PRIOR_WEIGHT)
         tl.debug_barrier()
-        tl.store(guesses.tokens + cell, tl.load(row + column, real, other=0))
+        tl.store(guesses.tokens + cell, tl.load(row + column, real, other=-1))
         tl.store(guesses.rates + cell, tl.where(real, rate, 0))
         tl.store(guesses.matched + slot, length)
         tl.store(guesses.known + slot, known)

@@ -15,13 +15,12 @@ from serving_probes import wait_until
 from tiny_models import write_head, write_target
 
 from longstride.config import Config
-from longstride.draft_worker import meter
 from longstride.draft_worker.linking import join_link
+from longstride.scheduler import metrics
 from longstride.target_worker.fingerprint import fingerprint
 from longstride.target_worker.weights import TargetWeights
 from longstride.v1.worker_pb2 import LinkMessage
 from longstride.worker import cuda_ipc
-from longstride.worker.timing import READER
 
 PROMPT = list(range(10, 30))
 
@@ -73,21 +72,18 @@ def test_a_new_drafters_warm_up_ignores_a_live_exchange_and_leaves_it_alone(tiny
     proposer = rig._load_proposer()
     with torch.no_grad():  # As a GPU does for each graph.
         proposer._absorb(4)
-        proposer._propose(2)
+        proposer._propose(rig.replica.draft_depths[-1], 2)
     assert not proposer.batch.row_counts.any()
     assert all(tensor.equal(before[name]) for name, tensor in live.items())
 
 
 @pytest.mark.parametrize("drafter", ["model", "suffix"])
-def test_accepted_drafts_are_credited_to_their_drafter(tiny, monkeypatch, drafter):
-    monkeypatch.setattr(meter, "SAMPLE", 1)
+def test_accepted_drafts_are_credited_to_their_drafter(tiny, drafter):
     rig = Rig(tiny[0], tiny[0] if drafter == "model" else None, no_suffix=drafter == "model")
     (first,) = rig.run(job(PROMPT, 40))
-    counter, absorb = meter.ACCEPTED.labels(drafter), rig.proposer.absorb
-    before, measuring = counter._value.get(), meter.Meter(rig.proposer, print)
-    rig.proposer.absorb = lambda round: (measuring.verified(round), absorb(round))
+    counter = metrics.BY_MODEL if drafter == "model" else metrics.BY_SUFFIX
+    before = counter._value.get()
     (second,) = rig.run(job(PROMPT, 40, prediction=first.tokens))
-    READER.submit(int).result()
     assert counter._value.get() - before == 40 - len(second.runs) > 3
 
 

@@ -25,6 +25,8 @@ def make_replica(**changes):
         max_nodes=128,
         max_run=4,
         device_type="cuda",
+        draft_depths=[0],
+        max_trees=128,
     )
     return Replica(**shape | changes)
 

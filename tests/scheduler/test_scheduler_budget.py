@@ -1,36 +1,36 @@
+"""The budget's rules, and its choices on simulated machines."""
+
+import itertools
+from statistics import mean
+
 import pytest
 from simulated_device import make_job, make_replica
+from simulated_economy import CHAT, EDIT, HOPELESS, MACHINES, Economy, tree
 
 from longstride.config import Config
 from longstride.scheduler.budget import Budget
 from longstride.scheduler.request import Request
+from longstride.v1.worker_pb2 import Plan
 
 
-def drafts(jobs, room=1000, device="cuda", max_nodes=256, **options):
-    replica = make_replica(device_type=device, max_nodes=max_nodes)
+def drafts(jobs, room=1000, max_nodes=64, max_trees=128, **options):
+    replica = make_replica(max_nodes=max_nodes, max_trees=max_trees, draft_depths=[0, 15])
     requests = [Request(make_job([1], **fields), replica) for fields in jobs]
     return Budget(Config("model", **options), replica).drafts(requests, room)
 
 
-@pytest.mark.parametrize(
-    ("device", "nodes_by_crowd"),
-    [
-        ("cuda", {1: 128, 8: 16, 32: 4, 64: 4, 80: 3, 128: 2, 129: 1, 300: 1}),
-        ("cpu", {1: 16, 2: 8, 4: 4, 8: 2, 9: 1, 32: 1}),
-    ],
-)
-def test_trees_narrow_as_the_crowd_grows(device, nodes_by_crowd):
-    for crowd, nodes in nodes_by_crowd.items():
-        assert drafts([{}] * crowd, device=device) == [nodes - 1] * crowd
-
-
 def test_trees_stay_within_the_replica_and_the_round():
     assert drafts([{}], max_nodes=16) == [15]
+    assert sum(drafts([{}] * 2, room=9)) == 9
     assert drafts([{}] * 2, room=9, speculative_num_draft_tokens=64) == [4, 4]
+    for fixed in None, 8:
+        nodes = drafts([{}] * 4, max_trees=3, speculative_num_draft_tokens=fixed)
+        assert [bool(count) for count in nodes] == [True, True, True, False]
 
 
 def test_only_requests_that_can_use_drafts_get_them():
-    assert drafts([{"speculation": False}, {"max_tokens": 1}, {}]) == [0, 0, 125]
+    refusing, ending, other = drafts([{"speculation": False}, {"max_tokens": 1}, {}])
+    assert refusing == ending == 0 < other
     assert drafts([{}], speculation="off") == [0]
 
 
@@ -40,8 +40,85 @@ def test_a_grammar_gets_a_small_tree_unless_the_size_is_fixed():
 
 
 @pytest.mark.parametrize(
-    ("device", "fixed", "expected"), [("cuda", None, 0.002), ("cpu", None, 0.2), ("cpu", 4, 0)]
+    ("device", "fixed", "least", "most"),
+    [("cuda", None, 0.001, 0.003), ("cpu", None, 0.05, 0.5), ("cpu", 4, 0, 0)],
 )
-def test_min_probability(device, fixed, expected):
-    config = Config("model", speculative_num_draft_tokens=fixed)
-    assert Budget(config, make_replica(device_type=device)).min_probability == expected
+def test_only_a_cpu_leaves_out_unlikely_nodes(device, fixed, least, most):
+    replica, plan = make_replica(device_type=device), Plan()
+    budget = Budget(Config("model", speculative_num_draft_tokens=fixed), replica)
+    budget.drafts([Request(make_job([1]), replica)], 100)
+    budget.launch(plan, [])
+    assert least <= plan.min_probability <= most
+
+
+def expected_speed(machine, text, users, context, depth, nodes):
+    """Tokens a second with `nodes` drafts in every tree."""
+    trees = min(users, 128) * (nodes > 0)
+    gain = -sum(tree(text, depth)[1][1 : nodes + 1]) * text.honest
+    nodes *= trees
+    time = MACHINES[machine].time(users + nodes, users * context, nodes * context, depth, trees)
+    return 1000 * (users + trees * gain) / time
+
+
+@pytest.mark.parametrize(
+    ("machine", "text", "users", "context"),
+    [
+        *(("dflash", text, 1, 512) for text in (CHAT, EDIT, HOPELESS)),
+        *(("eagle", CHAT, users, 512) for users in (1, 8, 32, 256)),
+        *(("eagle", text, 8, 16384) for text in (CHAT, HOPELESS)),
+        *(("experts", CHAT, users, 512) for users in (1, 4, 32)),
+        *(("cpu", text, users, 512) for text in (CHAT, EDIT, HOPELESS) for users in (1, 8)),
+    ],
+)
+def test_simulated_speed_is_near_the_best_fixed_setting_and_plain(machine, text, users, context):
+    economy, rounds = Economy(machine, lambda _: text, users, context), max(800 // users, 80)
+    economy.run(150 if users < 256 else 40)
+    economy.run(rounds)
+    settings = itertools.product((0, *MACHINES[machine].depths), (0, 1, 3, 7, 15, 31, 63))
+    best = max(expected_speed(machine, text, users, economy.length_seen, *s) for s in settings)
+    assert economy.expected_speed >= 0.95 * best
+
+
+def test_a_settled_choice_is_seldom_left():
+    for text in CHAT, HOPELESS:
+        economy = Economy("eagle", lambda _, text=text: text)
+        economy.run(200)
+        economy.run(1000)
+        switches = sum(a != b for a, b in itertools.pairwise(economy.choices))
+        drafting = sum(nodes > 0 for _, nodes in economy.choices)
+        assert switches < 40 and (drafting > 980 if text.honest else drafting < 120)
+
+
+def test_drafting_resumes_soon_for_a_request_that_turns_predictable():
+    economy = Economy("dflash", lambda _: HOPELESS)
+    economy.run(600)
+    economy.kinds = dict.fromkeys(economy.kinds, EDIT)
+    economy.run(150)
+    assert economy.run(50) > 7 * expected_speed("dflash", HOPELESS, 1, 512, 0, 0)
+
+
+def test_rows_go_to_the_requests_that_gain_from_them():
+    economy = Economy("suffix", lambda index: EDIT if index < 4 else HOPELESS, users=48)
+    economy.run(100)
+    nodes = economy.core.budget.drafts(list(economy.core.running), 1000)
+    assert min(nodes[:4]) >= 15 and sum(nodes[4:]) <= 48
+
+
+def test_short_answers_of_both_kinds_each_get_their_own_depth():
+    economy = Economy("cpu", lambda index: EDIT if index % 2 else CHAT)
+    economy.length = 256
+    economy.run(300)
+    economy.run(1000)
+    chat, edit = (mean(d for kind, d in economy.depths if kind is text) for text in (CHAT, EDIT))
+    assert chat > 1.8 and edit < 1.6
+
+
+@pytest.mark.parametrize("slowdown", [0.2, 5])
+def test_the_choice_outlasts_a_change_in_the_machines_speed(slowdown):
+    economy = Economy("eagle", lambda _: CHAT)
+    economy.run(200)
+    economy.run(200)
+    before, economy.slowdown, economy.noise = economy.expected_speed, slowdown, 0.2
+    economy.run(400)
+    economy.run(400)
+    assert economy.expected_speed > 0.9 * before

@@ -1,5 +1,7 @@
 """One round on the drafter: propose trees, then absorb what the target committed."""
 
+from functools import partial
+
 import torch
 
 from longstride.config import Config
@@ -53,7 +55,10 @@ class Proposer:
     def warm_up(self) -> None:
         graphs = Graphs(self.faults.device, not self.config.disable_cuda_graph)
         self._run_absorb = graphs.capture(self._absorb, self._max_rows)
-        self._run_propose = graphs.capture(self._propose, len(self.lattice.tokens))
+        self._run_propose = {
+            depth: graphs.capture(partial(self._propose, depth), self.replica.max_trees)
+            for depth in reversed(self.replica.draft_depths)
+        }
 
     def propose(self, plan: Plan) -> Round:
         """Load the plan and enqueue its trees."""
@@ -62,20 +67,22 @@ class Proposer:
             for admission in plan.admissions:
                 self.suffix.admit(admission)
         if round.drafting:
-            self._run_propose(min(round.drafting, len(self.lattice.tokens)))
+            self._run_propose[plan.draft_depth](round.drafting)
         return round
 
     def absorb(self, round: Round) -> None:
         self._run_absorb(round.committed + self._ahead * len(round.entries))
 
-    def _propose(self, count: int) -> None:
+    def _propose(self, depth: int, count: int) -> None:
         lattice, root = Lattice(*(table[:count] for table in self.lattice)), 0
-        if self.drafter:
-            self.drafter.propose(lattice)
+        if self.drafter and depth:
+            self.drafter.propose(lattice, depth)
             self.faults += ((lattice.tokens[:, 0, 0] < 0) & (self.entries.drafts[:count] > 0)).sum()
         if self.suffix:
-            root = self._model_states
+            root = self._model_states if depth else 0
             self.suffix.propose(lattice, root)
+            guesses, slots = self.suffix.guesses.tokens, self.entries.slots[:count]
+            torch.index_select(guesses, 0, slots, out=self.exchange.guesses[:count])
         width = self.config.speculative_eagle_topk or BRANCHES
         proposals, max_run = self.exchange.proposals, self.replica.max_run
         grow_trees(lattice, self.requests, self.entries, proposals, root, width, max_run)

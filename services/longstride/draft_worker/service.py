@@ -1,4 +1,4 @@
-"""The draft worker's gRPC service and round loop."""
+"""The draft worker's gRPC service."""
 
 import logging
 import os
@@ -7,32 +7,23 @@ import time
 from collections.abc import Iterator
 
 import grpc
-import torch
-from prometheus_client import Counter
 
 from longstride.config import Config
 from longstride.draft_worker.linking import join_link
 from longstride.draft_worker.loading import load_proposer
 from longstride.draft_worker.meter import Meter
-from longstride.draft_worker.proposer import Proposer
+from longstride.draft_worker.rounds import run_rounds
 from longstride.draft_worker.weights import DraftWeights
 from longstride.errors import SetupError
 from longstride.rpc.channels import CHANNEL_OPTIONS
-from longstride.rpc.metrics import REGISTRY
 from longstride.rpc.secret import signed
 from longstride.v1 import worker_pb2_grpc
 from longstride.v1.job_pb2 import Replica
 from longstride.v1.worker_pb2 import DescribeRequest, DraftReady, LinkMessage, Plan
 from longstride.worker.device import choose_device
 from longstride.worker.host import Host, in_background
-from longstride.worker.link import Link
 
 log = logging.getLogger(__name__)
-
-ROUNDS = Counter("longstride_draft_rounds", "Rounds in which trees were drafted", registry=REGISTRY)
-FAULTS = Counter(
-    "longstride_draft_faults", "Trees lost to NaN or infinite draft logits", registry=REGISTRY
-)
 
 
 class DraftWorker(worker_pb2_grpc.DraftWorkerServicer):
@@ -83,7 +74,7 @@ def run(config: Config) -> None:
             copied = replica.weights_fingerprint if copies else ""
             ready = DraftReady(link=link.name, link_id=link_id, weights_fingerprint=copied)
             worker.replies.put(ready)
-            _draft(plans, proposer, link, Meter(proposer, outbox.put))
+            run_rounds(plans, proposer, link, Meter(proposer, outbox.put))
         finally:
             link.release()
         os._exit(0)  # An orderly exit could wait for a GPU whose other worker is gone.
@@ -98,20 +89,3 @@ def _describe(target: worker_pb2_grpc.TargetWorkerStub) -> Replica | None:
             raise SetupError(f"the target worker refused: {error.details()}") from error
         time.sleep(0.5)
         return None
-
-
-def _draft(plans: Iterator[Plan], proposer: Proposer, link: Link, meter: Meter) -> None:
-    exchange, counted = proposer.exchange, 0
-    faults = torch.zeros((), dtype=torch.int64, pin_memory=proposer.faults.is_cuda)
-    for plan in plans:
-        round = proposer.propose(plan)
-        meter.proposed(round)
-        link.post(round, exchange.drafted)
-        faults.copy_(proposer.faults, non_blocking=True)  # On a GPU it arrives a round or two late.
-        link.wait(round, exchange.verified)
-        meter.verified(round)
-        proposer.absorb(round)
-        total = int(faults)
-        FAULTS.inc(total - counted)
-        ROUNDS.inc(round.drafting > 0)
-        counted = total

@@ -81,7 +81,7 @@ class Core:
         """The next round, or None if there is none until a result, job or cancellation comes."""
         if len(self._flights) == self._depth or not self._reserve_running():
             return None
-        plan = Plan(round=self._round + 1, min_probability=self.budget.min_probability)
+        plan = Plan(round=self._round + 1)
         decoding = [r for r in self.running if r.prefill_planned == r.prefill_end and r.tokens_left]
         spare = self.replica.max_rows - len(decoding)
         spare_logits = self.replica.max_logit_rows - len(decoding)
@@ -107,14 +107,16 @@ class Core:
             request.prefill_planned += chunk
             request.in_flight += 1
             request.emitting += request.prefill_planned == request.prefill_end
+        self.budget.launch(plan, [request for request, _ in flight])
         self._flights.append(flight)
         self._round += 1
         return plan
 
-    def apply(self, result: Result) -> list[tuple[Request, Run]]:
-        """Takes the oldest round's result, and returns the runs that have something to say."""
+    def apply(self, result: Result, seconds: float | None = None) -> list[tuple[Request, Run]]:
+        """Takes the oldest round's result and time. Returns the runs that have something to say."""
         if not self._flights or result.round != self._round - len(self._flights) + 1:
             raise ValueError(f"the target worker reported round {result.round} out of turn")
+        self.budget.observe(result, seconds)
         news = []
         generated = decoded = drafted = accepted = 0
         for (request, chunk), run in zip(self._flights.popleft(), result.runs, strict=True):
@@ -137,6 +139,8 @@ class Core:
         metrics.DECODE_ROUNDS.inc(decoded)
         metrics.DRAFTED.inc(drafted)
         metrics.ACCEPTED.inc(accepted)
+        metrics.BY_SUFFIX.inc(guessed := sum(result.guessed))
+        metrics.BY_MODEL.inc(len(result.accepted_nodes) - guessed)
         return news
 
     def _advance(self, request: Request, chunk: int, run: Run) -> int:

@@ -109,7 +109,8 @@ class Engine:
         while True:
             result = await self._workers.target.receive()
             now = time.monotonic()
-            news = self.core.apply(result)
+            seconds, previous = now - max(previous, self._planned_at[0]), now
+            news = self.core.apply(result, seconds)
             self.dispatch()
             await asyncio.sleep(0)  # lets the plans leave before the updates
             for request, run in news:
@@ -117,8 +118,8 @@ class Engine:
                     listener(request, run, None)
                     if request.ended:
                         del self._listeners[request]
-            metrics.ROUND_TIME.observe(now - max(previous, self._planned_at.popleft()))
-            previous = now
+            self._planned_at.popleft()
+            metrics.ROUND_TIME.observe(seconds)
 
     async def _watch_rounds(self) -> None:
         """Frees the target from a stalled drafter, and gives up on a target that is stuck."""

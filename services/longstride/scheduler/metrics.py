@@ -34,6 +34,10 @@ GENERATED_TOKENS = _counter("generated_tokens", "Tokens emitted.")
 DECODE_ROUNDS = _counter("speculation_rounds", "Decoding rounds, counted for each request in them.")
 DRAFTED = _counter("speculation_drafted", "Draft nodes verified, roots left out.")
 ACCEPTED = _counter("speculation_accepted", "Draft tokens emitted, each round's own left out.")
+_BY_DRAFTER = Counter(
+    "longstride_drafts_accepted", "Draft tokens emitted, by source.", ["drafter"], registry=REGISTRY
+)
+BY_MODEL, BY_SUFFIX = _BY_DRAFTER.labels("model"), _BY_DRAFTER.labels("suffix")
 RETRACTIONS = _counter("retractions", "Running requests put back in the queue.")
 OUTDATED = Gauge(
     "longstride_drafter_outdated", "1 if a restart undid the drafter's update.", registry=REGISTRY

@@ -12,6 +12,7 @@ from longstride.models.drafts import open_draft, target_shape
 from longstride.models.shape import read_config
 from longstride.target_worker.fingerprint import fingerprint
 from longstride.target_worker.grammar import Compiler
+from longstride.target_worker.handover import Handover
 from longstride.target_worker.results import PendingResult
 from longstride.target_worker.sizing import GIB, size_replica
 from longstride.target_worker.stages import StageTimes
@@ -43,17 +44,17 @@ class TargetEngine:
         compiler = Compiler(folder, shape.vocab, settings.get("eos_token_id"))
         self.verifier = Verifier(config, self.replica, model, draft.taps if draft else (), compiler)
         self.links: dict[int, Link] = {}  # the one in use, if any, under its id
+        self.handover = Handover(self.verifier, self.links)
         self.stages = StageTimes(self.device)
 
     def run(self, plan: Plan) -> PendingResult:
         """Enqueue a round."""
-        verifier, link = self.verifier, self.links.get(plan.link_id)
+        verifier = self.verifier
+        self.handover.prepare(plan)
         round = verifier.load(plan)
-        if link:
-            link.wait(round, verifier.exchange.drafted)
+        self.handover.wait(plan, round)
         self.stages.begin(round)
         scores = verifier.verify(round)
-        if link:
-            link.post(round, verifier.exchange.verified)
+        self.handover.post(round)
         self.stages.end(round)
-        return PendingResult(round, verifier.exchange.results, scores)
+        return PendingResult(round, verifier.exchange.results, verifier.trace, scores)

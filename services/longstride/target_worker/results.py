@@ -1,5 +1,6 @@
 """Brings a round's runs to the host without holding up the next round."""
 
+import numpy as np
 from torch import Tensor
 
 from longstride.target_worker.logprobs import PendingScores
@@ -13,9 +14,13 @@ from longstride.worker.future_map import Round
 class PendingResult:
     """Made right after a round is enqueued, and collected from any thread."""
 
-    def __init__(self, round: Round, results: Tensor, scores: list[PendingScores]) -> None:
+    def __init__(
+        self, round: Round, results: Tensor, trace: Tensor, scores: list[PendingScores]
+    ) -> None:
+        """`trace` holds the accepted paths, then suffix matching's guesses."""
         self._round, self._scores = round, scores
         self._runs = download(results)
+        self._trace = download(trace) if round.drafting else None
         self._copied = Milestone(results.device)
 
     def collect(self) -> Result:
@@ -34,4 +39,12 @@ class PendingResult:
                     "no token can follow: all are barred, the grammar is too complex at this "
                     "point, or the logits are not finite"
                 )
-        return Result(round=self._round.number, runs=[runs[i] for i in self._round.places])
+        places = self._round.places
+        result = Result(round=self._round.number, runs=[runs[i] for i in places])
+        if self._trace is not None:
+            paths, guesses = self._trace.numpy()[:, places]
+            drafts = np.arange(1, paths.shape[1]) < np.array(emitted)[places, None]
+            result.accepted_nodes.extend(paths[:, 1:][drafts].tolist())
+            right = guesses == view_runs(self._runs).tokens.numpy()[places]
+            result.guessed.extend((right[:, :-1] & drafts).cumprod(1).sum(1).tolist())
+        return result

@@ -126,6 +126,7 @@ def run(config: Config) -> None:
         if engine.device.type == "cuda":
             log.info("compiling kernels and capturing graphs")
         engine.verifier.warm_up()
+        engine.handover.warm_up()
         host.updater.weights = TargetWeights(engine)
         plans = host.plans()
         worker.warm.set()

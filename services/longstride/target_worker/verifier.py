@@ -50,7 +50,8 @@ class Verifier:
         # A tree's root goes straight to its page, so the scratch starts at node 1.
         mask = self.trees.ancestry[:, :, 1:]
         self.batch = empty_batch(self.entries.slots, replica.max_rows, mask)
-        self.paths = ints(head.device, entry_capacity(replica), MAX_RUN)
+        self.trace = ints(head.device, 2, entry_capacity(replica), MAX_RUN)
+        self.paths, self._guesses = self.trace
         self.states = head.new_zeros(replica.max_rows, shape.hidden)
         self.features = torch.zeros_like(self.exchange.hidden)
         self.logits = head.new_empty(replica.max_logit_rows, shape.vocab, dtype=torch.float32)
@@ -100,6 +101,8 @@ class Verifier:
     def _take(self, _: int) -> None:
         limits = self.replica.vocab_size, self.replica.max_run
         take(self.requests, self.entries, self.exchange.proposals, self.trees, *limits)
+        if self.replica.max_nodes > 1:
+            self._guesses.copy_(self.exchange.guesses)
 
     def _forward(self, rows: int) -> None:
         requests, trees, batch = self.requests, self.trees, self.batch

@@ -21,6 +21,7 @@ def view_runs(flat: Tensor) -> Runs:
 class Exchange:
     headers: Tensor  # [3, E]
     nodes: Tensor  # [2, E, N]
+    guesses: Tensor  # [E, MAX_RUN]: what suffix matching expects, so that it gets its credit
     results: Tensor  # [4 + MAX_RUN, E]
     hidden: Tensor  # [rows, taps * H]: the target's states at the committed positions
 
@@ -30,6 +31,7 @@ class Exchange:
         return cls(
             ints(device, 3, entries),
             ints(device, 2, entries, node_capacity(replica)),
+            ints(device, entries, MAX_RUN) - 1,
             ints(device, 4 + MAX_RUN, entries),
             torch.zeros(replica.max_rows, features, dtype=dtype, device=device),
         )
@@ -44,7 +46,7 @@ class Exchange:
 
     def drafted(self, round: Round) -> list[Tensor]:
         """What the draft worker writes in a round."""
-        return [self.headers, self.nodes[0, : round.drafting], self.nodes[1, : round.drafting]]
+        return [self.headers, *(table[: round.drafting] for table in (*self.nodes, self.guesses))]
 
     def verified(self, round: Round) -> list[Tensor]:
         """What the target worker writes in a round."""

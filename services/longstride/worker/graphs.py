@@ -6,15 +6,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from longstride.buckets import buckets
+
 Stage = Callable[[int], None]
-
-
-def buckets(limit: int) -> list[int]:
-    """Ascending sizes up to `limit`. From 256 on, padding adds at most a quarter."""
-    sizes = [1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256]
-    while sizes[-1] < limit:
-        sizes.append(sizes[-1] + 2 ** (sizes[-1].bit_length() - 3))
-    return [size for size in sizes if size < limit] + [limit]
 
 
 def live(bound: int, counts: Tensor) -> int:

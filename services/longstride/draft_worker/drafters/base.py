@@ -38,7 +38,7 @@ class ModelDrafter(abc.ABC):
         """Extend the KV over the batch's rows, given the target's states for them."""
 
     @abc.abstractmethod
-    def propose(self, lattice: Lattice) -> None:
+    def propose(self, lattice: Lattice, deepest: int) -> None:
         """Fill the lattice from state 0, the root, for as many entries as it has."""
 
     def roots(self, count: int) -> tuple[Tensor, Tensor]:
@@ -80,13 +80,15 @@ class ModelDrafter(abc.ABC):
         for table, values in zip(lattice, best, strict=False):
             table[:, first : first + states] = values.view(count, states, BRANCHES)
 
-    def explore(self, lattice: Lattice, positions: Tensor, logits: Tensor, step: Step) -> None:
+    def explore(
+        self, lattice: Lattice, positions: Tensor, logits: Tensor, step: Step, deepest: int
+    ) -> None:
         """From the roots' logits, expand the likeliest nodes of each depth in turn."""
         count, width = len(positions), self.limits.frontier
         lattice.successors[:, : self.limits.states] = -1
         self.fill(lattice, 0, logits, positions[:, None] + 1)
         scores, states = logits.new_zeros(count, 1, dtype=torch.float32), slice(0, 1)
-        for depth in range(1, self.limits.depth):
+        for depth in range(1, deepest):
             paths = scores[:, :, None] + lattice.scores[:, states]
             scores, edges = paths.flatten(1).topk(width)
             if scores.is_cpu and scores.max() <= self.entries.min_score:

@@ -31,7 +31,7 @@ class BlockDrafter(ModelDrafter):
     def absorb(self, batch: Batch, features: Tensor) -> None:
         self.model.absorb(features, self.pool.context(batch))
 
-    def propose(self, lattice: Lattice) -> None:
+    def propose(self, lattice: Lattice, deepest: int) -> None:
         model, count = self.model, len(lattice.tokens)
         slots, positions = self.roots(count)
         roots = self.requests.tokens[slots, positions]
@@ -41,7 +41,7 @@ class BlockDrafter(ModelDrafter):
             before = (positions - 1)[:, None].repeat(1, model.options.block)
             context = replace(context, viewpoints=before.flatten())
         states = model(model.block_tokens(roots).flatten(), context)
-        logits = model.logits(states[:, : self.limits.depth])
+        logits = model.logits(states[:, :deepest])
         if (markov := model.markov_head) is None:
             self.fill(lattice, 0, logits, positions[:, None] + self._depths)
             lattice.successors[:, : self.limits.depth] = self._successors
@@ -50,4 +50,4 @@ class BlockDrafter(ModelDrafter):
         def given(depth: int, tokens: Tensor, _: Tensor | None = None) -> Tensor:
             return logits[:, depth, None] + markov(tokens)
 
-        self.explore(lattice, positions, given(0, roots[:, None]), given)
+        self.explore(lattice, positions, given(0, roots[:, None]), given, deepest)

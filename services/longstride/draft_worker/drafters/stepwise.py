@@ -60,7 +60,7 @@ class StepwiseDrafter(ModelDrafter):
         last_rows = F.relu(batch.row_starts + batch.row_counts - 1)
         self._latest[batch.slots.where(batch.row_counts > 0, self.spare)] = states[last_rows]
 
-    def propose(self, lattice: Lattice) -> None:
+    def propose(self, lattice: Lattice, deepest: int) -> None:
         count, width = len(lattice.tokens), self.limits.frontier
         slots, positions = self.roots(count)
         paged = positions + self.ahead
@@ -78,4 +78,4 @@ class StepwiseDrafter(ModelDrafter):
             states = states.view(count, width, -1)
             return self.model.logits(states)
 
-        self.explore(lattice, positions, self.model.logits(states), step)
+        self.explore(lattice, positions, self.model.logits(states), step, deepest)

@@ -18,7 +18,7 @@ class SuffixDrafter:
         self._prediction_start = position_capacity(futures.replica)
         slots, device = len(self._requests.length), self._requests.length.device
         self.guesses = Guesses(
-            tokens=ints(device, slots, MAX_RUN),
+            tokens=ints(device, slots, MAX_RUN) - 1,
             rates=torch.zeros(slots, MAX_RUN, device=device),
             matched=ints(device, slots),
             known=ints(device, slots),

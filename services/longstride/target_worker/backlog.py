@@ -1,0 +1,44 @@
+"""Keeps what a streak of plain rounds commits, and writes it to the exchange as one round."""
+
+import torch
+
+from longstride.target_worker.verifier import Verifier
+from longstride_kernels.pack import pack
+from longstride_kernels.tables import MAX_RUN
+
+
+class Backlog:
+    """The device must hold one of the streak's plans whenever a method is called."""
+
+    def __init__(self, verifier: Verifier) -> None:
+        self._verifier, self._slots = verifier, verifier.entries.slots
+        self._features = torch.zeros_like(verifier.features)
+        self._entries, self._steps = (
+            torch.arange(size, dtype=torch.int32, device=self._slots.device)
+            for size in (len(self._slots), MAX_RUN)
+        )
+
+    def begin(self, entries: int, capacity: int) -> None:
+        """Call this before the first round runs."""
+        requests = self._verifier.requests
+        self._length, self._known = requests.length[self._slots], requests.known[self._slots]
+        self._kept = self._features[: entries * capacity].unflatten(0, (entries, capacity))
+
+    def keep(self, step: int) -> None:
+        """Call this after each round."""
+        if self._verifier.taps:
+            roots = self._verifier.batch.row_starts[: len(self._kept)]
+            self._kept[:, step] = self._verifier.features.index_select(0, roots)
+
+    def write(self) -> None:
+        verifier, slots = self._verifier, self._slots
+        requests, runs = verifier.requests, verifier.exchange.runs
+        runs.committed.copy_(requests.length[slots] - self._length)
+        runs.emitted.copy_(requests.known[slots] - self._known)
+        runs.finish.copy_(requests.finished[slots])
+        runs.tokens.copy_(requests.tokens[slots[:, None], self._known[:, None] + self._steps])
+        if verifier.taps:
+            # An entry that finishes commits nothing more, so its rows read as a prompt chunk.
+            batch = verifier.batch._replace(row_starts=self._entries * self._kept.shape[1])
+            trees = verifier.trees._replace(chunks=runs.committed)
+            pack(self._features, batch, trees, runs, verifier.paths, verifier.exchange.hidden)
