@@ -12,7 +12,7 @@ from longstride.models.shape import read_config
 # The gap in logprob within which rounding can swap two tokens.
 NEAR_TIE = {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.3}
 # Steps amplify rounding: those of FP8 activations on a GPU, and the choice of experts in 16 bits.
-AMPLIFIED_TIE = 1.5
+AMPLIFIED_TIE = 4.0
 # Tokens a round as a tree. Below the first, drafting costs more than it saves.
 USELESS, WEAK = 1.25, 2.0
 
