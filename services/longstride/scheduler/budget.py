@@ -44,7 +44,8 @@ class Budget:
         self._acceptance, self._cost = Acceptance(replica), Cost(replica)
 
         self._level, self._nodes = len(replica.draft_depths) - 1, -1  # the present choice
-        self._least = 0.0 if self._fixed_nodes else LEAST_PROBABILITY
+        self._prunes = not (self._fixed_nodes or config.simulate_accept_length)
+        self._least = LEAST_PROBABILITY
         self._chosen_for: tuple[int, list[Request]] | None = None
         self._rounds_left = 0
         self._after_prefill = self._timing = False
@@ -74,7 +75,7 @@ class Budget:
     def launch(self, plan: Plan, requests: list[Request]) -> None:
         """Completes a plan, whose entries are for `requests`."""
         plan.draft_depth = self._replica.draft_depths[self._level]
-        plan.min_probability = self._least
+        plan.min_probability = self._least * self._prunes
         if self._learns:
             self._flights.append((plan, self._level, [len(r.tokens) for r in requests]))
             for admission in plan.admissions:
