@@ -56,6 +56,7 @@ def test_real_weights_in_bfloat16_through_cuda_ipc():
         (prompts[0], {"temperature": 0, "max_tokens": 100, "json_schema": SCHEMA}),
     ]
     settings = SMALL | {"dtype": "bfloat16", "link": "cuda-ipc", "max_model_len": 2048}
+    settings |= {"speculative_num_draft_tokens": 32}
     with longstride.launch(SMOL, draft=SMOL, **settings) as client:
         alone = [at_once(client, [request])[0] for request in [*greedy[:3], others[0]]]
         *crowd, sampled, filtered, structured = at_once(client, greedy + others)

@@ -22,7 +22,9 @@ def test_a_chat_equals_transformers(capfd):
 
     messages = [{"role": "user", "content": question}]
     sampled = {"temperature": 0.8, "seed": 4, "max_tokens": count}
-    with longstride.launch(SMOL, draft=SMOL, device="cpu", kv_tokens=512) as client:
+    # A model that drafts for itself gains nothing, so the budget would soon drop it.
+    settings = {"device": "cpu", "kv_tokens": 512, "speculative_num_draft_tokens": 8}
+    with longstride.launch(SMOL, draft=SMOL, **settings) as client:
         greedy = client.generate(messages, temperature=0, max_tokens=count)
         drafted, plain = at_once(
             client, [(messages, sampled | {"speculation": on}) for on in (True, False)]
