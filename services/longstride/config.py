@@ -35,6 +35,13 @@ class Config:
         "auto", "fp8 rounds a 16-bit model as it loads, which changes its output", "model"
     )
     device: str = option("auto", "auto, cpu, cuda or cuda:N", "model")
+    tp: int = option(
+        1,
+        "split the target over this many GPUs, from --device on",
+        "model",
+        (1, 64),
+        aliases=("--tp-size", "--tensor-parallel-size"),
+    )
     max_model_len: int | None = option(
         None,
         "context in tokens (default: the model's, or what memory holds)",
@@ -175,9 +182,6 @@ class Config:
         None, "HTTP port for the metrics of a replica or a lone service", "services", (1, 65535)
     )
 
-    tp: int = option(
-        1, "GPUs for the target", "compatibility", (1, 1), ("--tp-size", "--tensor-parallel-size")
-    )
     trust_remote_code: bool = option(False, "no effect: a model's code never runs", "compatibility")
     attention_backend: str | None = option(None, "no effect: there is one kernel", "compatibility")
     cuda_graph_max_bs: int | None = option(

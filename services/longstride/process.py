@@ -4,6 +4,7 @@ A child's standard input is a pipe that only the supervisor holds, so it closes 
 dies. A child that cannot start writes the reason to the supervisor's private folder.
 """
 
+import ctypes
 import json
 import os
 import shutil
@@ -15,6 +16,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NoReturn
 
 import grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
@@ -22,7 +24,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
 
-from longstride.cli.options import command_line
+from longstride.cli.options import command_line, show_error
 from longstride.config import Config
 from longstride.errors import SetupError
 from longstride.rpc.channels import CHANNEL_OPTIONS
@@ -47,6 +49,13 @@ SILENT_LOADING_SECONDS = 600.0
 FIRST_WAIT_SECONDS, LONGEST_WAIT_SECONDS = 0.25, 60.0
 
 _supervisors_folder: Path | None = None  # set in a child
+_PR_SET_PDEATHSIG = 1
+
+
+def ending(status: int) -> str:
+    if status < 0:
+        return f"was ended by signal {-status} ({signal.strsignal(-status)})"
+    return f"exited with status {status}"
 
 
 class ServiceProcess:
@@ -83,9 +92,7 @@ class ServiceProcess:
         status = self.status
         if status is None or self._silence >= self._patience:
             return f"the {self.name} is frozen"
-        if status < 0:
-            return f"the {self.name} was ended by signal {-status} ({signal.strsignal(-status)})"
-        return f"the {self.name} exited with status {status}"
+        return f"the {self.name} {ending(status)}"
 
     def tend(self) -> None:
         """Starts it or checks its health, if that is due."""
@@ -191,6 +198,27 @@ def report_update() -> None:
         (_supervisors_folder / UPDATED_FILE).touch()
 
 
+def die_with(parent: int) -> None:
+    """Has the kernel kill this process when `parent` ends, even if it is frozen by then."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != parent:
+        sys.exit(1)
+
+
+def abandon(reason: str) -> NoReturn:
+    """Ends the target worker as a SetupError would, but from any thread."""
+    if _supervisors_folder:
+        _leave_error(_supervisors_folder, "target-worker", reason)
+    else:
+        show_error(reason)
+    os._exit(1)
+
+
+def _leave_error(folder: Path, name: str, reason: str) -> None:
+    with suppress(FileNotFoundError):  # The folder goes with the supervisor.
+        write_whole(folder / f"{name}.error", reason)
+
+
 @contextmanager
 def supervised(name: str, folder: Path) -> Iterator[None]:
     """The child's side: ends with the supervisor, and leaves a SetupError for it to show."""
@@ -210,6 +238,5 @@ def supervised(name: str, folder: Path) -> Iterator[None]:
     try:
         yield
     except SetupError as error:
-        with suppress(FileNotFoundError):  # The folder goes with the supervisor.
-            write_whole(folder / f"{name}.error", str(error))
+        _leave_error(folder, name, str(error))
         sys.exit(1)

@@ -117,12 +117,13 @@ def test_the_namespace_enforces_the_restricted_level(kubectl):
         kubectl("create", "--dry-run=server", "--filename=-", given=[lax])
 
 
-def test_both_workers_share_one_container_with_the_gpu_and_sized_shared_memory():
-    objects = render("gpu")
+@pytest.mark.parametrize(("overlay", "gpus"), [("gpu", 1), ("multi-gpu", 2)])
+def test_both_workers_share_one_container_with_the_gpus_and_sized_shared_memory(overlay, gpus):
+    objects = render(overlay)
     spec, settings = templates(objects)["replica"]["spec"], config(objects, "replica")
     (container,) = spec["containers"]
-    assert settings.device == "cuda" and settings.draft and not settings.draft_device
-    assert container["resources"]["limits"]["nvidia.com/gpu"] == 1
+    assert settings.device == "cuda" and settings.speculates and not settings.draft_device
+    assert container["resources"]["limits"]["nvidia.com/gpu"] == settings.tp == gpus
     (name,) = (m["name"] for m in container["volumeMounts"] if m["mountPath"] == "/dev/shm")
     (memory,) = (volume["emptyDir"] for volume in spec["volumes"] if volume["name"] == name)
     assert memory["medium"] == "Memory" and memory["sizeLimit"]

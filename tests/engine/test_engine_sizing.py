@@ -1,5 +1,6 @@
 """The default limits fit the memory that there is."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,10 @@ from longstride.config import Config
 from longstride.errors import SetupError
 from longstride.models.decoder import Decoder
 from longstride.models.drafts import open_draft, target_shape
+from longstride.models.ranks import Ranks
+from longstride.target_worker import sizing
 from longstride.target_worker.sizing import GIB, size_replica
+from longstride.v1.rank_pb2 import Supply
 from longstride.worker import memory
 
 SHAPES = Path(__file__).parents[2] / "benchmarks" / "shapes"
@@ -17,17 +21,24 @@ SHAPES = Path(__file__).parents[2] / "benchmarks" / "shapes"
 
 @pytest.fixture
 def size_8b(monkeypatch):
-    def size(gib, draft=None, model="qwen3-8b", **options):
+    def size(gib, draft=None, model="qwen3-8b", others=(), device="cuda:0", **options):
+        """`others` holds the GiB and the kind of each further rank's device."""
         total = int(gib * GIB)
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (total - GIB // 2, total))
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "card")
+        monkeypatch.setattr(sizing, "free_host_memory", lambda: total)
         draft = draft and str(SHAPES / f"qwen3-8b-{draft}")
-        config = Config(str(SHAPES / model), draft=draft, random_weights=True, **options)
+        tp = 1 + len(others)
+        config = Config(str(SHAPES / model), draft=draft, random_weights=True, tp=tp, **options)
         shape = target_shape(config)
         with torch.device("meta"):
-            target = Decoder(shape)
-        card = torch.device("cuda", 0)
-        return size_replica(config, target, open_draft(config, shape), card, torch.bfloat16)
+            target, *shards = (Decoder(shape, Ranks(own, tp)) for own in range(tp))
+        supplies = [
+            Supply(device=f"cuda:{i}", device_name=kind, free_bytes=n * GIB, total_bytes=n * GIB)
+            for i, (n, kind) in enumerate(others, 1)
+        ]
+        where, rest = torch.device(device), list(zip(shards, supplies, strict=True))
+        return size_replica(config, target, open_draft(config, shape), where, torch.bfloat16, rest)
 
     return size
 
@@ -65,6 +76,51 @@ def test_every_expert_is_budgeted_and_fp8_fits_them_on_48_gb(size_8b):
 def test_a_drafter_is_budgeted_under_any_name_of_the_targets_gpu(size_8b):
     pages = [size_8b(79.6, "dflash", draft_device=name).pages for name in (None, "cuda", "cuda:1")]
     assert pages[0] == pages[1] < pages[2]
+
+
+def test_the_tightest_rank_sets_the_pool_and_only_rank_0_has_the_drafter(size_8b):
+    def pages(first, second, draft):
+        return size_8b(first, draft, others=[(second, "card")]).pages
+
+    assert pages(80, 80, "dflash") > 2 * size_8b(80, "dflash").pages * 0.85
+    assert pages(80, 80, "dflash") == pages(80, 140, "dflash") < pages(80, 80, None)
+    assert pages(80, 24, "dflash") == pages(140, 24, "dflash") < pages(80, 80, "dflash") / 3
+    assert pages(80, 24, "dflash") == pages(80, 24, "eagle3")
+    assert size_8b(44.4, model="qwen3-30b-a3b", others=[(44, "card")]).max_model_len == 40960
+    with pytest.raises(SetupError, match="too little memory on cuda:1"):
+        pages(80, 8, None)
+    with pytest.raises(SetupError, match="one kind, but cuda:0 is card and cuda:1 is other"):
+        size_8b(80, others=[(80, "other")])
+
+
+def test_ranks_on_a_cpu_share_its_memory(size_8b):
+    assert size_8b(64, device="cpu", others=[(64, "")]).pages > 1000
+    with pytest.raises(SetupError, match="too little memory on cpu"):
+        size_8b(28, device="cpu", others=[(28, "")])
+
+
+def rewritten(folder, model, **settings):
+    config = json.loads((SHAPES / model / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | settings))
+    return folder
+
+
+def test_yarn_as_qwen3s_card_gives_it_reaches_131072_tokens(size_8b, tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
+    model = rewritten(tmp_path, "qwen3-8b", rope_scaling=yarn, max_position_embeddings=40960)
+    assert size_8b(79.6, model=model, max_model_len=131072).max_model_len == 131072
+    with pytest.raises(SetupError, match="exceeds the model's 131072"):
+        size_8b(79.6, model=model, max_model_len=131073)
+
+
+def test_a_cpu_budgets_attentions_masks_and_shortens_only_a_default_context(size_8b, tmp_path):
+    model = rewritten(tmp_path, "tiny", max_position_embeddings=131072)
+    options = {"model": model, "device": "cpu", "max_batch_tokens": 512}
+    assert size_8b(4, **options).max_model_len == 131072
+    assert 16384 < size_8b(0.5, **options).max_model_len < GIB / 2 / (12 * 512)
+    assert size_8b(0.5, max_model_len=32768, **options).max_model_len == 32768
+    with pytest.raises(SetupError, match="too little memory on cpu"):
+        size_8b(0.5, max_model_len=131072, **options)
 
 
 @pytest.mark.parametrize(

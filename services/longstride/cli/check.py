@@ -27,6 +27,8 @@ def run(args: argparse.Namespace) -> None:
         raise SetupError("give the drafter to check with --draft")
     if config.speculation == "off" or config.random_weights or config.draft_device:
         raise SetupError("check cannot use --speculation off, --random-weights or --draft-device")
+    if config.tp > 1:
+        raise SetupError("check cannot use --tp: it runs in one process")
     from longstride.process import adopt_environment
 
     adopt_environment()

@@ -7,6 +7,7 @@ import signal
 import sys
 
 from longstride.cli import bench, chat, check, serve, service, train, update_weights
+from longstride.cli.options import show_error
 from longstride.errors import SetupError
 
 # A command's module has `add_arguments(parser)` and `run(args)`, and imports heavy packages only
@@ -48,7 +49,7 @@ def main(argv: list[str] | None = None) -> int:
     try:
         module.run(args)
     except SetupError as error:
-        print("longstride: error:", " ".join(str(error).splitlines()), file=sys.stderr)
+        show_error(str(error))
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

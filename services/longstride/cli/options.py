@@ -1,6 +1,7 @@
 """Turns Config's fields into command-line options, and back."""
 
 import argparse
+import sys
 from dataclasses import MISSING, Field, fields
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
@@ -14,6 +15,10 @@ _PLACEHOLDERS = {int: "N", float: "X"}
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def show_error(message: str) -> None:
+    print("longstride: error:", " ".join(message.splitlines()), file=sys.stderr, flush=True)
 
 
 def _parsing(spec: Field[Any]) -> dict[str, Any]:

@@ -14,11 +14,19 @@ from longstride.config import Config
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     serve.add_arguments(parser)
     parser.add_argument("--supervisor-folder", type=Path, help=argparse.SUPPRESS)
+    # From rank 0 of the target worker: a rank, rank 0's process id, and two file descriptors.
+    parser.add_argument("--rank", type=int, nargs=4, help=argparse.SUPPRESS)
 
 
 def run(args: argparse.Namespace) -> None:
-    from longstride.process import supervised
+    from longstride.process import die_with, supervised
 
+    if args.rank:
+        rank, parent, *files = args.rank
+        die_with(parent)
+        from longstride.target_worker import member
+
+        return member.run(Config(**given_settings(args)), rank, *files)
     name, folder = args.command, args.supervisor_folder
     with supervised(name, folder) if folder else nullcontext():
         config = Config(**given_settings(args))

@@ -19,7 +19,7 @@ from longstride.models.draft_head import DraftHead
 from longstride.models.linear import Linear
 from longstride.models.matrices import SCALE, read_matrix, scale_block, standardise, write
 from longstride.models.quantisation import Quantisation
-from longstride_kernels.fp8 import E4M3, Matrix, Scaled, pick, stored, widen
+from longstride_kernels.fp8 import E4M3, Matrix, Scaled, pick, quantise, stored, widen
 
 
 def open_tensors(name: str, revision: str | None) -> dict[str, Tensor]:
@@ -79,6 +79,28 @@ def checkpoint_views(model: nn.Module) -> Iterator[tuple[str, Matrix]]:
             fp8 = leaf == "weight" and module.scales is not None
             for part, view in _split(module, owner, module.matrix if fp8 else tensor):
                 yield f"{part}.{leaf}", view
+
+
+def parts_of(model: nn.Module, parameter: str) -> list[str]:
+    """The checkpoint's names for what a parameter holds, in its order."""
+    owner, _, leaf = parameter.rpartition(".")
+    module = model.get_submodule(owner)
+    if not isinstance(module, Linear):
+        return [parameter]
+    leaf = "weight" if leaf == "scales" else leaf
+    return [f"{part}.{leaf}" for part, _ in _split(module, owner, module.weight)]
+
+
+def unstacked(model: nn.Module, tensors: Mapping[str, Matrix]) -> dict[str, Matrix]:
+    """`tensors`, with views of single experts in place of any of the `expert_stacks`."""
+    stacks = expert_stacks(model)
+    found: dict[str, Matrix] = {}
+    for name, tensor in tensors.items():
+        if name in stacks and isinstance(module := model.get_submodule(name), Linear):
+            found |= {f"{part}.weight": view for part, view in _split(module, name, tensor)}
+        else:
+            found[name] = tensor
+    return found
 
 
 def _split(module: Linear, name: str, whole: Matrix) -> Iterator[tuple[str, Matrix]]:
@@ -149,16 +171,57 @@ def materialise(
     dtype: torch.dtype,
 ) -> None:
     """Move a model from the meta device and fill it: with `tensors`, or else at random."""
+    _set_types(model, dtype)
+    model.to_empty(device=device).requires_grad_(False)
+    views = dict(checkpoint_views(model))
+    if isinstance(model, Decoder) and model.ranks.count > 1:
+        _fill_shard(model, views, tensors, name)
+    elif tensors is None:
+        _randomise(views, dtype)
+    else:
+        for key, source in match_tensors(model, tensors, name):
+            write(views[key], source)
+
+
+def outline(model: Decoder) -> Decoder:
+    """The whole model that `model` is a shard of, with its types, on the meta device."""
+    with torch.device("meta"):
+        whole = Decoder(model.split.whole)
+    _set_types(whole, model.head.dtype)
+    return whole
+
+
+def _set_types(model: nn.Module, dtype: torch.dtype) -> None:
     model.to(dtype)
     for module in model.modules():
         if isinstance(module, Linear) and module.scales is not None:
             module.scales.data = module.scales.float()
-    model.to_empty(device=device).requires_grad_(False)
-    views = dict(checkpoint_views(model))
-    if tensors is not None:
-        for key, source in match_tensors(model, tensors, name):
-            write(views[key], source)
+
+
+def _fill_shard(
+    model: Decoder, views: dict[str, Matrix], tensors: Mapping[str, Tensor] | None, name: str
+) -> None:
+    if tensors is None:
+        _randomise(views, model.head.dtype)
+        same = torch.Generator(model.head.device).manual_seed(0)
+        for router in (view for key, view in views.items() if key.endswith("mlp.gate.weight")):
+            # Every rank must choose the same experts.
+            stored(router).normal_(0, 0.02, generator=same)
         return
+    for key, source in match_tensors(outline(model), tensors, name):
+        if (view := views.get(key)) is None:
+            continue
+        if (
+            isinstance(view, Scaled)
+            and isinstance(source, Tensor)
+            and view.shape[1] < source.shape[1]
+        ):
+            # A scale covers the whole of its line, so the weights are those of a lone rank.
+            source = quantise(source.to(model.head.device), view.group)
+        write(view, model.split.cut(key, source))
+
+
+def _randomise(views: dict[str, Matrix], dtype: torch.dtype) -> None:
     for key, view in views.items():
         if isinstance(view, Scaled):
             write(view, stored(view).new_empty(view.shape, dtype=dtype).normal_(0, 0.02))

@@ -7,15 +7,18 @@ from torch import Tensor, nn
 
 from longstride.models.layers import Context, Layer, Norm
 from longstride.models.linear import Linear
+from longstride.models.ranks import ALONE, Ranks
 from longstride.models.shape import Shape
+from longstride.models.split import Split
 
 
 class Decoder(nn.Module):
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, whole: Shape, ranks: Ranks = ALONE) -> None:
         super().__init__()
-        self.shape = shape
+        self.ranks, self.split = ranks, Split(whole, ranks)
+        shape = self.shape = self.split.shape  # of this rank's shard
         self.embed_tokens = Linear(shape.hidden, shape.vocab)
-        self.layers = nn.ModuleList(Layer(shape, index) for index in range(shape.layers))
+        self.layers = nn.ModuleList(Layer(shape, i, ranks=ranks) for i in range(shape.layers))
         self.norm = Norm(shape.hidden, shape.eps)
         self.lm_head = None if shape.tied else Linear(shape.hidden, shape.vocab)
 
@@ -30,7 +33,12 @@ class Decoder(nn.Module):
 
         Tap j is the residual stream entering layer j; one past the last layer is the last state.
         """
-        x, residual, tapped = F.embedding(tokens, self.embed_tokens.weight), None, {}
+        table, residual, tapped = self.embed_tokens.weight, None, {}
+        if self.ranks.own:
+            x = table.new_empty(*tokens.shape, self.shape.hidden)
+        else:
+            x = F.embedding(tokens, table)
+        self.ranks.share(x)
         for index, layer in enumerate(self.layers):
             x, residual, entering = layer(x, residual, context)
             if index in taps:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from longstride.models.linear import Linear
+from longstride.models.ranks import ALONE, Ranks
 from longstride.models.shape import Mixture, Shape
 from longstride_kernels.combine import combine
 from longstride_kernels.linear import linear
@@ -111,8 +112,12 @@ class SparseMLP(nn.Module):
 class Layer(nn.Module):
     """Each residual addition is left to the norm that follows it, so a layer returns two terms."""
 
-    def __init__(self, shape: Shape, index: int, inputs: int = 0, causal: bool = True) -> None:
+    def __init__(
+        self, shape: Shape, index: int, inputs: int = 0, causal: bool = True, ranks: Ranks = ALONE
+    ) -> None:
+        """With several `ranks`, `shape` is that of this one's shard."""
         super().__init__()
+        self.ranks = ranks
         self.input_layernorm = Norm(shape.hidden, shape.eps)
         self.self_attn = Attention(shape, index, inputs or shape.hidden, causal)
         self.post_attention_layernorm = Norm(shape.hidden, shape.eps)
@@ -121,6 +126,10 @@ class Layer(nn.Module):
             self.mlp = SparseMLP(shape, index, shape.mixture)
         else:
             self.mlp = MLP(shape, index, shape.intermediate)
+        if ranks.own:  # The ranks' outputs are summed, so only rank 0 adds their biases.
+            self.self_attn.o_proj.bias = None
+            if isinstance(self.mlp, MLP):
+                self.mlp.down_proj.bias = None
 
     def forward(
         self, x: Tensor, residual: Tensor | None, context: Context
@@ -132,8 +141,8 @@ class Layer(nn.Module):
     def after_norm(
         self, normed: Tensor, residual: Tensor, context: Context
     ) -> tuple[Tensor, Tensor]:
-        attended = self.self_attn(normed, context)
+        attended = self.ranks.add(self.self_attn(normed, context))
         normed, residual = self.post_attention_layernorm.after_adding(attended, residual)
         if isinstance(self.mlp, SparseMLP):
-            return self.mlp(normed, context.batch), residual
-        return self.mlp(normed), residual
+            return self.ranks.add(self.mlp(normed, context.batch)), residual
+        return self.ranks.add(self.mlp(normed)), residual

@@ -144,13 +144,21 @@ def _shape(config: Any, quantisation: Quantisation | None) -> Shape:
         output_bias=bias,
         mlp_bias=bool(getattr(config, "mlp_bias", False)),
         tied=config.tie_word_embeddings,
-        max_positions=config.max_position_embeddings,
+        max_positions=_positions(config),
         frequencies=tuple(frequencies.tolist()),
         rope_gain=gain,
         dtype=config.dtype,
         mixture=_mixture(config) if family == "qwen3_moe" and config.num_experts else None,
         quantisation=quantisation,
     )
+
+
+def _positions(config: Any) -> int:
+    """YaRN reaches `factor` times its original context, even if the config states fewer."""
+    rope, stated = config.rope_parameters, config.max_position_embeddings
+    if rope["rope_type"] != "yarn" or not rope.get("factor"):
+        return stated
+    return max(stated, int(rope["factor"] * rope["original_max_position_embeddings"]))
 
 
 def _mixture(config: Any) -> Mixture:

@@ -5,10 +5,12 @@ import logging
 import torch
 
 from longstride.config import Config
+from longstride.errors import SetupError
 from longstride.hub import locate
 from longstride.models.checkpoint import materialise, open_tensors, size_in_bytes
 from longstride.models.decoder import Decoder
 from longstride.models.drafts import open_draft, target_shape
+from longstride.models.ranks import Ranks
 from longstride.models.shape import read_config
 from longstride.target_worker.fingerprint import fingerprint
 from longstride.target_worker.grammar import Compiler
@@ -16,7 +18,9 @@ from longstride.target_worker.handover import Handover
 from longstride.target_worker.results import PendingResult
 from longstride.target_worker.sizing import GIB, size_replica
 from longstride.target_worker.stages import StageTimes
+from longstride.target_worker.team import Team
 from longstride.target_worker.verifier import Verifier
+from longstride.v1.rank_pb2 import RankOrder
 from longstride.v1.worker_pb2 import Plan
 from longstride.worker.device import choose_device, choose_dtype, dtype_name
 from longstride.worker.link import Link
@@ -25,7 +29,11 @@ log = logging.getLogger(__name__)
 
 
 class TargetEngine:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, team: Team | None = None) -> None:
+        """`team` holds the other ranks, if there are any."""
+        if config.tp > 1 and not team:
+            raise SetupError("--tp is only for serving: this command runs in one process")
+        self.team = team
         name = f"model {config.model!r}"
         self.device = choose_device(config.device)
         folder = locate(config.model, config.revision)
@@ -33,13 +41,18 @@ class TargetEngine:
         shape = target_shape(config)
         dtype = choose_dtype(config.dtype, self.device, shape.dtype)
         with torch.device("meta"):
-            model = Decoder(shape)
+            model, *shards = (Decoder(shape, Ranks(own, config.tp)) for own in range(config.tp))
         draft = open_draft(config, shape)
-        self.replica = size_replica(config, model, draft, self.device, dtype)
+        others = list(zip(shards, team.supplies(), strict=True)) if team else []
+        self.replica = size_replica(config, model, draft, self.device, dtype, others)
         size = size_in_bytes(model, dtype) / GIB
         log.info("loading %s on %s: %.1f GiB of %s", name, self.device, size, dtype_name(dtype))
         tensors = None if config.random_weights else open_tensors(config.model, config.revision)
+        if team:  # Only now, so that the files are downloaded once.
+            team.order(RankOrder(replica=self.replica))
         materialise(model, tensors, name, self.device, dtype)
+        if team:
+            team.join()
         self.replica.weights_fingerprint = fingerprint(model)
         compiler = Compiler(folder, shape.vocab, settings.get("eos_token_id"))
         self.verifier = Verifier(config, self.replica, model, draft.taps if draft else (), compiler)
@@ -50,6 +63,8 @@ class TargetEngine:
     def run(self, plan: Plan) -> PendingResult:
         """Enqueue a round."""
         verifier = self.verifier
+        if self.team:
+            self.team.order(RankOrder(plan=plan))
         self.handover.prepare(plan)
         round = verifier.load(plan)
         self.handover.wait(plan, round)

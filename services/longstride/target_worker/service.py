@@ -3,19 +3,23 @@
 import logging
 import queue
 import secrets
+import signal
 import threading
 import time
 from collections.abc import Iterator
+from contextlib import ExitStack
 
 import grpc
 from prometheus_client import Counter, Gauge, Histogram
 
 from longstride.config import Config
+from longstride.process import abandon
 from longstride.rpc.metrics import REGISTRY
 from longstride.target_worker.engine import TargetEngine
 from longstride.target_worker.grammar import GrammarError
 from longstride.target_worker.linking import offer_link
 from longstride.target_worker.results import PendingResult
+from longstride.target_worker.team import Team
 from longstride.target_worker.weights import TargetWeights
 from longstride.v1 import worker_pb2_grpc
 from longstride.v1.job_pb2 import Replica
@@ -30,7 +34,7 @@ from longstride.v1.worker_pb2 import (
     RescueResponse,
     Result,
 )
-from longstride.worker.host import Host, in_background
+from longstride.worker.host import EXIT_SECONDS, Host, in_background
 
 log = logging.getLogger(__name__)
 
@@ -114,11 +118,18 @@ class TargetWorker(worker_pb2_grpc.TargetWorkerServicer):
 def run(config: Config) -> None:
     host = Host(config)
     worker = TargetWorker(host)
-    with host.serving(
-        config.target_address,
-        lambda server: worker_pb2_grpc.add_TargetWorkerServicer_to_server(worker, server),
+    with (
+        host.serving(
+            config.target_address,
+            lambda server: worker_pb2_grpc.add_TargetWorkerServicer_to_server(worker, server),
+        ),
+        ExitStack() as stack,
     ):
-        engine = worker.engine = TargetEngine(config)
+        team = None
+        if config.tp > 1:
+            stack.callback(signal.alarm, EXIT_SECONDS)  # NCCL can hold up an exit for ever.
+            team = stack.enter_context(Team(config, abandon).running())
+        engine = worker.engine = TargetEngine(config, team)
         worker.loaded.set()
         LOSSY.set(config.lossy)
         if config.lossy:
@@ -128,6 +139,8 @@ def run(config: Config) -> None:
         engine.verifier.warm_up()
         engine.handover.warm_up()
         host.updater.weights = TargetWeights(engine)
+        if team:
+            team.serving = True
         plans = host.plans()
         worker.warm.set()
         for plan in plans:

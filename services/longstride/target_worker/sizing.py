@@ -1,6 +1,9 @@
 """Fixes a replica's limits, and gives the KV pool the memory that is left."""
 
 import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from triton import cdiv
@@ -9,9 +12,11 @@ from longstride.config import Config
 from longstride.errors import SetupError
 from longstride.models.checkpoint import size_in_bytes
 from longstride.models.decoder import Decoder
+from longstride.models.draft_head import DraftHead
 from longstride.models.drafts import Draft
 from longstride.models.shape import Shape
 from longstride.v1.job_pb2 import Replica
+from longstride.v1.rank_pb2 import Supply
 from longstride.worker.device import device_name, dtype_name
 from longstride.worker.draft_limits import MAX_TREES, draft_depths, draft_limits
 from longstride.worker.future_map import entry_capacity, position_capacity
@@ -22,71 +27,156 @@ log = logging.getLogger(__name__)
 
 GIB = 2**30
 _GPU_PROCESS_BYTES = GIB  # CUDA's context, loaded kernels, graphs and cuBLAS's workspace
+_NCCL_BYTES = GIB  # its kernels and buffers
 _CPU_POOL_BYTES = 4 * GIB
+_LEAST_CONTEXT = 256  # to which the default may shrink
+
+
+def measure_supply(device: torch.device) -> Supply:
+    on_gpu = device.type == "cuda"
+    free, total = torch.cuda.mem_get_info(device) if on_gpu else (free_host_memory(), 0)
+    return Supply(
+        device=str(device), device_name=device_name(device), free_bytes=free, total_bytes=total
+    )
+
+
+@dataclass(frozen=True)
+class _Memory:
+    """One device's memory, and who uses it. Ranks on a CPU share one."""
+
+    config: Config
+    supply: Supply
+    shards: list[Decoder]
+    draft: Draft | None
+    dtype: torch.dtype
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.supply.device != "cpu"
+
+    @property
+    def models(self) -> list[Decoder | DraftHead]:
+        return [*self.shards, *([self.draft.model] if self.draft else [])]
+
+    @property
+    def token_bytes(self) -> int:
+        return sum(each.shape.kv_width for each in self.models) * self.dtype.itemsize
+
+    @property
+    def allowed(self) -> int:
+        free, share = self.supply.free_bytes, self.config.gpu_memory_utilization
+        return min(free, int(self.supply.total_bytes * share)) if self.on_gpu else free
+
+    @cached_property
+    def room(self) -> int:
+        """What the weights and the processes leave."""
+        config, first, itemsize = self.config, self.shards[0], self.dtype.itemsize
+        shape = first.split.whole
+        fixed = sum(size_in_bytes(each, self.dtype) for each in self.models)
+        if self.draft and self.draft.taps and (config.link == "grpc" or not self.on_gpu):
+            fixed += (2 - shape.tied) * shape.vocab * shape.hidden * itemsize  # borrowed tables
+        if self.on_gpu:
+            fixed += _GPU_PROCESS_BYTES * (1 + (config.speculates and not first.ranks.own))
+        else:
+            # A CPU keeps a prepacked copy of the weights, and widens FP8 for it.
+            fixed *= 2
+            held = (weight for each in self.models for weight in each.parameters())
+            fixed += sum(w.numel() for w in held if w.dtype == torch.uint8) * (itemsize - 1)
+        if config.tp > 1:  # Fingerprints and updates hold whole matrices, two at most.
+            widest = shape.hidden * max(shape.intermediate, shape.heads * shape.head_dim)
+            fixed += 2 * widest * itemsize * len(self.shards) + _NCCL_BYTES * self.on_gpu
+        return self.allowed - fixed
+
+    def context_bytes(self, replica: Replica) -> int:
+        """For each token of the context: the masks and gathered keys of attention on a CPU."""
+        if self.on_gpu:
+            return 0
+        keys = sum(each.shape.kv_width // each.shape.layers for each in self.shards)
+        return 12 * replica.max_rows * len(self.shards) + keys * self.dtype.itemsize
+
+    def buffers(self, replica: Replica) -> int:
+        """With the least context that would do."""
+        first, *others = self.shards
+        total = _working_bytes(self.config, replica, first.shape, self.draft)
+        total += sum(_working_bytes(self.config, replica, each.shape, None) for each in others)
+        return total + _least_context(self.config, replica) * self.context_bytes(replica)
+
+    def pool_tokens(self, replica: Replica) -> int:
+        pool = self.room - self.buffers(replica)
+        if not self.on_gpu:
+            wanted = (replica.max_model_len + replica.page_size) * self.token_bytes
+            pool = min(pool // 2, max(_CPU_POOL_BYTES, wanted))
+        return pool // self.token_bytes
+
+    def spare(self, replica: Replica, tokens: int) -> int:
+        """The bytes left beside a pool of `tokens`. Raises SetupError if it does not fit."""
+        left, pool = self.room - self.buffers(replica), tokens * self.token_bytes
+        if pool <= left:
+            return left - pool
+        supply = f"{self.allowed / GIB:.1f} GiB is free"
+        if self.on_gpu:
+            supply = (
+                f"{self.allowed / GIB:.1f} GiB may be used ({self.supply.free_bytes / GIB:.1f} GiB "
+                f"free, --gpu-memory-utilization {self.config.gpu_memory_utilization})"
+            )
+        raise SetupError(
+            f"too little memory on {self.supply.device}: weights and buffers need "
+            f"{(self.allowed - left) / GIB:.1f} GiB and KV for {tokens} tokens needs "
+            f"{pool / GIB:.1f} GiB, but {supply}"
+        )
 
 
 def size_replica(
-    config: Config, model: Decoder, draft: Draft | None, device: torch.device, dtype: torch.dtype
+    config: Config,
+    model: Decoder,
+    draft: Draft | None,
+    device: torch.device,
+    dtype: torch.dtype,
+    others: Sequence[tuple[Decoder, Supply]] = (),
 ) -> Replica:
-    """Call this before either worker allocates anything."""
-    shape, on_gpu = model.shape, device.type == "cuda"
+    """Call this before either worker allocates anything. `others` are the ranks after 0."""
     own_names = {None, config.device, str(device), *(() if device.index else ("auto", device.type))}
     beside = draft if config.draft_device in own_names else None
-    models = [model, beside.model] if beside else [model]
-    token_bytes = sum(each.shape.kv_width for each in models) * dtype.itemsize
-    fixed = sum(size_in_bytes(each, dtype) for each in models)
-    if beside and beside.taps and (config.link == "grpc" or not on_gpu):
-        fixed += (2 - shape.tied) * shape.vocab * shape.hidden * dtype.itemsize  # borrowed tables
-    if on_gpu:
-        fixed += _GPU_PROCESS_BYTES * (1 + config.speculates)
-    else:
-        # A CPU keeps a prepacked copy of the weights, and widens FP8 for it.
-        fixed *= 2
-        held = (weight for each in models for weight in each.parameters())
-        fixed += sum(w.numel() for w in held if w.dtype == torch.uint8) * (dtype.itemsize - 1)
-    allowed, supply = _supply(config, device)
+    first = _Memory(config, measure_supply(device), [model], beside, dtype)
+    memories = [first]
+    for shard, supply in others:
+        if not first.on_gpu:
+            first.shards.append(shard)
+        elif supply.device_name == first.supply.device_name:
+            memories.append(_Memory(config, supply, [shard], None, dtype))
+        else:  # They could round differently, and so choose different experts.
+            raise SetupError(
+                f"--tp needs GPUs of one kind, but {device} is {first.supply.device_name} "
+                f"and {supply.device} is {supply.device_name}"
+            )
 
     # Where memory is tight the default batch shrinks, until the buffers leave half of it for KV.
     for divisor in 1, 2, 4, 8:
-        replica = _limits(config, shape, draft, device, dtype, divisor)
-        buffers = _working_bytes(config, replica, shape, beside)
-        if 2 * buffers <= allowed - fixed:
+        replica = _limits(config, model.split.whole, draft, device, dtype, divisor)
+        if all(2 * memory.buffers(replica) <= memory.room for memory in memories):
             break
-    fixed += buffers
-    pool = allowed - fixed
-    if not on_gpu:
-        wanted = max(_CPU_POOL_BYTES, (replica.max_model_len + config.page_size) * token_bytes)
-        pool = min(pool // 2, wanted)
-
-    tokens = config.kv_tokens or max(pool // token_bytes, config.max_model_len or 256)
-    replica.pages = cdiv(tokens, config.page_size)
-    if fixed + tokens * token_bytes > allowed:
-        raise SetupError(
-            f"too little memory on {device}: weights and buffers need {fixed / GIB:.1f} GiB and "
-            f"KV for {tokens} tokens needs {tokens * token_bytes / GIB:.1f} GiB, but {supply}"
-        )
+    fitting = min(memory.pool_tokens(replica) for memory in memories)
+    tokens = config.kv_tokens or max(fitting, config.max_model_len or _LEAST_CONTEXT)
+    spare = min(memory.spare(replica, tokens) for memory in memories)
     if divisor > 1:
         limits = replica.max_running_requests, replica.max_rows
         log.info("memory is tight: at most %d requests and %d rows in a round", *limits)
-    tokens = replica.pages * config.page_size
-    if tokens < replica.max_model_len:
-        log.warning("the KV pool limits the context to %d tokens", tokens)
-        replica.max_model_len = tokens
-    log.info("KV pool: %d tokens in %.1f GiB", tokens, tokens * token_bytes / GIB)
+    replica.pages = cdiv(tokens, config.page_size)
+    context = tokens = replica.pages * config.page_size
+    if each := first.context_bytes(replica):
+        context = min(context, _least_context(config, replica) + spare // each)
+    if context < replica.max_model_len:
+        cause = "the KV pool" if context == tokens else "free memory"
+        log.warning("%s limits the context to %d tokens", cause, context)
+        replica.max_model_len = context
+    size = tokens * sum(memory.token_bytes for memory in memories) / GIB
+    log.info("KV pool: %d tokens in %.1f GiB", tokens, size)
     return replica
 
 
-def _supply(config: Config, device: torch.device) -> tuple[int, str]:
-    """The bytes that both workers may use, and the same in words."""
-    if device.type != "cuda":
-        free = free_host_memory()
-        return free, f"{free / GIB:.1f} GiB is free"
-    free, total = torch.cuda.mem_get_info(device)
-    allowed = min(free, int(total * config.gpu_memory_utilization))
-    return allowed, (
-        f"{allowed / GIB:.1f} GiB may be used ({free / GIB:.1f} GiB free, "
-        f"--gpu-memory-utilization {config.gpu_memory_utilization})"
-    )
+def _least_context(config: Config, replica: Replica) -> int:
+    wanted = config.max_model_len or _LEAST_CONTEXT
+    return min(wanted, replica.max_model_len, config.kv_tokens or wanted)
 
 
 def _limits(

@@ -1,4 +1,8 @@
-"""One round on the target: take, forward, choose, accept, commit."""
+"""One round on the target: take, forward, choose, accept, commit.
+
+Under tensor parallelism rank 0 alone chooses and accepts. The other ranks get its plan, its copy of
+the proposals and its runs, and derive their tables from those in integers, so they cannot diverge.
+"""
 
 import functools
 import operator
@@ -27,18 +31,15 @@ from longstride_kernels.layout import lay_out
 from longstride_kernels.lenient import pass_leniently
 from longstride_kernels.linear import linear
 from longstride_kernels.pack import pack
-from longstride_kernels.tables import MAX_RUN, Trees
+from longstride_kernels.tables import MAX_RUN, Proposals, Trees
 from longstride_kernels.take import take
 
 
-class Verifier:
+class Rank:
+    """What every rank does in a round."""
+
     def __init__(
-        self,
-        config: Config,
-        replica: Replica,
-        model: Decoder,
-        taps: tuple[int, ...],
-        compiler: Compiler,
+        self, config: Config, replica: Replica, model: Decoder, taps: tuple[int, ...] = ()
     ) -> None:
         self.config, self.replica, self.model, self.taps = config, replica, model, taps
         head, shape = model.head, model.shape
@@ -54,17 +55,81 @@ class Verifier:
         self.paths, self._guesses = self.trace
         self.states = head.new_zeros(replica.max_rows, shape.hidden)
         self.features = torch.zeros_like(self.exchange.hidden)
-        self.logits = head.new_empty(replica.max_logit_rows, shape.vocab, dtype=torch.float32)
-        self.controls = Controls(self.futures, self.trees)
-        self.masking = Masking(compiler, self.trees)
-        self.scorer = Scorer(self.futures, self.trees, self.batch, self.paths)
 
     def warm_up(self) -> None:
         graphs = Graphs(self.states.device, not self.config.disable_cuda_graph)
         self._run_take = graphs.capture(self._take, 1)
         self._run_forward = graphs.capture(self._forward, self.replica.max_rows)
-        self._run_head = graphs.capture(self._head, self.replica.max_logit_rows)
+        self._capture_head(graphs)
         self._run_decide = graphs.capture(self._decide, self.replica.max_logit_rows)
+
+    def follow(self, plan: Plan) -> None:
+        """Enqueue the round of a rank other than 0."""
+        round = self.futures.load(plan)
+        self._run_take(1)
+        self._run_forward(round.rows)
+        self._run_decide(round.nodes)
+
+    def _take(self, _: int) -> None:
+        proposals, ranks = self.exchange.proposals, self.model.ranks
+        if ranks.count > 1 and self.replica.max_nodes > 1:
+            # A late drafter may still be writing, so all ranks check one copy.
+            copy = torch.cat([table.view(-1) for table in proposals])
+            ranks.share(copy)
+            parts = copy.split([table.numel() for table in proposals])
+            proposals = Proposals(*map(Tensor.view_as, parts, proposals))
+        limits = self.replica.vocab_size, self.replica.max_run
+        take(self.requests, self.entries, proposals, self.trees, *limits)
+        if self.replica.max_nodes > 1:
+            self._guesses.copy_(self.exchange.guesses)
+
+    def _forward(self, rows: int) -> None:
+        requests, trees, batch = self.requests, self.trees, self.batch
+        lay_out(requests, batch, trees.starts, trees.chunks, rows, trees, self.pool.scratch_start)
+        rows = live(rows, batch.row_counts)
+        last, tapped = self.model(batch.tokens[:rows], self.pool.context(batch), self.taps)
+        self.states[:rows] = last
+        if tapped:
+            torch.cat(tapped, dim=1, out=self.features[:rows])
+
+    def _decide(self, nodes: int) -> None:
+        requests, batch, runs = self.requests, self.batch, self.exchange.runs
+        self._accept(nodes)
+        self.model.ranks.share(self.exchange.results)
+        advance(requests, self.entries, runs)
+        if self.replica.max_nodes > 1:
+            self.model.ranks.share(self.paths)
+            commit(self.pool.tensor, requests, batch, runs, self.paths, min(nodes, len(self.paths)))
+        if self.taps:
+            pack(self.features, batch, self.trees, runs, self.paths, self.exchange.hidden)
+
+    def _capture_head(self, graphs: Graphs) -> None:
+        """Only rank 0 has a head."""
+
+    def _accept(self, nodes: int) -> None:
+        """Only rank 0 writes the runs and their paths."""
+
+
+class Verifier(Rank):
+    """Rank 0, which also has the logits and all that acts on them."""
+
+    def __init__(
+        self,
+        config: Config,
+        replica: Replica,
+        model: Decoder,
+        taps: tuple[int, ...],
+        compiler: Compiler,
+    ) -> None:
+        super().__init__(config, replica, model, taps)
+        size = replica.max_logit_rows, replica.vocab_size
+        self.logits = model.head.new_empty(size, dtype=torch.float32)
+        self.controls = Controls(self.futures, self.trees)
+        self.masking = Masking(compiler, self.trees)
+        self.scorer = Scorer(self.futures, self.trees, self.batch, self.paths)
+
+    def warm_up(self) -> None:
+        super().warm_up()
         if self.logits.is_cuda:
             self.controls.apply(self.logits[:1], BIAS | PENALTIES | TRUNCATION, 1)
             self.masking.warm_up(self.logits)
@@ -98,20 +163,8 @@ class Verifier:
         scores = [self.scorer.score_runs(round, raw, self.exchange.runs)] if scored else []
         return [*scores, *self.scorer.score_prompts(round, self.states, self.project)]
 
-    def _take(self, _: int) -> None:
-        limits = self.replica.vocab_size, self.replica.max_run
-        take(self.requests, self.entries, self.exchange.proposals, self.trees, *limits)
-        if self.replica.max_nodes > 1:
-            self._guesses.copy_(self.exchange.guesses)
-
-    def _forward(self, rows: int) -> None:
-        requests, trees, batch = self.requests, self.trees, self.batch
-        lay_out(requests, batch, trees.starts, trees.chunks, rows, trees, self.pool.scratch_start)
-        rows = live(rows, batch.row_counts)
-        last, tapped = self.model(batch.tokens[:rows], self.pool.context(batch), self.taps)
-        self.states[:rows] = last
-        if tapped:
-            torch.cat(tapped, dim=1, out=self.features[:rows])
+    def _capture_head(self, graphs: Graphs) -> None:
+        self._run_head = graphs.capture(self._head, self.replica.max_logit_rows)
 
     def _head(self, nodes: int) -> None:
         nodes = live(nodes, self.trees.node_counts)
@@ -124,8 +177,8 @@ class Verifier:
             return torch.mm(states, self.model.head.T, out_dtype=out.dtype, out=out)
         return out.copy_(linear(states, self.model.head, None))
 
-    def _decide(self, nodes: int) -> None:
-        requests, entries, trees, batch = self.requests, self.entries, self.trees, self.batch
+    def _accept(self, nodes: int) -> None:
+        requests, entries, trees = self.requests, self.entries, self.trees
         config, runs, logits = self.config, self.exchange.runs, self.logits[:nodes]
         choices = choose(logits, requests, trees.node_slots, trees.node_positions, 1)[0].view(-1)
         passed = None
@@ -135,11 +188,6 @@ class Verifier:
             passed = pass_leniently(logits, requests, trees, choices, single, acc)
         forced = min(config.simulate_accept_length or 0, self.replica.max_run)
         accept(requests, entries, trees, choices, runs, self.paths, forced, passed)
-        advance(requests, entries, runs)
-        if self.replica.max_nodes > 1:
-            commit(self.pool.tensor, requests, batch, runs, self.paths, min(nodes, len(self.paths)))
-        if self.taps:
-            pack(self.features, batch, trees, runs, self.paths, self.exchange.hidden)
 
 
 def _empty_trees(replica: Replica, device: torch.device) -> Trees:

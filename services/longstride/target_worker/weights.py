@@ -5,11 +5,14 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from longstride.models.checkpoint import match_tensors, open_tensors
+from longstride.models.checkpoint import match_tensors, open_tensors, outline, unstacked
 from longstride.models.drafts import target_shape
 from longstride.target_worker.engine import TargetEngine
 from longstride.target_worker.fingerprint import fingerprint
+from longstride.target_worker.shards import Shards
+from longstride.v1.rank_pb2 import RankOrder, Replacement
 from longstride.worker.link import GrpcLink
+from longstride.worker.staging import Staging
 from longstride.worker.updates import EMBEDDING, HEAD, Weights, check_same
 from longstride_kernels.fp8 import Matrix
 
@@ -18,11 +21,20 @@ class TargetWeights(Weights):
     def __init__(self, engine: TargetEngine) -> None:
         super().__init__(engine.verifier.config, engine.verifier.model, {})
         self._engine = engine
+        if engine.team:  # Rank 0 stages and checks it all, so no other rank can refuse a part.
+            self.whole = outline(engine.verifier.model)
 
     def read(self, folder: str) -> Iterator[tuple[str, Matrix]]:
         name, config = f"model {folder!r}", replace(self.config, model=folder, revision=None)
-        check_same(self.model.shape, target_shape(config), name)
-        return match_tensors(self.model, open_tensors(folder, None), name)
+        check_same(self.whole.shape, target_shape(config), name)
+        return match_tensors(self.whole, open_tensors(folder, None), name)
+
+    def commit(self, staging: Staging) -> None:
+        if not (team := self._engine.team):
+            return super().commit(staging)
+        staged = unstacked(self.whole, staging.matrices)
+        team.order(RankOrder(replacement=Replacement(names=staged)))
+        Shards(self._engine.verifier.model).scatter(list(staged), staged)
 
     def refresh(self) -> None:
         self._engine.replica.weights_fingerprint = fingerprint(self._engine.verifier.model)

@@ -42,6 +42,17 @@ def in_background(work: Callable[[], object], then: Callable[[], object]) -> Non
     threading.Thread(target=run, daemon=True).start()
 
 
+@contextlib.contextmanager
+def naming_memory_errors() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise SetupError(
+            "the GPU ran out of memory; lower --gpu-memory-utilization, --kv-tokens or "
+            f"--max-batch-tokens, or stop what else uses it ({str(error).split('. ')[1]})"
+        ) from error
+
+
 class Host:
     def __init__(self, config: Config) -> None:
         self._config = config
@@ -66,13 +77,8 @@ class Host:
         signal.signal(signal.SIGINT, lambda *_: sys.exit(0))
         server.start()
         try:
-            with torch.no_grad():
+            with torch.no_grad(), naming_memory_errors():
                 yield
-        except torch.OutOfMemoryError as error:
-            raise SetupError(
-                "the GPU ran out of memory; lower --gpu-memory-utilization, --kv-tokens or "
-                f"--max-batch-tokens, or stop what else uses it ({str(error).split('. ')[1]})"
-            ) from error
         finally:
             server.stop(None)
 

@@ -30,6 +30,10 @@ class Staging:
     def __len__(self) -> int:
         return len(self.tensors) + len(self._fp8)
 
+    @property
+    def matrices(self) -> dict[str, Matrix]:
+        return self.tensors | self._fp8
+
     def add(self, name: str, source: Matrix) -> None:
         kind = source.dtype if isinstance(source, Tensor) else source.scales.dtype
         place = self._place(name, list(source.shape), dtype_name(kind))
@@ -68,7 +72,7 @@ class Staging:
 
     def commit(self) -> None:
         """In place: CUDA graphs and the other worker hold the tensors' addresses."""
-        for name, tensor in (self.tensors | self._fp8).items():
+        for name, tensor in self.matrices.items():
             write(self.places[name], tensor)
 
     def _place(self, name: str, shape: list[int], dtype: str) -> Matrix:

@@ -33,6 +33,7 @@ class Weights(abc.ABC):
     ) -> None:
         self.config = replace(config, random_weights=False, simulate_accept_length=None)
         self.model, self.borrowed = model, borrowed
+        self.whole = model  # what an update must fit, of which `model` may be a shard
 
     @abc.abstractmethod
     def read(self, folder: str) -> Iterator[tuple[str, Matrix]]:
@@ -41,6 +42,9 @@ class Weights(abc.ABC):
     def lend(self, staged: dict[str, Tensor]) -> dict[str, Tensor]:
         """Those of the staged tensors that the other worker holds a copy of."""
         return {}
+
+    def commit(self, staging: Staging) -> None:
+        staging.commit()
 
     def refresh(self) -> None:  # noqa: B027
         """Renews what was derived from the weights."""
@@ -98,12 +102,12 @@ class Updater(worker_pb2_grpc.WeightsServicer):
     def _replace(
         self, weights: Weights, steps: Iterator[WeightStep], context: grpc.ServicerContext
     ) -> Iterator[WeightReply]:
-        places = dict(checkpoint_views(weights.model)) | expert_stacks(weights.model)
+        places = dict(checkpoint_views(weights.whole)) | expert_stacks(weights.whole)
         own = Staging(places | weights.shared())
         lent = Staging(weights.borrowed)
 
         def commit() -> None:
-            own.commit()
+            weights.commit(own)
             lent.commit()
             weights.refresh()
             Milestone(next(weights.model.parameters()).device).wait()
