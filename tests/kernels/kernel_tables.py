@@ -128,7 +128,7 @@ def empty_guesses(slots=ENTRIES + 1):
         torch.zeros(slots, MAX_RUN),
         *(full(slots) for _ in range(2)),
         *(full(slots, LENGTHS, value=0) for _ in range(2)),
-        full(slots, value=0),
+        *(full(slots, value=0) for _ in range(3)),
     )
 
 

@@ -17,7 +17,7 @@ from kernel_tables import (
 )
 
 from longstride_kernels.graft import graft
-from longstride_kernels.suffix import LENGTHS, MAX_MATCH, PRIOR_WEIGHT, match_suffixes
+from longstride_kernels.suffix import LENGTHS, MAX_MATCH, PRIOR_WEIGHT, RESUME, match_suffixes
 from longstride_kernels.tables import BRANCHES, MAX_RUN
 from longstride_kernels.tree import grow_trees
 
@@ -159,10 +159,20 @@ def test_match_suffixes_counts_hits_up_to_the_first_miss(compare):
     assert hits[1] == tries[1] == [0, 0] + [1] * (LENGTHS - 3) + [23 - LENGTHS]
     assert hits[2] == tries[2] == [0] * LENGTHS
     smoothed = [
-        (hit + PRIOR_WEIGHT * n / (n + 3)) / (1 + PRIOR_WEIGHT)
+        (hit + PRIOR_WEIGHT * (n - 0.5) / (n + 1)) / (1 + PRIOR_WEIGHT)
         for n, hit in [(2, 1), (3, 1), (4, 0)]
     ]
     assert matcher.guesses.rates[matcher.slots[0], :3].tolist() == pytest.approx(smoothed)
+
+
+def test_match_suffixes_resumes_a_copy_after_an_edit(compare):
+    original, elsewhere = [10, 11, 12, 13, 14, 15, 16, 17, 18, 19], [99, 16, 50]
+    matcher = Matcher(compare, [original + elsewhere + start for start in ([10, 11, 12], [12])])
+    matcher.match()
+    matcher.extend([[13, 14, 99, 16]] * 2)  # 99 replaces 15.
+    (resumed, guess), (plain, other) = matcher.match()
+    assert (resumed, guess[:3]) == (1 + RESUME, [17, 18, 19])
+    assert (plain, other[0]) == (2, 50)  # Too short a copy to count.
 
 
 def test_match_suffixes_over_rounds_of_random_text(compare):

@@ -24,7 +24,9 @@ def offer_link(
         lent["embedding"] = model.embed_tokens.weight
         if model.lm_head:
             lent["head"] = model.head
-    if next(messages).join.cuda_ipc and (link := (yield from _offer_ipc(verifier, lent, messages))):
+    if next(messages, LinkMessage()).join.cuda_ipc and (
+        link := (yield from _offer_ipc(verifier, lent, messages))
+    ):
         return link
     for name, tensor in lent.items():
         for part in tensor_parts(name, tensor):
@@ -52,7 +54,7 @@ def _offer_ipc(
         except CudaError as error:
             offer = IpcOffer(error=str(error))
         yield LinkMessage(offer=offer)
-        if not next(messages).HasField("linked"):
+        if not next(messages, LinkMessage()).HasField("linked"):
             return None
     if probe.item() != challenge + 1:
         raise CudaError("the draft worker's write to shared GPU memory did not arrive")

@@ -25,6 +25,8 @@ class SuffixDrafter:
             hits=ints(device, slots, LENGTHS),
             tries=ints(device, slots, LENGTHS),
             predicted=ints(device, slots),
+            source=ints(device, slots),
+            anchor=ints(device, slots),
         )
 
     def admit(self, admission: Admission) -> None:
@@ -34,7 +36,7 @@ class SuffixDrafter:
         if text:
             upload(text, self._requests.tokens[slot, self._prediction_start :][: len(text)])
         guesses.predicted[slot].fill_(len(text))
-        for table in guesses.rates, guesses.hits, guesses.tries:
+        for table in guesses.rates, guesses.hits, guesses.tries, guesses.anchor:
             table[slot].zero_()
 
     def propose(self, lattice: Lattice, root: int) -> None:
