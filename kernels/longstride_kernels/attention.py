@@ -1,7 +1,8 @@
 """Attention over a request's pages, then its scratch: prefill, decoding and trees in one kernel.
 
 `q` is [T, heads, d] and `pool` is one layer's [2, slots, kv_heads, d]. A row sees keys at distances
-below `window`, if that is not 0. Padding rows of the result are undefined.
+below `window`, if that is not 0. Padding rows of the result are undefined. `views` starts a pass
+empty, and lets the twin work out its masks once for all layers.
 
 The work is cut into tiles: query rows of one entry, with all the heads that share a KV head. When
 there are too few tiles to fill the GPU, each is split over the context and a second kernel merges
@@ -9,6 +10,8 @@ the parts. Tiles and splits are worked out on the device, so one CUDA graph fits
 """
 
 import functools
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -18,19 +21,32 @@ from torch import Tensor
 
 from longstride_kernels.operation import Operation
 from longstride_kernels.overlap import follow, overlapping
-from longstride_kernels.tables import Batch, Requests, active, locate
+from longstride_kernels.tables import MAX_RUN, Batch, Requests, active, locate
 
 MAX_SPLITS = tl.constexpr(16)
 
 
-def _twin(
-    q: Tensor, pool: Tensor, batch: Batch, requests: Requests, window: int, causal: bool
-) -> Tensor:
-    out = torch.zeros_like(q)
+class View(NamedTuple):
+    """For the twin: what one entry's rows see."""
+
+    rows: slice
+    slots: Tensor  # of its keys, the scratch last
+    scratch: int
+    fold: int  # heads that run as rows of one, and so read their keys once
+    bias: Tensor  # [rows * fold, keys]: 0 or -inf
+
+
+Views = dict[tuple[int, bool], list[View]]  # by window and causality
+
+
+def _views(
+    q: Tensor, group: int, batch: Batch, requests: Requests, window: int, causal: bool
+) -> Iterator[View]:
     for entry, count in active(batch.row_counts):
         first, scratch = int(batch.row_starts[entry]), int(batch.scratch_counts[entry])
-        rows = slice(first, first + count)
-        key_positions = torch.arange(int(batch.paged[entry]))
+        rows, paged = slice(first, first + count), int(batch.paged[entry])
+        oldest = int(batch.positions[rows].min()) - window + 1 if window else 0
+        key_positions = torch.arange(min(max(oldest, 0), paged), paged)
         slots = requests.kv_slots(int(batch.slots[entry]), key_positions)
         steps = batch.positions[rows, None] - key_positions + 1
         visible = steps > 0
@@ -41,12 +57,31 @@ def _twin(
             visible = torch.cat([visible, mask > 0 if causal else mask != 0], dim=1)
         if window:
             visible &= steps <= window
-        k, v = (half.index_select(0, slots).transpose(0, 1)[None] for half in pool)
+        fold = group if count <= MAX_RUN else 1
+        # torch's 16-bit attention is at half speed for a single row.
+        dtype = q.dtype if count * fold > 1 else torch.float32
+        bias = torch.full(visible.shape, -torch.inf, dtype=dtype).masked_fill_(visible, 0)
+        yield View(rows, slots, scratch, fold, bias.repeat_interleave(fold, 0))
+
+
+def _twin(
+    q: Tensor, pool: Tensor, batch: Batch, requests: Requests, window: int, causal: bool,
+    views: Views | None = None,
+) -> Tensor:  # fmt: skip
+    views = {} if views is None else views
+    if (window, causal) not in views:
+        group = q.shape[1] // pool.shape[2]
+        views[window, causal] = list(_views(q, group, batch, requests, window, causal))
+    out = torch.zeros_like(q)
+    for rows, slots, scratch, fold, bias in views[window, causal]:
+        k, v = (half.index_select(0, slots).to(bias.dtype) for half in pool)
         for half in (k, v) if scratch else ():
-            half[:, :, -scratch:].nan_to_num_(0, 0, 0)
-        query = q[rows].transpose(0, 1)[None]
-        mixed = F.scaled_dot_product_attention(query, k, v, visible, enable_gqa=True)
-        out[rows] = mixed[0].transpose(0, 1)
+            half[-scratch:].nan_to_num_(0, 0, 0)
+        query, result = (x[rows].unflatten(1, (-1, fold)).transpose(0, 1) for x in (q, out))
+        heads = query.flatten(1, 2).to(bias.dtype), k.transpose(0, 1), v.transpose(0, 1)
+        query, k, v = (x[None] for x in heads)
+        mixed = F.scaled_dot_product_attention(query, k, v, bias, enable_gqa=True)
+        result.copy_(mixed.reshape(result.shape))
     return out
 
 
@@ -216,8 +251,9 @@ def _tiling(rows: int, head_bytes: int, hopper: bool) -> tuple[int, int, int]:
 
 
 def _launch(
-    q: Tensor, pool: Tensor, batch: Batch, requests: Requests, window: int, causal: bool
-) -> Tensor:
+    q: Tensor, pool: Tensor, batch: Batch, requests: Requests, window: int, causal: bool,
+    views: Views | None = None,
+) -> Tensor:  # fmt: skip
     rows, heads, dim = q.shape
     kv_heads = pool.shape[2]
     group, block_d = heads // kv_heads, max(triton.next_power_of_2(dim), 16)

@@ -29,7 +29,7 @@ class Config:
 
     revision: str | None = option(None, "branch, tag or commit of the model", "model")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = option(
-        "auto", "auto is the checkpoint's 16-bit type on a GPU and float32 on a CPU", "model"
+        "auto", "auto is 16 bits on a GPU, and on a CPU where that pays; else float32", "model"
     )
     quantization: Literal["auto", "fp8"] = option(
         "auto", "fp8 rounds a 16-bit model as it loads, which changes its output", "model"

@@ -39,7 +39,7 @@ class TargetEngine:
         folder = locate(config.model, config.revision)
         settings = read_config(folder)
         shape = target_shape(config)
-        dtype = choose_dtype(config.dtype, self.device, shape.dtype)
+        dtype = choose_dtype(config.dtype, self.device, shape)
         with torch.device("meta"):
             model, *shards = (Decoder(shape, Ranks(own, config.tp)) for own in range(config.tp))
         draft = open_draft(config, shape)

@@ -12,6 +12,10 @@ import triton
 from torch import Tensor
 
 from longstride.errors import SetupError
+from longstride.models.shape import Shape
+
+# A narrower model gains too little from bfloat16 products to give up float32's exactness for them.
+CPU_BFLOAT16_WIDTH = 1536
 
 
 def choose_device(name: str) -> torch.device:
@@ -58,12 +62,13 @@ def _gpu_is_visible() -> bool:
     return not hidden and bool(glob.glob("/dev/nvidia[0-9]*"))
 
 
-def choose_dtype(name: str, device: torch.device, stored: torch.dtype | None) -> torch.dtype:
+def choose_dtype(name: str, device: torch.device, shape: Shape) -> torch.dtype:
     if name != "auto":
         return getattr(torch, name)
     if device.type == "cpu":
-        return torch.float32
-    return torch.float16 if stored == torch.float16 else torch.bfloat16
+        wide = shape.dtype == torch.bfloat16 and shape.hidden >= CPU_BFLOAT16_WIDTH
+        return torch.bfloat16 if wide and torch.cpu._is_avx512_bf16_supported() else torch.float32
+    return torch.float16 if shape.dtype == torch.float16 else torch.bfloat16
 
 
 def device_name(device: torch.device) -> str:

@@ -1,6 +1,6 @@
 """A model's keys and values: pages, then one round's scratch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from longstride.models.shape import Shape
 from longstride.v1.job_pb2 import Replica
 from longstride.worker.device import ints
 from longstride.worker.future_map import position_capacity
-from longstride_kernels.attention import attend
+from longstride_kernels.attention import Views, attend
 from longstride_kernels.rope import rope_and_store
 from longstride_kernels.tables import Batch, Requests
 
@@ -32,9 +32,12 @@ class KVPool:
 
 @dataclass(frozen=True)
 class PagedContext:
+    """Serves one pass."""
+
     pool: KVPool
     batch: Batch
     viewpoints: Tensor | None = None  # where the rows' windows end, if not at their positions
+    _views: Views = field(default_factory=dict)
 
     def attend(self, layer: Attention, qkv: Tensor) -> Tensor:
         planes, requests = self.pool.tensor[layer.index], self.pool.requests
@@ -42,7 +45,8 @@ class PagedContext:
         batch = self.batch
         if self.viewpoints is not None:
             batch = batch._replace(positions=self.viewpoints)
-        return attend(queries, planes, batch, requests, layer.window, layer.causal).flatten(1)
+        mixed = attend(queries, planes, batch, requests, layer.window, layer.causal, self._views)
+        return mixed.flatten(1)
 
     def store(self, layer: Attention, kv: Tensor) -> None:
         rope_and_store(kv, self.pool.tensor[layer.index], self.batch, self.pool.rope, layer.norms)
