@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import geometric_mean
 
+import numpy as np
 import prompt_kinds
 from openai import OpenAI
 
@@ -84,21 +85,27 @@ def decode(client, model, messages, max_tokens=128, temperature=0):
     return chunk.usage.completion_tokens - 1, arrivals[-1] - arrivals[0]
 
 
-def speeds(url, args, kinds):
-    client, column = OpenAI(base_url=url, api_key="none"), {}
-    model = client.models.list().data[0].id
-    decode(client, model, [{"role": "user", "content": "Say hello."}])
+def speeds(args, kinds):
+    """Each server's column. They take turns at each prompt, in case the machine's speed drifts."""
+    clients = [OpenAI(base_url=url, api_key="none") for url in args.urls]
+    servers = [(client, client.models.list().data[0].id) for client in clients]
+    for server in servers:
+        decode(*server, [{"role": "user", "content": "Say hello."}])
+    columns = [{} for _ in servers]
     for kind, prompts in kinds.items():
-        runs = [decode(client, model, one, args.max_tokens, args.temperature) for one in prompts]
-        tokens, seconds = map(sum, zip(*runs, strict=True))
-        if not seconds:
-            raise SystemExit(f"{url} streamed no answer to {kind} in more than one piece")
-        column[kind] = tokens / seconds
-    return with_mean(column)
+        runs = [
+            [decode(*server, prompt, args.max_tokens, args.temperature) for server in servers]
+            for prompt in prompts
+        ]
+        for url, column, (tokens, seconds) in zip(args.urls, columns, np.sum(runs, 0), strict=True):
+            if not seconds:
+                raise SystemExit(f"{url} streamed no answer to {kind} in more than one piece")
+            column[kind] = tokens / seconds
+    return map(with_mean, columns)
 
 
 def measured(args, kinds):
-    columns = {f"server {n}": speeds(url, args, kinds) for n, url in enumerate(args.urls, 1)}
+    columns = {f"server {n}": column for n, column in enumerate(speeds(args, kinds), 1)}
     ours, *others = columns.values()
     print("Tokens/s of one user, after the first token, from", ", ".join(args.urls))
     if not others:

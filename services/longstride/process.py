@@ -37,6 +37,7 @@ PROGRAM = [sys.executable, "-P", "-m", "longstride"]
 # The services' defaults; the user's own values win.
 ENVIRONMENT = {
     "GOMP_SPINCOUNT": "10000",  # On a CPU the workers take turns, so idle threads must not spin.
+    "THP_MEM_ALLOC_ENABLE": "1",  # torch puts large tensors in huge pages, which stream faster.
     "GRPC_VERBOSITY": "ERROR",  # Or gRPC logs every connection that closes.
 }
 RESTARTS_FILE = "restarts.json"
