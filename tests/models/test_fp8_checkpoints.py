@@ -52,6 +52,15 @@ def test_ignored_modules_stay_wide_and_so_does_what_is_fused_with_them(tmp_path,
     assert len(names) == 9 and not any("qkv" in name or ".1." in name for name in names)
 
 
+@pytest.mark.parametrize("layout", ["qwen", "channel"])
+def test_scales_are_laid_out_as_the_kernels_read_them(tmp_path, layout):
+    """The twins take any strides, so nothing else on a CPU would notice."""
+    write_fp8(tmp_path, layout, "qwen3_moe", **MOE)
+    model = Rig(tmp_path, speculation="off", dtype="bfloat16").verifier.model
+    scales = [each for name, each in model.named_parameters() if name.endswith(".scales")]
+    assert {(each.stride(-2), each.dtype) for each in scales} == {(1, torch.float32)}
+
+
 def test_experts_stacked_by_transformers(tmp_path):
     model = write_fp8(tmp_path, "qwen", "qwen3_moe", **MOE)
     tensors = load_file(file := tmp_path / "model.safetensors")
@@ -148,7 +157,7 @@ SCALES = WEIGHT + "_scale_inv"
         ({WEIGHT: torch.ones(32, 48)}, "unexpected tensors: layers.0.mlp.down_proj.weight_scale"),
         ({WEIGHT: torch.ones(32, 48).to(torch.float8_e5m2), SCALES: None}, "float8_e5m2"),
         ({WEIGHT + "_zero_point": torch.ones(1)}, "unexpected tensors: .*zero_point"),
-        ({}, "unexpected tensors: .*weight_scale_inv"),  # with no quantization_config
+        ({}, "unexpected tensors: .*weight_scale_inv.* has no quantization_config"),
     ],
 )
 def test_tensors_that_contradict_the_config_are_refused(tmp_path, changes, cause):

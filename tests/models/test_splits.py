@@ -1,6 +1,8 @@
 """Which part of a model each rank holds, and which models cannot be split."""
 
+import os
 from dataclasses import replace
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -55,6 +57,13 @@ def test_random_weights_route_alike_on_every_rank():
         materialise(model, None, "model", torch.device("cpu"), torch.float32)
         routers.append(dict(checkpoint_views(model))["layers.3.mlp.gate.weight"])
     assert routers[0].any() and routers[0].equal(routers[1])
+
+
+def test_the_environment_cannot_move_nccl_off_loopback():
+    theirs = {"NCCL_COMM_ID": "127.0.0.1:1", "NCCL_SOCKET_IFNAME": "eth0", "NCCL_NET": "IB"}
+    with patch.dict(os.environ, theirs), patch("longstride.models.ranks.dist", Mock()):
+        Ranks(0, 2).join(0, torch.device("cuda", 0))
+        assert [os.environ.get(name) for name in theirs] == [None, "=lo", "Socket"]
 
 
 @pytest.mark.parametrize(

@@ -136,6 +136,8 @@ def match_tensors(
     ]:
         if keys:
             more = f" and {len(keys) - 3} more" if len(keys) > 3 else ""
+            if not how and any("weight_scale" in key for key in keys):
+                more += "; it is quantised, but its config.json has no quantization_config"
             raise SetupError(f"{name} {problem} tensors: {', '.join(sorted(keys)[:3])}{more}")
     for key, view in views.items():
         if problem := _misfit(tensors[key], tensors.get(key + SCALE), view, how):

@@ -48,7 +48,9 @@ class _Fp8(BaseModel):
                 raise _Unsupported(f"{kind} weights")
         names = sorted({*(self.modules_to_not_convert or ()), *(self.ignored_layers or ())})
         # transformers takes a name as a pattern for whole leading modules, or as a plain suffix.
-        leading, suffixes = _either(names), _either(map(re.escape, names))
+        # Full names need no search for a suffix, which would take seconds over a large mixture.
+        leading = _either(names)
+        suffixes = _either(re.escape(name) for name in names if not name.startswith("model."))
         return Quantisation(
             self.weight_block_size, ignored=rf"{leading}(?:(?<=\.)|\.|$)|.*{suffixes}$"
         )

@@ -29,6 +29,7 @@ class Ranks:
     def join(self, rendezvous: int, device: torch.device) -> None:
         """`rendezvous` is the descriptor of a file that every rank has open, and keeps open."""
         os.environ.update(_PRIVATE)
+        os.environ.pop("NCCL_COMM_ID", None)  # NCCL would listen there, whatever the interface.
         on_gpu = device.type == "cuda"
         dist.init_process_group(
             "nccl" if on_gpu else "gloo",
