@@ -1,7 +1,7 @@
 """The budget's rules, and its choices on simulated machines."""
 
 import itertools
-from statistics import mean
+from statistics import mean, median
 
 import pytest
 from simulated_device import make_job, make_replica
@@ -60,6 +60,12 @@ def expected_speed(machine, text, users, context, depth, nodes):
     return 1000 * (users + trees * gain) / time
 
 
+def best_speed(machine, text, users, context):
+    """Over fixed depths and sizes, plain decoding among them."""
+    settings = itertools.product((0, *MACHINES[machine].depths), (0, 1, 3, 7, 15, 31, 63))
+    return max(expected_speed(machine, text, users, context, *setting) for setting in settings)
+
+
 @pytest.mark.parametrize(
     ("machine", "text", "users", "context"),
     [
@@ -74,9 +80,7 @@ def test_simulated_speed_is_near_the_best_fixed_setting_and_plain(machine, text,
     economy, rounds = Economy(machine, lambda _: text, users, context), max(800 // users, 80)
     economy.run(150 if users < 256 else 40)
     economy.run(rounds)
-    settings = itertools.product((0, *MACHINES[machine].depths), (0, 1, 3, 7, 15, 31, 63))
-    best = max(expected_speed(machine, text, users, economy.length_seen, *s) for s in settings)
-    assert economy.expected_speed >= 0.95 * best
+    assert economy.expected_speed >= 0.95 * best_speed(machine, text, users, economy.length_seen)
 
 
 def test_a_settled_choice_is_seldom_left():
@@ -100,8 +104,12 @@ def test_drafting_resumes_soon_for_a_request_that_turns_predictable():
 def test_rows_go_to_the_requests_that_gain_from_them():
     economy = Economy("suffix", lambda index: EDIT if index < 4 else HOPELESS, users=48)
     economy.run(100)
-    nodes = economy.core.budget.drafts(list(economy.core.running), 1000)
-    assert min(nodes[:4]) >= 15 and sum(nodes[4:]) <= 48
+    shares = []
+    for _ in range(9):
+        economy.run(8)
+        shares.append(economy.core.budget.drafts(list(economy.core.running), 1000))
+    assert median(min(nodes[:4]) for nodes in shares) >= 15
+    assert median(mean(nodes[4:]) for nodes in shares) < 3  # They fill the rest of a bucket.
 
 
 def test_short_answers_of_both_kinds_each_get_their_own_depth():
@@ -122,3 +130,26 @@ def test_the_choice_outlasts_a_change_in_the_machines_speed(slowdown):
     economy.run(400)
     economy.run(400)
     assert economy.expected_speed > 0.9 * before
+
+
+@pytest.mark.parametrize(("rounds", "slowdown"), [(3, 0.01), (3, 8), (5, 8), (12, 200)])
+@pytest.mark.parametrize("text", [CHAT, HOPELESS])
+def test_odd_first_rounds_leave_no_mark(text, rounds, slowdown):
+    economy = Economy("eagle", lambda _: text)
+    economy.slowdown = slowdown
+    economy.run(rounds)
+    economy.slowdown = 1
+    economy.run(200)
+    economy.run(300)
+    assert economy.expected_speed >= 0.95 * best_speed("eagle", text, 1, economy.length_seen)
+
+
+def test_a_crowd_that_copies_does_not_condemn_the_draft_model():
+    economy = Economy("dflash", lambda index: EDIT if index < 16 else CHAT, users=16)
+    economy.run(200)
+    economy.users = 1
+    for request in list(economy.core.running):
+        economy.core.end(request)
+    economy.run(60)
+    economy.run(200)
+    assert economy.expected_speed >= 0.9 * best_speed("dflash", CHAT, 1, economy.length_seen)

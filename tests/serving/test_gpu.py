@@ -104,3 +104,20 @@ def test_a_draft_head_through_the_grpc_link(tiny_checkpoints):
         assert result.usage.speculation.drafted > 0
     assert tokens_per_round(predicted) > 2
     assert (exported["link grpc"], exported["draft_faults_total"]) == (1, 0)
+
+
+def test_default_settings_through_cuda_ipc(tiny_checkpoints):
+    """The budget changes depth, and drops the drafter for streaks of plain rounds."""
+    folder, model = tiny_checkpoints
+    prompts = [list(range(3 + i, 20 + 9 * i)) for i in range(3)]
+    settings = SMALL | {"dtype": "float32", "link": "cuda-ipc", "draft": str(folder / "dflash")}
+    options = GREEDY | {"max_tokens": 300}
+    with longstride.launch(folder / "target", **settings) as client:
+        results = at_once(client, [(prompt, options) for prompt in prompts])
+        (plain,) = at_once(client, [(prompts[0], options | {"speculation": False})])
+        (predicted,) = at_once(client, [(prompts[0], options | {"prediction": plain.text})])
+        exported = metrics(client)
+    for prompt, result in zip(prompts + prompts[:1] * 2, [*results, plain, predicted], strict=True):
+        assert shortfalls(model, prompt, result.token_ids).max() < FLOAT32_NEAR_TIE
+    assert tokens_per_round(predicted) > 2
+    assert (exported["link cuda-ipc"], exported["draft_faults_total"]) == (1, 0)

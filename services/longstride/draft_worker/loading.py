@@ -8,10 +8,12 @@ from torch import Tensor
 
 from longstride.config import Config
 from longstride.draft_worker.proposer import Proposer
+from longstride.errors import SetupError
 from longstride.models.checkpoint import materialise
 from longstride.models.draft_head import Borrowed, DraftHead
 from longstride.models.drafts import open_draft, target_shape
 from longstride.v1.job_pb2 import Replica
+from longstride.worker.draft_limits import draft_depths
 from longstride.worker.exchange import Exchange
 
 log = logging.getLogger(__name__)
@@ -23,6 +25,8 @@ def load_proposer(
     """`shared` holds the target's embedding and head, and its exchange if that is mapped."""
     target = target_shape(config)
     draft = open_draft(config, target)
+    if draft_depths(config, draft, replica.device_type == "cuda") != replica.draft_depths:
+        raise SetupError("the draft worker needs the same speculation options as the target worker")
     exchange = Exchange.allocate(replica, len(draft.taps) * target.hidden if draft else 0, device)
     exchange = replace(
         exchange, **{name: shared[name] for name in vars(exchange) if name in shared}

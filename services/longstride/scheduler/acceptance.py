@@ -77,6 +77,9 @@ class Acceptance:
     def expect(self, slots: list[int]) -> tuple[np.ndarray, np.ndarray]:
         """[depth, request, group]: the nodes that a round would accept, and those it would grow."""
         common = self._blend(self._replica, self._guess, GUESS_WEIGHT, True)
+        # Copied text says little about what the model would add to other text.
+        copying = (common[0, 0, 0] * self._suffix[0]) ** 2
+        common = np.maximum(common, self._guess * copying * ~self._suffix)
         hoped = common + self._hopes[slots, None, None, None] * self._suffix
         own = self._blend(self._requests[slots].swapaxes(0, 1), hoped, self._weights, self._suffix)
         accepted, grown = own.transpose(1, 2, 0, 3)

@@ -108,6 +108,7 @@ class Budget:
             load = (len(lengths), sum(lengths), level if trees else -1, len(trees), sum(trees))
             sums = np.array([*load, sum(drafts), np.dot(drafts, lengths)])[:, None]
             self._cost.observe(Load(*sums), seconds)
+            self._timing = self._cost.settled
         self._after_prefill = prefill
 
     def _choose(self, decoding: list[Request], helped: list[Request]) -> None:

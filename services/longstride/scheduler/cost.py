@@ -6,6 +6,7 @@ size that it has not timed.
 """
 
 import math
+import statistics
 from typing import NamedTuple
 
 import numpy as np
@@ -15,10 +16,13 @@ from longstride.v1.job_pb2 import Replica
 
 # The first guess: how many rows take as long as reading the weights once.
 BALANCE = {"cuda": 256, "cpu": 12}
-MEMORY = 100_000  # rounds after which the weights are as uncertain as at first
+# The rounds after which the weights are as uncertain as at first. It starts short and grows with
+# each round, so that early mistakes are soon forgotten.
+MEMORY, GROWTH = 100_000, 20
 PACE_MEMORY, NOISE_MEMORY = 8, 32
 LEAST_NOISE = 0.02  # of a time
 OUTLIER = 3  # standard deviations
+OUTLIER_RUN, FIRST_ROUNDS = 3, 7
 
 
 class Load(NamedTuple):
@@ -56,11 +60,18 @@ class Cost:
             *((step, 0.08 + step / 2) for step in steps),
             *((step, step) for step in passes),
         ]
-        self._guess, doubts = np.array(guesses).T
-        self._doubt = np.diag(np.append(doubts, 1) ** 2)  # and last, that of the pace's logarithm
-        self._weights, self._covariance = self._guess.copy(), self._doubt.copy()
+        self._weights, doubts = np.array(guesses).T
+        self._doubt = np.diag(np.append(doubts, 0.5) ** 2)  # and last, that of the pace's logarithm
+        self._covariance = self._doubt.copy()
         self._pace = 0.0  # seconds in a unit, which follows the machine's other work
-        self._noise = 0.1**2
+        self._first_paces: list[float] = []
+        self._noise, self._memory = 0.05**2, 10 * GROWTH
+        self._outliers = 0  # in a row; negative if they were fast
+
+    @property
+    def settled(self) -> bool:
+        """Whether it is past the first rounds, of which any may be slow for being the first."""
+        return len(self._first_paces) == FIRST_ROUNDS
 
     def _terms(self, load: Load) -> np.ndarray:
         rows, sizes = load.roots + load.drafts, self._sizes
@@ -85,8 +96,7 @@ class Cost:
 
     def predict(self, load: Load) -> np.ndarray:
         """Times, of which only the ratios mean anything."""
-        terms = self._terms(load)
-        return np.maximum(terms @ self._weights, terms @ self._guess / 100)
+        return self._terms(load) @ self._weights
 
     def doubts(self, load: Load, reference: int) -> np.ndarray:
         """The relative error to expect in each time's ratio to the one at `reference`."""
@@ -98,10 +108,17 @@ class Cost:
         """A step of the filter, on the logarithm of the time."""
         (expected,) = self.predict(load)
         shares = self._terms(load)[0] / expected
-        self._pace = self._pace or seconds / expected
+        if not self.settled:
+            self._first_paces.append(seconds / expected)
+            self._pace = statistics.median(self._first_paces)
+            return
         error = math.log(seconds / (self._pace * expected))
         covariance = self._covariance
-        covariance += (self._doubt - covariance) / MEMORY
+        if abs(self._outliers) >= OUTLIER_RUN:  # The machine has changed its pace.
+            covariance[-1, -1] += error**2
+            self._memory = 10 * GROWTH
+        self._memory = min(self._memory + GROWTH, MEMORY)
+        covariance += (self._doubt - covariance) / self._memory
         covariance[-1, -1] += self._noise / PACE_MEMORY**2
         slopes = np.append(shares, 1)
         leverage = covariance @ slopes
@@ -109,6 +126,8 @@ class Cost:
 
         # A hiccup counts for little, but raises the noise if there are many.
         surprise = min(max(error / spread**0.5, -OUTLIER), OUTLIER)
+        run = self._outliers if self._outliers * surprise > 0 else 0
+        self._outliers = run + int(surprise / OUTLIER) if abs(surprise) == OUTLIER else 0
         self._noise *= 1 + (surprise**2 - 1) / NOISE_MEMORY
         self._noise = min(max(self._noise, LEAST_NOISE**2), 1)
         step = leverage * surprise / spread**0.5
@@ -116,3 +135,9 @@ class Cost:
         self._pace *= math.exp(step[-1])
         if change := shares @ step[:-1]:
             self._weights += step[:-1] * (math.expm1(change) / change)
+        # No work takes less than no time. The weights that could explain as much make up for it.
+        for index in np.flatnonzero(self._weights < 0):
+            step = covariance[index] * (max(-self._weights[index], 0) / covariance[index, index])
+            self._weights += step[:-1]
+            self._pace *= math.exp(step[-1])
+        self._weights.clip(min=0, out=self._weights)
