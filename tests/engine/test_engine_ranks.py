@@ -1,7 +1,6 @@
 """Two and three ranks against one. Rank 0 is this process, and the others are real."""
 
 import functools
-import ipaddress
 from contextlib import ExitStack
 from unittest.mock import Mock
 
@@ -49,6 +48,12 @@ def split_rig(monkeypatch):
     assert not lost and psutil.Process().children() == before
 
 
+def listeners():
+    processes = [psutil.Process(), *psutil.Process().children()]
+    sockets = [each for process in processes for each in process.net_connections()]
+    return {each.laddr for each in sockets if each.status == psutil.CONN_LISTEN}
+
+
 def assert_alike(split, alone, seed=0):
     """The same fingerprint, and the same runs with the same scores, of which some are long."""
     assert split.replica.weights_fingerprint == alone.replica.weights_fingerprint
@@ -78,12 +83,10 @@ def test_two_ranks_serve_every_kind_of_request_and_take_updates(split_rig, tmp_p
     write_target(tmp_path / "new", seed=2, **biases)
     write_tokenizer(tmp_path / "old")
     draft = write_head(tmp_path / "draft", "dflash")
+    left_by_other_tests = listeners()
     split = split_rig(tmp_path / "old", draft, tp=2)
     assert_alike(split, split_rig(tmp_path / "old", draft))
-
-    processes = [psutil.Process(), *psutil.Process().children()]
-    sockets = [each for process in processes for each in process.net_connections()]
-    assert sockets and all(ipaddress.ip_address(each.laddr.ip).is_loopback for each in sockets)
+    assert {address.ip for address in listeners() - left_by_other_tests} == {"127.0.0.1"}
 
     script(split, reference, lambda truth: [(t, depth) for depth, t in enumerate(truth[:2])])
     outcomes = split.run(

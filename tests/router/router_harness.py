@@ -237,7 +237,7 @@ class Server:
         except urllib.error.HTTPError as error:
             self.headers = error.headers
             return error.code, error.read().decode()
-        except urllib.error.URLError:
+        except (urllib.error.URLError, ConnectionError):
             return None, ""
 
     def wait_until_serving(self):
