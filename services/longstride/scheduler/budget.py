@@ -16,8 +16,8 @@ from longstride.v1.worker_pb2 import Plan, Result
 PERIOD = {"cuda": 8, "cpu": 4}  # rounds between choices, unless the requests change
 TRIAL = 3  # rounds for a choice that is made only to time it
 MARGIN = 0.02  # that another choice must promise over the present one
-# The doubts by which a time is taken to be shorter than predicted. Plain decoding gets more, since
-# no drafts may be slower than it.
+# The doubts by which a time is taken to be shorter than predicted. Plain decoding gets more, so
+# that drafts never go on being slower than it unnoticed.
 CURIOSITY, PLAIN_CURIOSITY = 1.5, 5
 # A GPU runs the rows that were planned, grown or not. A CPU leaves out those that do not pay.
 LEAST_PROBABILITY, MOST_PROBABILITY = 0.002, 0.7

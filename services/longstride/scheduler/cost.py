@@ -82,8 +82,7 @@ class Cost:
             [
                 np.ones(len(rows)),
                 rows,
-                rows
-                / (rows + 12),  # The share of a mixture's experts that are read grows like this.
+                rows / (rows + 12),  # how the share of a mixture's experts that are read grows
                 load.roots,
                 load.context,
                 load.draft_context,
