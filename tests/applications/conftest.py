@@ -1,7 +1,7 @@
 import pytest
 from applications import SMOL, TEMPLATES, serving
 
-from longstride.hub import locate
+from longstride.hub import SETTINGS, locate
 
 # Tokens that SmolLM2 has no use for in a chat, and the markers that they become.
 MARKERS = {
@@ -15,7 +15,8 @@ MARKERS = {
 @pytest.fixture(scope="session")
 def hermes(tmp_path_factory):
     """SmolLM2 with a token for each marker, as Qwen3 has, and sampling defaults of its own."""
-    folder, source = tmp_path_factory.mktemp("hermes"), locate(SMOL, None)
+    folder = tmp_path_factory.mktemp("hermes")
+    source = locate(SMOL, None, [*SETTINGS, "model.safetensors"])
     for name in ("config.json", "model.safetensors"):
         (folder / name).symlink_to(source / name)
     (folder / "generation_config.json").write_text('{"eos_token_id": 2, "temperature": 0}')
