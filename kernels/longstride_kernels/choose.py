@@ -1,8 +1,11 @@
-"""The `k` best tokens of each row by `logit / T + noise`, and their log-softmax under that score.
+"""The `k` best tokens of each row by `logit / T + noise`, and a score for each.
 
 With k = 1 this is the target's choice, and the score is not computed. With more it is a drafter's
-guess at that choice. Column i of `logits` is token `vocabulary[i]`, or token i without one. Rows
-whose slot is -1, or that hold NaN, +inf or nothing finite, yield token -1 and score -inf.
+guess at that choice, scored by the log-softmax of `logit + T * noise`: a low temperature does not
+make a drafter's logits any more right.
+
+Column i of `logits` is token `vocabulary[i]`, or token i without one. Rows whose slot is -1, or
+that hold NaN, +inf or nothing finite, yield token -1 and score -inf.
 """
 
 import torch
@@ -29,6 +32,8 @@ def _twin(
         score = logits[row].float()
         if temperature := float(requests.temperature[slot]):
             score = score / temperature + gumbel_twin(requests, slot, int(positions[row]), ids)
+            if k > 1:
+                score *= temperature
         if not score.max().isfinite():
             continue
         if k == 1:
@@ -59,6 +64,8 @@ def _best_of_blocks(
             if vocabulary is not None:
                 token = tl.load(vocabulary + column, inside, other=0)
             score = score / temperature + gumbel(requests, slot, tl.load(positions + row), token)
+            if K > 1:
+                score *= temperature
         score = tl.where(score == score, score, float("inf"))
         top = tl.max(score)
         if K > 1:

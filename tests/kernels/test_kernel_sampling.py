@@ -39,6 +39,13 @@ def test_choose_for_greedy_sampled_and_padding_rows(compare, dtype, k):
     assert tokens[2].eq(-1).all() and scores[2].eq(-INF).all()
 
 
+def test_a_drafter_is_no_surer_at_a_low_temperature_than_when_greedy(compare):
+    logits, requests = distinct_logits(1).repeat(2, 1), make_requests(temperature=[0, 0.001])
+    tokens, scores = compare(choose, logits, requests, ints([0, 1]), ints([3, 3]), BRANCHES)
+    assert tokens[0].tolist() == tokens[1].tolist()
+    torch.testing.assert_close(scores[0], scores[1], atol=0.02, rtol=0)
+
+
 def test_choose_gives_log_probabilities_when_the_best_share_a_block(compare):
     logits, k = torch.randn(1, WIDTH) - 300, triton.next_power_of_2(MAX_LOGPROBS)
     logits[0, -40:] += 10
