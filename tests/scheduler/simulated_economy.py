@@ -41,6 +41,9 @@ class Machine:
         drafting = self.handover + depth * (self.draft_pass + self.draft_row * trees)
         return self.weights(rows) + self.key * context + self.pair * pairs + drafting * (trees > 0)
 
+    def absorbing(self, trees):
+        return self.handover + self.draft_pass + self.draft_row * trees
+
 
 def dense(rows):
     return np.interp(rows, [1, 16, 64, 128, 256, 512, 32768], [4.3, 4.4, 4.9, 5.6, 7, 12, 800])
@@ -100,7 +103,7 @@ class Economy:
         )  # fmt: skip
         self.core = Core(Config("model", **options), self.replica)
         self.texts, self.users, self.context = texts, users, context
-        self.length, self.noise, self.slowdown = 100_000, 0.03, 1
+        self.length, self.noise, self.slowdown, self._trees = 100_000, 0.03, 1, 0
         self.rng, self.pending, self.slots, self.kinds = random.Random(0), deque(), {}, {}
 
     def run(self, rounds):
@@ -156,4 +159,7 @@ class Economy:
             rows += 1 + (entry.drafts if self.machine.device == "cuda" else grown)
             context, pairs = context + len(request.tokens), pairs + grown * len(request.tokens)
         trees = sum(entry.drafts > 0 for entry in plan.entries)
-        return result, self.machine.time(rows, context, pairs, plan.draft_depth, trees)
+        time = self.machine.time(rows, context, pairs, plan.draft_depth, trees)
+        # A streak's first round waits until the drafter has absorbed the round before it.
+        late, self._trees = 0 if trees else self._trees, trees
+        return result, time + (late > 0) * self.machine.absorbing(late)
