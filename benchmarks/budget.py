@@ -16,9 +16,9 @@ from contextlib import aclosing
 
 import sweep
 from simulated import ACCEPT_LENGTH, NO_REPEATS, TARGETS, simulate
+from targets import against
 
 import longstride
-from longstride.bench.report import against
 
 TARGET = 0.95
 MAX_TOKENS = 4096

@@ -17,8 +17,7 @@ from statistics import geometric_mean
 import numpy as np
 import prompt_kinds
 from openai import OpenAI
-
-from longstride.bench.report import against
+from targets import against
 
 MEAN = "geometric mean"
 

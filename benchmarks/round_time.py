@@ -17,9 +17,9 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 from simulated import TARGETS, simulate
+from targets import against
 
 import longstride
-from longstride.bench.report import against
 from longstride.bench.timing import grpc_sender, http_sender
 from longstride.bench.workload import Workload
 from longstride.hub import locate

@@ -42,12 +42,6 @@ def summarise(timings: list[Timing]) -> dict[str, Any]:
     }
 
 
-def against(value: float, target: float, *, at_most: bool = False) -> str:
-    """A ratio beside its target."""
-    met = value <= target if at_most else value >= target
-    return f"{value:.3f} (target {'<=' if at_most else '>='} {target}: {'met' if met else 'MISS'})"
-
-
 def print_report(report: dict[str, Any]) -> None:
     console = Console(markup=False, emoji=False, highlight=False)
     for line in _heading(report):
