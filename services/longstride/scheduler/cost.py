@@ -99,14 +99,16 @@ class Cost:
 
     def doubts(self, load: Load, reference: int) -> np.ndarray:
         """The relative error to expect in each time's ratio to the one at `reference`."""
-        shares = self._terms(load) / self.predict(load)[:, None]
+        terms = self._terms(load)
+        shares = terms / (terms @ self._weights)[:, None]
         shares -= shares[reference]
         return np.sqrt(np.abs((shares @ self._covariance[:-1, :-1] * shares).sum(1)))
 
     def observe(self, load: Load, seconds: float) -> None:
         """A step of the filter, on the logarithm of the time."""
-        (expected,) = self.predict(load)
-        shares = self._terms(load)[0] / expected
+        terms = self._terms(load)
+        (expected,) = terms @ self._weights
+        shares = terms[0] / expected
         if not self.settled:
             self._first_paces.append(seconds / expected)
             self._pace = statistics.median(self._first_paces)

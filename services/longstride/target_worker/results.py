@@ -25,8 +25,8 @@ class PendingResult:
 
     def collect(self) -> Result:
         self._copied.wait()
-        count = len(self._round.entries)
-        _, emitted, drafted, finish, tokens = (t[:count].tolist() for t in view_runs(self._runs))
+        count, tables = len(self._round.entries), view_runs(self._runs)
+        _, emitted, drafted, finish, tokens = (table[:count].tolist() for table in tables)
         runs = [
             Run(token_ids=tokens[i][: emitted[i]], drafted=drafted[i], finish=finish[i])
             for i in range(count)
@@ -45,6 +45,6 @@ class PendingResult:
             paths, guesses = self._trace.numpy()[:, places]
             drafts = np.arange(1, paths.shape[1]) < np.array(emitted)[places, None]
             result.accepted_nodes.extend(paths[:, 1:][drafts].tolist())
-            right = guesses == view_runs(self._runs).tokens.numpy()[places]
+            right = guesses == tables.tokens.numpy()[places]
             result.guessed.extend((right[:, :-1] & drafts).cumprod(1).sum(1).tolist())
         return result
