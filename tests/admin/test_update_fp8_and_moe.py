@@ -4,18 +4,13 @@ import pytest
 import torch
 from fp8_models import MOE, write_fp8
 from rig import Rig
-from test_update_steps import update
 from tiny_models import write_head, write_target
 from updatable_pair import TREES, fresh_rounds, rounds_of
+from weight_steps import streamed, update
 
 from longstride.draft_worker.weights import DraftWeights
 from longstride.target_worker.weights import TargetWeights
 from longstride.v1.worker_pb2 import WeightStep
-from longstride.worker.link import tensor_parts
-
-
-def streamed(tensors):
-    return [WeightStep(tensor=p) for name, t in tensors.items() for p in tensor_parts(name, t)]
 
 
 def fingerprint_of(folder, **options):

@@ -1,26 +1,16 @@
 """The parts of a weight update that need a particular model or moment, in one process."""
 
-from unittest.mock import Mock
-
 import pytest
 import torch
 from rig import Rig, job
 from tiny_models import write_head, write_target
 from updatable_pair import PROMPTS, TREES, fresh_rounds, rounds_of
+from weight_steps import update
 
 from longstride.draft_worker.weights import DraftWeights
 from longstride.target_worker.weights import TargetWeights
-from longstride.v1.worker_pb2 import Done, WeightStep
+from longstride.v1.worker_pb2 import WeightStep
 from longstride.worker.link import tensor_parts
-from longstride.worker.updates import Updater
-
-
-def update(weights, *steps):
-    """Returns the refusal, if there is one."""
-    updater, context = Updater(lambda work, _: work()), Mock()
-    updater.weights = weights
-    list(updater.Replace([*steps, WeightStep(end=Done()), WeightStep(commit=Done())], context))
-    return context.abort.call_args and context.abort.call_args.args[1]
 
 
 def test_retracted_requests_finish_while_new_ones_wait(tmp_path):

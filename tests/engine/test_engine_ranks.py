@@ -2,7 +2,6 @@
 
 import functools
 from contextlib import ExitStack
-from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -18,14 +17,13 @@ from engine_reference import (
 from fp8_models import MOE, write_fp8
 from rig import Rig, job
 from tiny_models import SHAPE, write_head, write_target, write_tokenizer
+from weight_steps import streamed, update
 
 from longstride.errors import SetupError
 from longstride.target_worker.engine import TargetEngine
 from longstride.target_worker.team import Team
 from longstride.target_worker.weights import TargetWeights
-from longstride.v1.worker_pb2 import Done, WeightStep
-from longstride.worker.link import tensor_parts
-from longstride.worker.updates import Updater
+from longstride.v1.worker_pb2 import WeightStep
 
 # So wide that even a random head is sometimes accepted, in a pattern that depends on its inputs.
 TREES = {"no_suffix": True, "speculative_num_draft_tokens": 32, "speculative_eagle_topk": 16}
@@ -67,16 +65,6 @@ def assert_alike(split, alone, seed=0):
     return ours
 
 
-def update(rig, folder=None, tensors=None):
-    """Returns the refusal, if there is one."""
-    parts = (part for item in (tensors or {}).items() for part in tensor_parts(*item))
-    steps = [WeightStep(folder=str(folder))] if folder else [WeightStep(tensor=p) for p in parts]
-    updater, context = Updater(lambda work, _: work()), Mock()
-    updater.weights = TargetWeights(rig.engine)
-    list(updater.Replace([*steps, WeightStep(end=Done()), WeightStep(commit=Done())], context))
-    return context.abort.call_args and context.abort.call_args.args[1]
-
-
 def test_two_ranks_serve_every_kind_of_request_and_take_updates(split_rig, tmp_path):
     biases = {"attention_bias": True, "mlp_bias": True}
     reference = Reference(write_target(tmp_path / "old", **biases))
@@ -102,10 +90,11 @@ def test_two_ranks_serve_every_kind_of_request_and_take_updates(split_rig, tmp_p
     reference.check(*split.run(job(prompt(5), 4)))
 
     name, before = "layers.0.self_attn.o_proj.weight", split.replica.weights_fingerprint
-    assert "[32, 32] is needed" in update(split, tensors={name: torch.zeros(32, 16)})
+    weights = TargetWeights(split.engine)
+    assert "[32, 32] is needed" in update(weights, *streamed({name: torch.zeros(32, 16)}))
     assert split.replica.weights_fingerprint == before
     split.tamper = lambda round: None
-    assert not update(split, tmp_path / "new")
+    assert not update(weights, WeightStep(folder=str(tmp_path / "new")))
     assert_alike(split, split_rig(tmp_path / "new", draft), seed=6)
 
 
@@ -122,7 +111,8 @@ def test_three_ranks_share_two_kv_heads_and_split_fp8_experts(split_rig, tmp_pat
         f"layers.0.mlp.experts.{name}": torch.randn(size, generator=generator) / 4
         for name, size in stacks.items()
     }
-    assert not update(split, tensors=tensors) and not update(alone, tensors=tensors)
+    for rig in split, alone:
+        assert not update(TargetWeights(rig.engine), *streamed(tensors))
     assert split.replica.weights_fingerprint != before
     assert_alike(split, alone, seed=2)
 
