@@ -62,9 +62,9 @@ class Config:
         "speculation",
         aliases=("--speculative-draft-model-revision",),
     )
-    draft_quantization: Literal["auto", "fp8"] = option(
+    draft_quantization: Literal["auto", "fp8", "unquant"] = option(
         "auto",
-        "fp8 rounds a 16-bit drafter as it loads, which changes only acceptance",
+        "fp8 rounds the drafter, which changes only acceptance; auto does so where that pays",
         "speculation",
         aliases=("--speculative-draft-model-quantization",),
     )

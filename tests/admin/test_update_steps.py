@@ -8,9 +8,11 @@ from updatable_pair import PROMPTS, TREES, fresh_rounds, rounds_of
 from weight_steps import update
 
 from longstride.draft_worker.weights import DraftWeights
+from longstride.models import drafts
 from longstride.target_worker.weights import TargetWeights
 from longstride.v1.worker_pb2 import WeightStep
 from longstride.worker.link import tensor_parts
+from longstride_kernels.fp8 import quantise, widen
 
 
 def test_retracted_requests_finish_while_new_ones_wait(tmp_path):
@@ -34,8 +36,15 @@ def test_retracted_requests_finish_while_new_ones_wait(tmp_path):
     assert len(waiting.tokens) == 4
 
 
-@pytest.mark.parametrize("kind", ["eagle", "dflash", "dspark", "standalone"])
-def test_each_kind_of_drafter_follows_a_tied_target_and_takes_a_folder(tmp_path, kind):
+@pytest.mark.parametrize("hopper", [False, True])
+@pytest.mark.parametrize("kind", ["eagle", "eagle3", "dflash", "dspark", "standalone"])
+def test_each_kind_of_drafter_follows_a_tied_target_and_takes_a_folder(
+    tmp_path, monkeypatch, kind, hopper
+):
+    """On Hopper the drafter is rounded to FP8 by default, with a copy of its head."""
+    monkeypatch.setattr(
+        drafts, "_rounds_draft", lambda config, *_: hopper and not config.random_weights
+    )
     torch.save(list(range(20, 70)), tmp_path / "hot.pt")
     options = {"speculative_token_map": str(tmp_path / "hot.pt")} if kind == "eagle" else {}
     for seed in 0, 2:
@@ -47,6 +56,10 @@ def test_each_kind_of_drafter_follows_a_tied_target_and_takes_a_folder(tmp_path,
     rig = Rig(tmp_path / "target0", tmp_path / "draft0", **TREES | options)
     drafter = DraftWeights(rig.proposer, {"embedding": rig.verifier.model.head})
     assert not update(TargetWeights(rig.engine), WeightStep(folder=str(tmp_path / "target2")))
+    assert not update(drafter)  # Its part in the target's update
+    if hopper and kind in ("dflash", "dspark"):
+        copy = rig.proposer.draft.fp8_head.matrix
+        assert widen(copy).equal(widen(quantise(rig.verifier.model.head)))
     assert not update(drafter, WeightStep(folder=str(tmp_path / "draft2")))
     assert rounds_of(rig) == fresh_rounds(tmp_path / "target2", tmp_path / "draft2", **options)
     assert kind != "eagle" or drafter.model.borrowed.head.equal(rig.verifier.model.head[20:70])

@@ -64,7 +64,8 @@ def test_what_fp8_saves_goes_to_the_pool(size_8b):
     wide, target, both = (size_8b(79.6, "dflash", **each).pages for each in flags)
     page, layer = 16 * 41 * 2 * 1024 * 2, 4096 * (6144 + 4096 + 3 * 12288)
     assert (target - wide) * page == pytest.approx(36 * layer, rel=0.01)
-    assert (both - target) * page == pytest.approx(5 * layer, rel=0.01)
+    fc, head_copy = 5 * 4096 * 4096, 151936 * 4096
+    assert (both - target) * page == pytest.approx(5 * layer + fc - head_copy, rel=0.01)
 
 
 def test_every_expert_is_budgeted_and_fp8_fits_them_on_48_gb(size_8b):

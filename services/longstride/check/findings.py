@@ -42,9 +42,10 @@ def examine(trial: Trial) -> Findings:
     tokens = Counter(token for answer in tree.answers for token in answer.tokens)
     chance = max(tokens.values()) / tokens.total()
     numbers = f"{dtype} with FP8 weights" if shape.quantisation else dtype
+    rounded = ", rounded to FP8" if draft.fp8_head else ""
 
     facts = {
-        "drafter": f"{draft.kind}, in the {draft.layout} layout",
+        "drafter": f"{draft.kind}, in the {draft.layout} layout{rounded}",
         "taps": f"the states entering layers {list(draft.taps)}" if draft.taps else "none",
         "device": f"{trial.replica.device_name}, {numbers}",
         "text": f"{tokens.total()} greedy tokens for {len(tree.answers)} built-in prompts",

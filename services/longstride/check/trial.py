@@ -76,7 +76,7 @@ def run_trial(settings: dict[str, Any], seconds: float) -> Trial:
         config, no_suffix=True, speculative_num_draft_tokens=nodes, disable_overlap_schedule=True
     )
     files, engine = load_model_files(config), TargetEngine(config)
-    draft = open_draft(config, engine.verifier.model.shape)
+    draft = open_draft(config, engine.verifier.model.shape, engine.device)
     assert draft
     engine.verifier.warm_up()
 

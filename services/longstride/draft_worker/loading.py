@@ -24,7 +24,7 @@ def load_proposer(
 ) -> Proposer:
     """`shared` holds the target's embedding and head, and its exchange if that is mapped."""
     target = target_shape(config)
-    draft = open_draft(config, target)
+    draft = open_draft(config, target, device)
     if draft_depths(config, draft, replica.device_type == "cuda") != replica.draft_depths:
         raise SetupError("the draft worker needs the same speculation options as the target worker")
     exchange = Exchange.allocate(replica, len(draft.taps) * target.hidden if draft else 0, device)
@@ -37,9 +37,15 @@ def load_proposer(
         log.warning("--speculative-token-map is ignored: only EAGLE and EAGLE-2 heads use one")
     if draft:
         taps = f", reading layers {list(draft.taps)}" if draft.taps else ""
-        log.info("loading %s drafter %r%s", draft.kind, config.draft, taps)
+        rounded = ", rounded to FP8" if draft.fp8_head else ""
+        log.info("loading %s drafter %r%s%s", draft.kind, config.draft, taps, rounded)
         materialise(draft.model, draft.tensors, "the drafter", device, exchange.hidden.dtype)
         if isinstance(draft.model, DraftHead):
             embedding = shared["embedding"]
             draft.model.borrow(Borrowed(embedding, shared.get("head", embedding)))
+            # A method, because a module would count among the checkpoint's tensors.
+            draft.model.rounded_head = draft.fp8_head.forward if draft.fp8_head else None
+        if draft.fp8_head:
+            draft.fp8_head.to_empty(device=device)
+            draft.round_head()
     return Proposer(config, replica, draft, exchange)

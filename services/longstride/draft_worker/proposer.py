@@ -41,7 +41,9 @@ class Proposer:
             if isinstance(draft.model, DFlash):
                 self.drafter = BlockDrafter(draft.model, limits, replica, self.futures)
             else:
-                self.drafter = StepwiseDrafter(draft.model, limits, replica, self.futures)
+                self.drafter = StepwiseDrafter(
+                    draft.model, draft.fp8_head, limits, replica, self.futures
+                )
 
         self._model_states = self.drafter.limits.states if self.drafter else 0
         self._ahead = self.drafter.ahead if self.drafter else 0

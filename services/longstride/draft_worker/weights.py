@@ -23,15 +23,16 @@ class DraftWeights(Weights):
         assert proposer.draft and proposer.drafter
         borrowed = {name: shared[name] for name in shared.keys() & {"embedding", "head"}}
         super().__init__(proposer.config, proposer.draft.model, borrowed)
-        self._kind, self._vocabulary = proposer.draft.kind, proposer.drafter.vocabulary
-        self._target = target_shape(proposer.config)
+        self._draft, self._vocabulary = proposer.draft, proposer.drafter.vocabulary
+        self._target, self._device = target_shape(proposer.config), proposer.drafter.device
 
     def read(self, folder: str) -> Iterator[tuple[str, Matrix]]:
         name = f"drafter {folder!r}"
-        draft = open_draft(replace(self.config, draft=folder, draft_revision=None), self._target)
+        config = replace(self.config, draft=folder, draft_revision=None)
+        draft = open_draft(config, self._target, self._device)
         assert draft and draft.tensors
-        if draft.kind != self._kind:
-            raise SetupError(f"{name} is {draft.kind}, but {self._kind} is served; restart for it")
+        if draft.kind != (kind := self._draft.kind):
+            raise SetupError(f"{name} is {draft.kind}, but {kind} is served; restart for it")
         check_same(self.model.shape, draft.model.shape, name)
         if isinstance(self.model, DFlash | Eagle3):
             check_same(self.model.options, draft.model.options, name)
@@ -53,3 +54,4 @@ class DraftWeights(Weights):
         elif isinstance(model, DraftHead) and (tokens := model.vocabulary()) is not None:
             assert self._vocabulary is not None
             self._vocabulary.copy_(tokens)
+        self._draft.round_head()

@@ -30,10 +30,10 @@ class DFlashOptions:
 
 
 class MarkovHead(nn.Module):
-    def __init__(self, vocab: int, draft_vocab: int, rank: int) -> None:
+    def __init__(self, vocab: int, draft_vocab: int, rank: int, fp8_group: int | None) -> None:
         super().__init__()
         self.markov_w1 = Linear(rank, vocab)
-        self.markov_w2 = Linear(rank, draft_vocab)
+        self.markov_w2 = Linear(rank, draft_vocab, fp8_group=fp8_group)
 
     def forward(self, previous: Tensor) -> Tensor:
         """What the token before a position adds to its logits."""
@@ -41,17 +41,17 @@ class MarkovHead(nn.Module):
 
 
 class DFlash(DraftHead):
-    def __init__(self, shape: Shape, options: DFlashOptions) -> None:
+    def __init__(self, shape: Shape, options: DFlashOptions, fp8_group: int | None = None) -> None:
         super().__init__(shape, options.taps, own_embedding=False, draft_vocab=options.draft_vocab)
         self.options = options
-        self.fc = Linear(len(options.taps) * options.target_hidden, shape.hidden)
+        self.fc = Linear(len(options.taps) * options.target_hidden, shape.hidden, False, fp8_group)
         self.hidden_norm = Norm(shape.hidden, shape.eps)
         self.layers = nn.ModuleList(
             Layer(shape, index, causal=causal) for index, causal in enumerate(options.causal)
         )
         self.norm = Norm(shape.hidden, shape.eps)
-        rank, columns = options.markov_rank, options.draft_vocab or shape.vocab
-        self.markov_head = MarkovHead(shape.vocab, columns, rank) if rank else None
+        rank = options.markov_rank
+        self.markov_head = MarkovHead(shape.vocab, self.columns, rank, fp8_group) if rank else None
 
     @property
     def depth(self) -> int:

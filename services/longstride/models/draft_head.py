@@ -1,5 +1,6 @@
 """What DFlash, DSpark and EAGLE heads have in common."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -39,6 +40,7 @@ class DraftHead(nn.Module):
 
     borrowed: Borrowed
     d2t: Tensor | None
+    rounded_head: Callable[[Tensor], Tensor] | None = None  # by an FP8 copy of `head_weight`
 
     def __init__(
         self, shape: Shape, taps: tuple[int, ...], own_embedding: bool, draft_vocab: int
@@ -61,8 +63,17 @@ class DraftHead(nn.Module):
         table = self.embed_tokens.weight if self.embed_tokens else self.borrowed.embedding
         return F.embedding(tokens, table)
 
+    @property
+    def columns(self) -> int:
+        """Of the logits."""
+        return len(self.lm_head.weight) if self.lm_head else self.shape.vocab
+
+    @property
+    def head_weight(self) -> Tensor:
+        return self.lm_head.weight if self.lm_head else self.borrowed.head
+
     def head(self, x: Tensor) -> Tensor:
-        return linear(x, self.lm_head.weight if self.lm_head else self.borrowed.head, None)
+        return self.rounded_head(x) if self.rounded_head else linear(x, self.head_weight, None)
 
     def vocabulary(self) -> Tensor | None:
         """The token behind each column of the logits, unless that is the column's number."""

@@ -15,6 +15,8 @@ from longstride.models.dflash import DFlash, DFlashOptions
 from longstride.models.draft_head import DraftHead, offsets_to_tokens
 from longstride.models.draft_source import Source, read_source
 from longstride.models.eagle import Eagle, Eagle3, Eagle3Options
+from longstride.models.linear import Linear
+from longstride.models.matrices import write
 from longstride.models.quantisation import Quantisation
 from longstride.models.shape import Shape, read_config, read_shape
 from longstride.models.vocabularies import (
@@ -23,9 +25,15 @@ from longstride.models.vocabularies import (
     read_token_map,
     read_vocabulary,
 )
+from longstride_kernels.overlap import overlapping
 from longstride_kernels.tables import MAX_RUN
 
 T = TypeVar("T")
+
+# The least hidden size that is rounded by default. FP8 adds a kernel to each product, which a
+# narrower drafter's matrices are too small to pay for.
+FP8_DRAFT_WIDTH = 2048
+_CPU = torch.device("cpu")
 
 # A head's tensors that serve only training, or that copy what it borrows from the target.
 _SPARE = ("t2d", "confidence_head.", "verifier_", "d2t", "embed_tokens.", "lm_head.weight")
@@ -37,10 +45,19 @@ class Draft:
     layout: str  # original or speculators
     model: DFlash | Eagle | Eagle3 | Decoder  # on the meta device until it is materialised
     tensors: dict[str, Tensor] | None  # None with random weights
+    # A drafter that is rounded to FP8 reads this copy of its output head. The original stays,
+    # since it may be the target's or an embedding. Also on the meta device at first.
+    fp8_head: Linear | None
 
     @property
     def taps(self) -> tuple[int, ...]:
         return self.model.taps if isinstance(self.model, DraftHead) else ()
+
+    def round_head(self) -> None:
+        """Brings `fp8_head` up to date, in place."""
+        if copy := self.fp8_head:
+            head = self.model.head if isinstance(self.model, Decoder) else self.model.head_weight
+            write(copy.matrix, head[: len(copy.weight)])
 
 
 def target_shape(config: Config) -> Shape:
@@ -54,33 +71,47 @@ def target_shape(config: Config) -> Shape:
         raise SetupError(
             f"{name} is a draft head ({kind}); pass it as --draft, and its target as MODEL"
         )
-    return _quantised(read_shape(raw, name), config.quantization)
+    return _quantised(read_shape(raw, name), config.quantization == "fp8")
 
 
-def _quantised(shape: Shape, flag: str) -> Shape:
+def _quantised(shape: Shape, fp8: bool) -> Shape:
     """A checkpoint that is FP8 already is served as it is."""
-    if flag == "fp8" and not shape.quantisation:
+    if fp8 and not shape.quantisation:
         return replace(shape, quantisation=Quantisation(on_load=True))
     return shape
 
 
-def open_draft(config: Config, target: Shape) -> Draft | None:
+def _rounds_draft(config: Config, shape: Shape, device: torch.device) -> bool:
+    if config.draft_quantization == "auto":
+        return shape.hidden >= FP8_DRAFT_WIDTH and overlapping(device)["OVERLAP"]
+    return config.draft_quantization == "fp8"
+
+
+def open_draft(config: Config, target: Shape, device: torch.device = _CPU) -> Draft | None:
+    """The drafter as it would be served on `device`."""
     if config.draft is None or not config.speculates:
         return None
     name = f"drafter {config.draft!r}"
     source = read_source(config.draft, config.draft_revision, name, not config.random_weights)
     _check_flags(config, source)
+    standalone = source.kind == "standalone"
+    shape = read_shape(read_config(source.folder), name) if standalone else _head_shape(source)
+    fp8 = _rounds_draft(config, shape, device)
+    shape = _quantised(shape, fp8)
     model: DFlash | Eagle | Eagle3 | Decoder
-    if source.kind == "standalone":
-        shape = _quantised(read_shape(read_config(source.folder), name), config.draft_quantization)
+    if standalone:
         folders = source.folder, locate(config.model, config.revision)
         check_tokenizers(folders, (shape.vocab, target.vocab), name)
         with torch.device("meta"):
             model = Decoder(shape)
+        columns = min(shape.vocab, target.vocab)  # The two may differ by padding.
     else:
-        model = _head(config, source, target)
+        model = _head(config, source, shape, target, 0 if fp8 else None)
+        columns = model.columns
+    with torch.device("meta"):
+        fp8_head = Linear(shape.hidden, columns, fp8_group=0) if fp8 else None
     layout = "speculators" if source.speculators else "original"
-    return Draft(source.kind, layout, model, _own_tensors(model, source))
+    return Draft(source.kind, layout, model, _own_tensors(model, source), fp8_head)
 
 
 def default_dflash_taps(target_layers: int, layers: int) -> list[int]:
@@ -101,16 +132,19 @@ def _check_flags(config: Config, source: Source) -> None:
         raise SetupError(f"--speculative-dflash-block-size is for DFLASH and DSPARK, but {found}")
 
 
-def _head(config: Config, source: Source, target: Shape) -> DFlash | Eagle | Eagle3:
-    shape = _quantised(_head_shape(source), config.draft_quantization)
+def _head(
+    config: Config, source: Source, shape: Shape, target: Shape, fp8_group: int | None
+) -> DFlash | Eagle | Eagle3:
+    """`fp8_group` is for the matrices outside the layers."""
     model: DFlash | Eagle | Eagle3
     with torch.device("meta"):
         if source.kind == "eagle":
-            model = Eagle(shape, target.layers, source.has("fc.bias", source.settings.bias))
+            bias = source.has("fc.bias", source.settings.bias)
+            model = Eagle(shape, target.layers, bias, fp8_group)
         elif source.kind == "eagle3":
-            model = Eagle3(shape, _eagle3_options(source, shape, target))
+            model = Eagle3(shape, _eagle3_options(source, shape, target), fp8_group)
         else:
-            model = DFlash(shape, _dflash_options(config, source, shape, target))
+            model = DFlash(shape, _dflash_options(config, source, shape, target), fp8_group)
     _check_fit(model, source, target)
     if isinstance(model, Eagle) and config.speculative_token_map:
         model.hot_tokens = read_token_map(config.speculative_token_map, target.vocab)

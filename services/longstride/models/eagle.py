@@ -20,9 +20,9 @@ class Eagle(DraftHead):
 
     hot_tokens: Tensor | None = None  # if set, only these rows of the target's head are used
 
-    def __init__(self, shape: Shape, tap: int, bias: bool) -> None:
+    def __init__(self, shape: Shape, tap: int, bias: bool, fp8_group: int | None = None) -> None:
         super().__init__(shape, (tap,), own_embedding=False, draft_vocab=0)
-        self.fc = Linear(2 * shape.hidden, shape.hidden, bias)
+        self.fc = Linear(2 * shape.hidden, shape.hidden, bias, fp8_group)
         self.layers = nn.ModuleList(Layer(shape, index) for index in range(shape.layers))
         del self.layers[0].input_layernorm
 
@@ -31,6 +31,10 @@ class Eagle(DraftHead):
             self.hot_tokens = self.hot_tokens.to(borrowed.head.device, torch.int32)
             borrowed = borrowed._replace(head=borrowed.head[self.hot_tokens])
         super().borrow(borrowed)
+
+    @property
+    def columns(self) -> int:
+        return super().columns if self.hot_tokens is None else len(self.hot_tokens)
 
     def vocabulary(self) -> Tensor | None:
         return self.hot_tokens
@@ -72,13 +76,13 @@ class _FusingLayer(Layer):
 
 
 class Eagle3(DraftHead):
-    def __init__(self, shape: Shape, options: Eagle3Options) -> None:
+    def __init__(self, shape: Shape, options: Eagle3Options, fp8_group: int | None = None) -> None:
         super().__init__(shape, options.taps, options.own_embedding, options.draft_vocab)
         self.options = options
         taps, width = len(options.taps), options.target_hidden
         self.input_norm = Norm(taps * width, shape.eps) if options.norm_before_fc else None
         self.fc_norm = nn.ModuleList(Norm(width, shape.eps) for _ in range(taps * options.fc_norm))
-        self.fc = Linear(taps * width, shape.hidden) if options.has_fc else None
+        self.fc = Linear(taps * width, shape.hidden, False, fp8_group) if options.has_fc else None
         later = (Layer(shape, index) for index in range(1, shape.layers))
         self.layers = nn.ModuleList([_FusingLayer(shape), *later])
         self.norm = Norm(shape.hidden, shape.eps)

@@ -9,12 +9,13 @@ from triton import cdiv
 
 from longstride.errors import SetupError
 from longstride.models.quantisation import Quantisation
-from longstride_kernels.fp8 import Matrix, Scaled, quantise, widen
+from longstride_kernels.fp8 import Matrix, Scaled, pick, quantise, widen
 
 SCALE = "_scale"  # follows the name of an FP8 weight
 _STACK = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)(_scale_inv|_scale)?")
 # Activations are scaled as they come, so scales that were calibrated for them are not needed.
 _CALIBRATED = ("input_scale", "activation_scale", "input_zero_point")
+_SLICE = 2**23  # numbers rounded at a time, since that takes a few copies in float32
 
 
 def standardise(tensors: Mapping[str, Tensor], how: Quantisation | None) -> dict[str, Tensor]:
@@ -79,7 +80,11 @@ def write(place: Matrix, source: Matrix) -> None:
     if isinstance(place, Tensor):
         place.copy_(widen(source))
         return
-    if isinstance(source, Tensor):
-        source = quantise(source.to(place.values.device), place.group)
-    place.values.copy_(source.values)
-    place.scales.copy_(source.scales)
+    step = cdiv(_SLICE, place.shape[1:].numel())
+    for start in range(0, place.shape[0], step):
+        lines = slice(start, start + step)
+        part = pick(source, lines)
+        if isinstance(part, Tensor) or part.group not in (0, place.group):
+            part = quantise(widen(part).to(place.values.device), place.group)
+        place.values[lines].copy_(part.values)
+        place.scales[lines].copy_(part.scales)

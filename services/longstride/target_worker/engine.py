@@ -42,7 +42,8 @@ class TargetEngine:
         dtype = choose_dtype(config.dtype, self.device, shape)
         with torch.device("meta"):
             model, *shards = (Decoder(shape, Ranks(own, config.tp)) for own in range(config.tp))
-        draft = open_draft(config, shape)
+        # Its precision matters here only if it shares this device, and so its memory.
+        draft = open_draft(config, shape, self.device)
         others = list(zip(shards, team.supplies(), strict=True)) if team else []
         self.replica = size_replica(config, model, draft, self.device, dtype, others)
         size = size_in_bytes(model, dtype) / GIB

@@ -72,7 +72,9 @@ class _Memory:
         """What the weights and the processes leave."""
         config, first, itemsize = self.config, self.shards[0], self.dtype.itemsize
         shape = first.split.whole
-        fixed = sum(size_in_bytes(each, self.dtype) for each in self.models)
+        copies = [self.draft.fp8_head] if self.draft and self.draft.fp8_head else []
+        modules = [*self.models, *copies]
+        fixed = sum(size_in_bytes(each, self.dtype) for each in modules)
         if self.draft and self.draft.taps and (config.link == "grpc" or not self.on_gpu):
             fixed += (2 - shape.tied) * shape.vocab * shape.hidden * itemsize  # borrowed tables
         if self.on_gpu:
@@ -80,7 +82,7 @@ class _Memory:
         else:
             # A CPU keeps a prepacked copy of the weights, and widens FP8 for it.
             fixed *= 2
-            held = (weight for each in self.models for weight in each.parameters())
+            held = (weight for each in modules for weight in each.parameters())
             fixed += sum(w.numel() for w in held if w.dtype == torch.uint8) * (itemsize - 1)
         if config.tp > 1:  # Fingerprints and updates hold whole matrices, two at most.
             widest = shape.hidden * max(shape.intermediate, shape.heads * shape.head_dim)

@@ -152,7 +152,7 @@ class Trainer:
         self.workspace.write_config(draft_config(self.training.method, target.shape, counts))
         folder = str(self.workspace.progress)
         blank = replace(config, draft=folder, speculation="auto", random_weights=True)
-        draft = open_draft(blank, target.shape)
+        draft = open_draft(replace(blank, draft_quantization="unquant"), target.shape)
         assert draft and isinstance(draft.model, DFlash | Eagle3)
         torch.manual_seed(self.training.seed)
         initialise(draft.model, target, counts)

@@ -19,10 +19,11 @@ class KVPool:
     def __init__(
         self, shape: Shape, replica: Replica, scratch: int, like: Tensor, requests: Requests
     ) -> None:
-        """`scratch` slots follow the pages. `like` gives the device and the dtype."""
+        """`scratch` slots follow the pages. `like` gives the device."""
         self.scratch_start = replica.pages * replica.page_size
         slots = self.scratch_start + scratch
-        self.tensor = like.new_empty(shape.layers, 2, slots, shape.kv_heads, shape.head_dim)
+        size = shape.layers, 2, slots, shape.kv_heads, shape.head_dim
+        self.tensor = like.new_empty(size, dtype=getattr(torch, replica.dtype))
         self.rope = shape.rope_table(position_capacity(replica), like.device)
         self.requests = requests
 

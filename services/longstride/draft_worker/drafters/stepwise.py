@@ -8,6 +8,7 @@ from longstride.draft_worker.drafters.base import ModelDrafter
 from longstride.models.decoder import Decoder
 from longstride.models.eagle import Eagle, Eagle3
 from longstride.models.layers import Context
+from longstride.models.linear import Linear
 from longstride.v1.job_pb2 import Replica
 from longstride.worker.draft_limits import DraftLimits
 from longstride.worker.future_map import FutureMap
@@ -18,15 +19,16 @@ from longstride_kernels.tables import Batch, Lattice
 class _Standalone:
     """A whole model behind EAGLE's interface. It needs no features."""
 
-    def __init__(self, model: Decoder, target_vocab: int) -> None:
+    def __init__(self, model: Decoder, fp8_head: Linear | None, target_vocab: int) -> None:
         self._model, self._head = model, nn.Parameter(model.head[:target_vocab], False)
+        self._fp8_head = fp8_head
 
     def __call__(self, tokens: Tensor, features: Tensor, context: Context) -> Tensor:
         # The two tables may differ by padding.
         return self._model(tokens.clamp(max=len(self._head) - 1), context)[0]
 
     def logits(self, states: Tensor) -> Tensor:
-        return linear(states, self._head, None)
+        return self._fp8_head(states) if self._fp8_head else linear(states, self._head, None)
 
     def project(self, features: Tensor) -> Tensor:
         return features
@@ -40,6 +42,7 @@ class StepwiseDrafter(ModelDrafter):
     def __init__(
         self,
         model: Eagle | Eagle3 | Decoder,
+        fp8_head: Linear | None,
         limits: DraftLimits,
         replica: Replica,
         futures: FutureMap,
@@ -48,10 +51,10 @@ class StepwiseDrafter(ModelDrafter):
         super().__init__(model.shape, limits, replica, futures, like)
         self.model: Eagle | Eagle3 | _Standalone
         if isinstance(model, Decoder):
-            self.model, self.ahead = _Standalone(model, replica.vocab_size), 1
+            self.model, self.ahead = _Standalone(model, fp8_head, replica.vocab_size), 1
         else:
             self.model, self.shift, self.vocabulary = model, 1, model.vocabulary()
-        self._latest = like.new_zeros(self.spare + 1, model.shape.hidden)
+        self._latest = self.pool.tensor.new_zeros(self.spare + 1, model.shape.hidden)
         self._itself = torch.eye(limits.frontier, dtype=torch.int8, device=self.device)
 
     def absorb(self, batch: Batch, features: Tensor) -> None:
