@@ -11,6 +11,7 @@ import grpc
 import psutil
 import pytest
 import torch
+from safetensors.torch import load_file
 from serving_probes import wait_until
 from tiny_models import write_head, write_target
 from updatable_pair import (
@@ -236,3 +237,16 @@ def test_an_updated_replica_stops_rather_than_restart_with_old_weights(client, a
     with pytest.raises(RequestError) as refusal:
         answer(client)
     assert refusal.value.code() == grpc.StatusCode.UNAVAILABLE
+
+
+def test_a_rounded_drafter_follows_the_targets_head_and_takes_16_bit_tensors(old, new, tmp_path):
+    first, second = (write_head(tmp_path / str(seed), "dflash", seed) for seed in (0, 2))
+    fp8 = {"draft_quantization": "fp8"}
+    with (
+        longstride.launch(old.target, draft=str(first), device="cpu", **TREES | SIZES | fp8) as it,
+        longstride.AdminClient(it.admin_address) as admin,
+    ):
+        admin.update_weights(new.target, timeout=60)
+        assert served_rounds(it) == fresh_rounds(new.target, first, **fp8)
+        admin.update_weights(load_file(second / "model.safetensors"), drafter=True, timeout=60)
+        assert served_rounds(it) == fresh_rounds(new.target, second, **fp8)
