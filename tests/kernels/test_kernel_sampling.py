@@ -70,7 +70,19 @@ def test_choose_lists_each_tied_token_once(compare):
         choose, logits, make_requests(), ints([0]), ints([0]), BRANCHES,
         defined=lambda result, *_: result[1],
     )  # fmt: skip
-    assert sorted(tokens[0, :5].tolist()) == tied and len(tokens.unique()) == BRANCHES
+    assert tokens[0].tolist() == [*tied, 0, 1, 2, *range(6, 14)]
+
+
+@in_each_dtype
+@pytest.mark.parametrize("k", [1, BRANCHES, 32])
+def test_choose_from_a_whole_vocabulary_with_many_ties(compare, dtype, k):
+    logits = (torch.randn(2, 151936) * 4).round().to(dtype)
+    logits[1] = logits[1].clamp(max=0) * (torch.rand(151936) < 0.5)  # zeros of both signs
+    tokens, _ = compare(
+        choose, logits, make_requests(), ints([0, 0]), ints([0, 0]), k,
+        defined=lambda result, *_: result[1],
+    )  # fmt: skip
+    assert tokens.tolist() == logits.argsort(dim=1, descending=True, stable=True)[:, :k].tolist()
 
 
 @pytest.mark.parametrize("k", [1, BRANCHES])
