@@ -35,10 +35,12 @@ class Machine:
     draft_pass: float  # for each depth
     draft_row: float  # for each depth and tree
     handover: float = 0.35
+    block: float = 0  # a draft model's pass that any depth needs
 
     def time(self, rows, context, pairs, depth, trees):
         rows = SIZES[bisect.bisect_left(SIZES, rows)] if self.device == "cuda" else rows
         drafting = self.handover + depth * (self.draft_pass + self.draft_row * trees)
+        drafting += self.block * (depth > 0)
         return self.weights(rows) + self.key * context + self.pair * pairs + drafting * (trees > 0)
 
     def absorbing(self, trees):
@@ -55,6 +57,7 @@ def experts(rows):
 
 MACHINES = {
     "dflash": Machine("cuda", (15,), dense, 7e-5, 1.5e-6, 0.08, 0.005),
+    "block": Machine("cuda", (4, 15), dense, 7e-5, 1.5e-6, 0.001, 0.002, block=1.2),
     "eagle": Machine("cuda", (1, 2, 4, 8), dense, 7e-5, 1.5e-6, 0.32, 0.012),
     "suffix": Machine("cuda", (), dense, 7e-5, 1.5e-6, 0, 0),
     "experts": Machine("cuda", (1, 2, 4, 8), experts, 5e-5, 1.5e-6, 0.2, 0.006),

@@ -83,6 +83,14 @@ def test_simulated_speed_is_near_the_best_fixed_setting_and_plain(machine, text,
     assert economy.expected_speed >= 0.95 * best_speed(machine, text, users, economy.length_seen)
 
 
+@pytest.mark.parametrize(("users", "depth"), [(1, 15), (64, 4)])
+def test_only_a_crowd_gets_the_shallow_depth_of_one_pass(users, depth):
+    economy = Economy("block", lambda _: CHAT, users)
+    economy.run(100)
+    economy.run(100)
+    assert mean(chosen == depth for chosen, _ in economy.choices) > 0.9
+
+
 def test_a_settled_choice_is_seldom_left():
     for text in CHAT, HOPELESS:
         economy = Economy("eagle", lambda _, text=text: text)

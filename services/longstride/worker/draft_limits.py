@@ -43,6 +43,9 @@ def draft_depths(config: Config, draft: Draft | None, on_gpu: bool) -> list[int]
     deepest = draft_limits(config, draft, on_gpu).depth
     if config.speculative_num_steps or config.speculative_num_draft_tokens:
         return [deepest]
-    one_pass = isinstance(draft.model, DFlash) and not draft.model.markov_head
-    shallower = [] if one_pass else [depth for depth in (1, 2, 4, 8) if depth < deepest]
+    ladder = [1, 2, 4, 8]
+    if isinstance(draft.model, DFlash) and not draft.model.markov_head:
+        # Its pass stays whole, so less depth saves only rows of logits. That matters in a crowd.
+        ladder = [4] if on_gpu else []
+    shallower = [depth for depth in ladder if depth < deepest]
     return [0] * (not config.no_suffix) + shallower + [deepest]

@@ -4,19 +4,20 @@ import abc
 from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from longstride.models.shape import Shape
 from longstride.v1.job_pb2 import Replica
+from longstride.worker.device import ints
 from longstride.worker.draft_limits import DraftLimits
 from longstride.worker.future_map import FutureMap
 from longstride.worker.kv_pool import KVPool, PagedContext
 from longstride_kernels.choose import choose
+from longstride_kernels.expand import Frontier, expand
 from longstride_kernels.tables import BRANCHES, Batch, Lattice
 
-# (depth, tokens [entries, frontier], each one's parent in the frontier before) -> their logits
-Step = Callable[[int, Tensor, Tensor], Tensor]
+# (depth, its nodes) -> their logits [entries, nodes, V], and any features for their children
+Step = Callable[[int, Frontier], tuple[Tensor, Tensor | None]]
 
 
 class ModelDrafter(abc.ABC):
@@ -32,6 +33,12 @@ class ModelDrafter(abc.ABC):
         scratch = replica.max_trees * limits.scratch
         self.pool = KVPool(shape, replica, scratch, like, self.requests)
         self._layouts: dict[tuple[int, int, int], tuple[Tensor, ...]] = {}
+        self.depths = torch.arange(limits.depth + 1, dtype=torch.int32, device=self.device)
+        # [depth, node] while exploring. Whole rows keep each depth aligned, as kernels prefer.
+        self.node_positions = ints(self.device, limits.depth + 1, replica.max_trees * BRANCHES)
+        zeros = ints(self.device, replica.max_trees, 1)
+        # The first frontier's tokens, which nothing reads, scores and ancestry.
+        self._roots = zeros, zeros.float(), torch.ones_like(zeros, dtype=torch.int8)[:, :, None]
 
     @abc.abstractmethod
     def absorb(self, batch: Batch, features: Tensor) -> None:
@@ -47,7 +54,7 @@ class ModelDrafter(abc.ABC):
         return slots, self.requests.length.index_select(0, slots)
 
     def scratch_context(self, positions: Tensor, paged: Tensor, mask: Tensor) -> PagedContext:
-        """For rows at `positions` [entries, rows], which are the last of the keys in `mask`."""
+        """For rows at `positions`, entry by entry, which are the last of the keys in `mask`."""
         count, rows, keys = mask.shape
         if (count, rows, keys) not in self._layouts:
             entry = torch.arange(len(self.entries.slots), dtype=torch.int32, device=self.device)
@@ -69,34 +76,38 @@ class ModelDrafter(abc.ABC):
         )  # fmt: skip
         return self.pool.context(batch)
 
-    def fill(self, lattice: Lattice, first: int, logits: Tensor, positions: Tensor) -> None:
-        """Write states from `first` on, given their logits [entries, states, V] at `positions`."""
-        count, states, _ = logits.shape
-        slots = self.entries.slots[:count, None].expand(count, states).reshape(-1).contiguous()
-        positions = positions.expand(count, states).reshape(-1).contiguous()
-        best = choose(
-            logits.flatten(0, 1), self.requests, slots, positions, BRANCHES, self.vocabulary
-        )
+    def slots_of_nodes(self, count: int, nodes: int) -> Tensor:
+        return self.entries.slots[:count, None].expand(count, nodes).contiguous().view(-1)
+
+    def branches(self, logits: Tensor, slots: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """The likeliest tokens at `positions` and their scores, from logits [entries, nodes, V]."""
+        logits, positions = logits.flatten(0, 1), positions.flatten()
+        return choose(logits, self.requests, slots, positions, BRANCHES, self.vocabulary)
+
+    def fill(
+        self, lattice: Lattice, states: slice, best: tuple[Tensor, Tensor], successors: Tensor | int
+    ) -> None:
+        """Write `states`, given their `branches`."""
         for table, values in zip(lattice, best, strict=False):
-            table[:, first : first + states] = values.view(count, states, BRANCHES)
+            table[:, states] = values.view(len(table), -1, BRANCHES)
+        lattice.successors[:, states] = successors
 
     def explore(
-        self, lattice: Lattice, positions: Tensor, logits: Tensor, step: Step, deepest: int
-    ) -> None:
-        """From the roots' logits, expand the likeliest nodes of each depth in turn."""
+        self, lattice: Lattice, positions: Tensor, logits: Tensor, features: Tensor | None,
+        step: Step, deepest: int,
+    ) -> None:  # fmt: skip
+        """From the roots' logits and features, expand the likeliest nodes of each depth in turn."""
         count, width = len(positions), self.limits.frontier
-        lattice.successors[:, : self.limits.states] = -1
-        self.fill(lattice, 0, logits, positions[:, None] + 1)
-        scores, states = logits.new_zeros(count, 1, dtype=torch.float32), slice(0, 1)
+        slots, ladder = self.slots_of_nodes(count, width), self.node_positions[:, : count * width]
+        ladder.view(-1, count, width).copy_(self.depths[:, None, None] + positions[:, None])
+        best = self.branches(logits, self.entries.slots, positions + 1)
+        tokens, scores, ancestry = (table[:count] for table in self._roots)
+        nodes = Frontier(tokens, scores, ancestry, features)
         for depth in range(1, deepest):
-            paths = scores[:, :, None] + lattice.scores[:, states]
-            scores, edges = paths.flatten(1).topk(width)
-            if scores.is_cpu and scores.max() <= self.entries.min_score:
+            children = expand(lattice, nodes, *best, width)
+            if logits.is_cpu and children.scores.max() <= self.entries.min_score:
                 break  # No deeper node would be kept, and a CPU can see that for free.
-            first = states.stop
-            numbers = torch.arange(first, first + width, dtype=torch.int32, device=self.device)
-            lattice.successors[:, states].flatten(1).scatter_(1, edges, numbers.expand(count, -1))
-            tokens = F.relu(lattice.tokens[:, states].flatten(1).gather(1, edges))
-            logits = step(depth, tokens, edges // BRANCHES)
-            self.fill(lattice, first, logits, positions[:, None] + (depth + 1))
-            states = slice(first, first + width)
+            logits, features = step(depth, children)
+            nodes = children._replace(features=features)
+            best = self.branches(logits, slots, ladder[depth + 1])
+        self.fill(lattice, nodes.states, best, -1)

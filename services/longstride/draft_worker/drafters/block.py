@@ -10,6 +10,7 @@ from longstride.models.dflash import DFlash
 from longstride.v1.job_pb2 import Replica
 from longstride.worker.draft_limits import DraftLimits
 from longstride.worker.future_map import FutureMap
+from longstride_kernels.expand import Frontier
 from longstride_kernels.tables import Batch, Lattice
 
 
@@ -24,9 +25,9 @@ class BlockDrafter(ModelDrafter):
         self._mask = torch.where(distances >= 0, distances + 1, distances - 1).to(torch.int8)
         if model.options.shared_window:
             self._mask = self._mask.sign()  # No window hides a row of the block.
-        self._depths = torch.arange(1, limits.depth + 1, dtype=torch.int32, device=self.device)
         # In DFlash's lattice, state j holds depth j + 1 whatever came before it.
-        self._successors = self._depths.where(self._depths < limits.depth, -1)[:, None]
+        after = self.depths[1:]
+        self._successors = after.where(after < self.depths[:, None], -1)  # [deepest, state]
 
     def absorb(self, batch: Batch, features: Tensor) -> None:
         self.model.absorb(features, self.pool.context(batch))
@@ -43,11 +44,15 @@ class BlockDrafter(ModelDrafter):
         states = model(model.block_tokens(roots).flatten(), context)
         logits = model.logits(states[:, :deepest])
         if (markov := model.markov_head) is None:
-            self.fill(lattice, 0, logits, positions[:, None] + self._depths)
-            lattice.successors[:, : self.limits.depth] = self._successors
+            positions = positions[:, None] + self.depths[1 : deepest + 1]
+            best = self.branches(logits, self.slots_of_nodes(count, deepest), positions)
+            self.fill(lattice, slice(deepest), best, self._successors[deepest, :deepest, None])
             return
 
-        def given(depth: int, tokens: Tensor, _: Tensor | None = None) -> Tensor:
+        def given(depth: int, tokens: Tensor) -> Tensor:
             return logits[:, depth, None] + markov(tokens)
 
-        self.explore(lattice, positions, given(0, roots[:, None]), given, deepest)
+        def step(depth: int, nodes: Frontier) -> tuple[Tensor, None]:
+            return given(depth, nodes.tokens), None
+
+        self.explore(lattice, positions, given(0, roots[:, None]), None, step, deepest)

@@ -1,6 +1,5 @@
 """EAGLE, EAGLE-3 and standalone models: one pass for each depth of the tree."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -12,6 +11,7 @@ from longstride.models.linear import Linear
 from longstride.v1.job_pb2 import Replica
 from longstride.worker.draft_limits import DraftLimits
 from longstride.worker.future_map import FutureMap
+from longstride_kernels.expand import Frontier
 from longstride_kernels.linear import linear
 from longstride_kernels.tables import Batch, Lattice
 
@@ -55,7 +55,6 @@ class StepwiseDrafter(ModelDrafter):
         else:
             self.model, self.shift, self.vocabulary = model, 1, model.vocabulary()
         self._latest = self.pool.tensor.new_zeros(self.spare + 1, model.shape.hidden)
-        self._itself = torch.eye(limits.frontier, dtype=torch.int8, device=self.device)
 
     def absorb(self, batch: Batch, features: Tensor) -> None:
         tokens, context = batch.tokens[: len(features)], self.pool.context(batch)
@@ -67,18 +66,14 @@ class StepwiseDrafter(ModelDrafter):
         count, width = len(lattice.tokens), self.limits.frontier
         slots, positions = self.roots(count)
         paged = positions + self.ahead
+
+        def step(depth: int, nodes: Frontier) -> tuple[Tensor, Tensor]:
+            assert nodes.features is not None
+            rows = self.node_positions[depth - 1 + self.ahead, : count * width]
+            context = self.scratch_context(rows, paged, nodes.ancestry[:, :, 1:])  # roots are paged
+            features = self.model.next_features(nodes.features.flatten(0, 1))
+            states = self.model(nodes.tokens.flatten(), features, context).view(count, width, -1)
+            return self.model.logits(states), states
+
         states = self._latest.index_select(0, slots)[:, None]
-        mask = self._itself.new_zeros(count, 1, 0)
-
-        def step(depth: int, tokens: Tensor, parents: Tensor) -> Tensor:
-            nonlocal states, mask
-            above = mask.take_along_dim(parents[:, :, None], dim=1)
-            mask = torch.cat([above + above.sign(), self._itself.expand(count, -1, -1)], dim=2)
-            rows = (paged + (depth - 1))[:, None].expand(count, width)
-            features = states.take_along_dim(parents[:, :, None], dim=1).flatten(0, 1)
-            context = self.scratch_context(rows, paged, mask)
-            states = self.model(tokens.flatten(), self.model.next_features(features), context)
-            states = states.view(count, width, -1)
-            return self.model.logits(states)
-
-        self.explore(lattice, positions, self.model.logits(states), step, deepest)
+        self.explore(lattice, positions, self.model.logits(states), states, step, deepest)
