@@ -61,12 +61,14 @@ def measure_point(client, args, context, users):
     # A user keeps its prompt from point to point, so the prefix cache saves part of the prefill.
     vocab = range(client.model().vocab_size)
     prompts = [random.Random(user).choices(vocab, k=context) for user in range(users)]
-    return asyncio.run(decode_steadily(client.address, prompts, args.warm_up, args.rounds))
+    rounds = args.rounds * max(4 // users, 1)
+    return asyncio.run(decode_steadily(client.address, prompts, args.warm_up, rounds))
 
 
 def measure(name, settings, args, points):
     with longstride.launch(**settings) as client:
         print(f"{name}, on {client.model().device_name}")
+        measure_point(client, args, *points[0])  # A new server is still learning.
         figures = {point: measure_point(client, args, *point) for point in points}
     speeds = (f"{figure['total_tokens_per_s']:.0f}" for figure in figures.values())
     print("  tokens/s:", *speeds, flush=True)
@@ -98,7 +100,7 @@ def main():
     add("--max-kv", type=int, default=2**17, help="skip points with more prompt tokens in all")
     add("--drafts", nargs="+", choices=["good", "hopeless"], default=["good", "hopeless"])
     add("--warm-up", type=int, default=48, help="untimed rounds at each point")
-    add("--rounds", type=int, default=64, help="timed rounds at each point")
+    add("--rounds", type=int, default=64, help="timed at each point; one user has four times that")
     args = sweep.parse(parser)
     points = [
         (context, users)

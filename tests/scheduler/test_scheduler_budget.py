@@ -98,7 +98,10 @@ def test_a_settled_choice_is_seldom_left():
         economy.run(1000)
         switches = sum(a != b for a, b in itertools.pairwise(economy.choices))
         drafting = sum(nodes > 0 for _, nodes in economy.choices)
-        assert switches < 40 and (drafting > 980 if text.honest else drafting < 120)
+        if text.honest:
+            assert switches < 40 and drafting > 980
+        else:  # Each trial of drafts is two switches.
+            assert switches < 70 and drafting < 100
 
 
 def test_drafting_resumes_soon_for_a_request_that_turns_predictable():

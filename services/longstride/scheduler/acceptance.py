@@ -17,7 +17,7 @@ from longstride.v1.job_pb2 import Replica
 
 REQUEST_MEMORY, REPLICA_MEMORY = 64, 1024  # rounds
 # The first guess, in tokens a round for each group of nodes, and the rounds that it counts as.
-SUFFIX_GUESS, MODEL_GUESS, GUESS_WEIGHT = 0.2, 0.45, 4
+SUFFIX_GUESS, MODEL_GUESS, GUESS_WEIGHT = 0.2, 0.45, 2
 # The rounds that the replica's estimate counts as for a request. Suffix matching varies far more
 # between requests than a model does, and each gets the benefit of the doubt.
 SUFFIX_WEIGHT, MODEL_WEIGHT = 6, 32
