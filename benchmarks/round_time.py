@@ -100,13 +100,11 @@ SERVERS = {
         [case("1 request", Target(0.75, "plain: 1 request"), max_tokens=128)],
     ),
     "fp8-64": (
-        DFLASH | nodes(64) | {"quantization": "fp8", "draft_quantization": "fp8"},
+        DFLASH | nodes(64) | {"quantization": "fp8"},
         [case("1 request", Target(0.75, "dflash-64: 1 request"))],
     ),
-    "fp8-draft-128": (
-        DFLASH | nodes(128) | {"draft_quantization": "fp8"},
-        [case("1 request", Target(0.92, 6.54))],
-    ),
+    "eagle3-128": (EAGLE3 | nodes(128), [case("1 request")]),
+    "unquant-128": (DFLASH | nodes(128) | {"draft_quantization": "unquant"}, [case("1 request")]),
     "plain-32k": ({"speculation": "off"}, [case("32k prompt", prompt=32768, max_tokens=64)]),
     "dflash-32k": (LONG, [AT_32K]),
     "dflash-16-32k": (LONG | nodes(16), [AT_32K]),

@@ -5,8 +5,9 @@ below `window`, if that is not 0. Padding rows of the result are undefined. `vie
 empty, and lets the twin work out its masks once for all layers.
 
 The work is cut into tiles: query rows of one entry, with all the heads that share a KV head. When
-there are too few tiles to fill the GPU, each is split over the context and a second kernel merges
-the parts. Tiles and splits are worked out on the device, so one CUDA graph fits any batch.
+there are too few tiles to fill the GPU, each is split over its context, the more the longer that
+is, and a second kernel merges the parts. Tiles and splits are worked out on the device, so one CUDA
+graph fits any batch.
 """
 
 import functools
@@ -18,12 +19,14 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from longstride_kernels.operation import Operation
 from longstride_kernels.overlap import follow, overlapping
 from longstride_kernels.tables import MAX_RUN, Batch, Requests, active, locate
 
-MAX_SPLITS = tl.constexpr(16)
+MAX_SPLITS = tl.constexpr(32)
+_LEAST_SHARE = tl.constexpr(64)  # keys that are worth a split
 
 
 class View(NamedTuple):
@@ -86,23 +89,11 @@ def _twin(
 
 
 @triton.jit
-def _absorb_block(
-    state,
-    query,
-    keys,
-    values,
-    cells,
-    loaded,
-    visible,
-    SCALE: tl.constexpr,
-    DRAFTS: tl.constexpr = False,
-):
+def _absorb_block(state, query, keys, values, cells, loaded, visible, SCALE: tl.constexpr):
     """One step of online softmax, in base 2."""
     top, total, mixed = state
     k = tl.load(keys + cells, loaded, other=0)
     v = tl.load(values + cells, loaded, other=0)
-    if DRAFTS:  # A draft that overflows must not spoil the others through 0 * NaN.
-        v = tl.where(tl.abs(v.to(tl.float32)) < float("inf"), v, 0)
     scores = tl.dot(query, tl.trans(k), input_precision="ieee")
     if visible is not None:
         scores = tl.where(visible, scores, -float("inf"))
@@ -113,27 +104,54 @@ def _absorb_block(
     return new_top, total * fade + tl.sum(weights, 1), mixed
 
 
+@triton.jit
+def _turn(start, split, splits):
+    """The splits take the blocks in turn. This is the first of one's blocks from `start` on."""
+    return start + (split + splits - start % splits) % splits
+
+
+@triton.jit
+def _paged_cells(page_row, key, known, kv_head, PAGE: tl.constexpr, KV_HEADS: tl.constexpr):
+    page = (
+        tl.load(page_row + key // PAGE)
+        if known is None
+        else tl.load(page_row + key // PAGE, known, other=0)
+    )
+    return ((page.to(tl.int64) * PAGE + key % PAGE) * KV_HEADS + kv_head)[:, None]
+
+
 @triton.jit(do_not_specialize=["mask", "mask_entry", "mask_row", "page_stride", "workers"])
 def _attend(
-    q, keys, values, out, parts, part_sums, summary,
+    q, keys, values, out, parts, part_sums, places,
     slots, row_starts, row_counts, paged, scratch_starts, scratch_counts, positions,
     mask, mask_entry, mask_row, pages, page_stride, workers,
     PAGE: tl.constexpr, WINDOW: tl.constexpr, CAUSAL: tl.constexpr, SCALE: tl.constexpr,
     ENTRIES: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, LONG: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    kv_head = tl.program_id(0)
-    counts = tl.load(row_counts + tl.arange(0, ENTRIES))
+    if OVERLAP:
+        gdc_launch_dependents()
+    kv_head, every = tl.program_id(0), tl.arange(0, ENTRIES)
+    counts = tl.load(row_counts + every)
     tiles = tl.cdiv(counts * GROUP, BLOCK_M)
-    tile_count = tl.sum(tiles)
-    splits = tl.minimum(tl.maximum(workers // tl.maximum(tile_count, 1), 1), MAX_SPLITS)
+    lengths = tl.load(paged + every) + tl.load(scratch_counts + every)
+    shares = tl.cdiv(tl.minimum(lengths, WINDOW) if WINDOW else lengths, _LEAST_SHARE)
+    fair = workers * shares // tl.maximum(tl.sum(tiles * shares), 1)
+    all_splits = tl.maximum(tl.minimum(tl.minimum(fair, shares), MAX_SPLITS), 1)
+    items = tiles * all_splits
+    item_count = tl.sum(items)
     column = tl.arange(0, BLOCK_D)[None, :]
     in_head = column < DIM
 
-    for item in range(tl.program_id(1), tile_count * splits, tl.num_programs(1)):
+    for item in range(tl.program_id(1), item_count, tl.num_programs(1)):
         # Later tiles of a prompt see more keys, so they start first.
-        entry, tile = locate(tiles, tile_count - 1 - item // splits)
-        split = item % splits
+        entry, number = locate(items, item_count - 1 - item)
+        # One sum gives the entry's splits and, above them, the parts of the entries before it.
+        before = tl.where((every < entry) & (all_splits > 1), items * 64, 0)
+        packed = tl.sum(tl.where(every == entry, all_splits, before))
+        splits = packed % 64
+        tile, split = number // splits, number % splits
         lane = tile * BLOCK_M + tl.arange(0, BLOCK_M)
         local, head = lane // GROUP, kv_head * GROUP + lane % GROUP
         real = local < tl.load(row_counts + entry)
@@ -142,94 +160,94 @@ def _attend(
         scratch_start, scratch = tl.load(scratch_starts + entry), tl.load(scratch_counts + entry)
         end = tl.load(paged + entry)
         position = tl.load(positions + row, real, other=0)
-        cell = (row * KV_HEADS * GROUP + head)[:, None] * DIM + column
+        cell = row * KV_HEADS * GROUP + head
 
         # The blocks of the pages and then of the scratch are numbered in one sequence.
         end = tl.minimum(end, tl.max(position) + 1)
         page_blocks = tl.cdiv(end, BLOCK_N)
-        skipped = 0
+        first = 0
         if WINDOW:
             oldest = tl.min(tl.where(real, position, end)) - WINDOW + 1
-            skipped = tl.minimum(tl.maximum(oldest, 0) // BLOCK_N, page_blocks)
-        blocks = page_blocks + tl.cdiv(scratch, BLOCK_N)
-        share = tl.cdiv(blocks - skipped, splits)
-        first = skipped + split * share
-        last = tl.minimum(first + share, blocks)
-
-        follow(OVERLAP)  # The batch was laid out before the pass began.
-        query = tl.load(q + cell, real[:, None] & in_head, other=0)
+            first = tl.minimum(tl.maximum(oldest, 0) // BLOCK_N, page_blocks)
+        if OVERLAP:  # The batch was laid out before the pass began.
+            gdc_wait()
+        query = tl.load(q + cell[:, None] * DIM + column, real[:, None] & in_head, other=0)
         state = (
             tl.full([BLOCK_M], -1e30, tl.float32),
             tl.zeros([BLOCK_M], tl.float32),
             tl.zeros([BLOCK_M, BLOCK_D], tl.float32),
         )
-        # Blocks that every row sees whole need no mask.
-        whole = first
-        if not WINDOW:
-            newest = tl.min(tl.where(real, tl.minimum(position + 1, end), end))
-            whole = tl.minimum(tl.maximum(newest // BLOCK_N, first), last)
-            for block in range(first, whole):
+        UNMASKED: tl.constexpr = LONG and not WINDOW
+        if UNMASKED:  # Blocks that every row sees whole need no mask.
+            first = tl.min(tl.where(real, tl.minimum(position + 1, end), end)) // BLOCK_N
+            for block in range(split, first, splits):
                 key = block * BLOCK_N + tl.arange(0, BLOCK_N)
-                page = tl.load(page_row + key // PAGE).to(tl.int64)
-                cells = ((page * PAGE + key % PAGE) * KV_HEADS + kv_head)[:, None] * DIM + column
+                cells = _paged_cells(page_row, key, None, kv_head, PAGE, KV_HEADS) * DIM + column
                 state = _absorb_block(state, query, keys, values, cells, in_head, None, SCALE)
-        edge = tl.minimum(last, page_blocks)
-        for block in tl.range(whole, edge, num_stages=None if WINDOW else 1):
+        first = _turn(first, split, splits)
+        for block in tl.range(first, page_blocks, splits, num_stages=1 if UNMASKED else None):
             key = block * BLOCK_N + tl.arange(0, BLOCK_N)
-            page = tl.load(page_row + key // PAGE, key < end, other=0).to(tl.int64)
-            cells = ((page * PAGE + key % PAGE) * KV_HEADS + kv_head)[:, None] * DIM + column
+            cells = _paged_cells(page_row, key, key < end, kv_head, PAGE, KV_HEADS) * DIM + column
             visible = key[None, :] <= tl.minimum(position, end - 1)[:, None]
             if WINDOW:
                 visible &= key[None, :] > position[:, None] - WINDOW
             loaded = (key < end)[:, None] & in_head
             state = _absorb_block(state, query, keys, values, cells, loaded, visible, SCALE)
-        for block in tl.range(tl.maximum(first, page_blocks), last, num_stages=1):
-            key = (block - page_blocks) * BLOCK_N + tl.arange(0, BLOCK_N)
-            cells = ((scratch_start + key).to(tl.int64) * KV_HEADS + kv_head)[
-                :, None
-            ] * DIM + column
+        first = _turn(page_blocks, split, splits) - page_blocks
+        for block in tl.range(first, tl.cdiv(scratch, BLOCK_N), splits, num_stages=1):
+            key = block * BLOCK_N + tl.arange(0, BLOCK_N)
+            kv_slot = (scratch_start + key).to(tl.int64)
+            cells = (kv_slot * KV_HEADS + kv_head)[:, None] * DIM + column
             mask_cells = mask + entry * mask_entry + local[:, None] * mask_row + key[None, :]
             steps = tl.load(mask_cells, real[:, None] & (key < scratch)[None, :], other=0)
             visible = steps > 0 if CAUSAL else steps != 0
             if WINDOW:
                 visible &= tl.abs(steps.to(tl.int32)) <= WINDOW
             loaded = (key < scratch)[:, None] & in_head
-            state = _absorb_block(state, query, keys, values, cells, loaded, visible, SCALE, True)
+            state = _absorb_block(state, query, keys, values, cells, loaded, visible, SCALE)
 
         top, total, mixed = state
         mixed *= (1 / tl.maximum(total, 1e-30))[:, None]
-        if splits == 1:
-            tl.store(out + cell, mixed, real[:, None] & in_head)
-        else:
-            part = (row * KV_HEADS * GROUP + head) * splits + split
-            tl.store(part_sums + part, top + tl.log2(tl.maximum(total, 1e-30)), real)
-            if first < last:
-                tl.store(parts + part[:, None] * DIM + column, mixed, real[:, None] & in_head)
+        target, target_cell = out, cell
+        if places is not None:
+            part = (kv_head * workers + packed // 64 + tile * splits) * BLOCK_M
+            part += tl.arange(0, BLOCK_M) * splits
+            tl.store(places + cell, part * 64 + splits, real & (split == 0))
+            if splits > 1:
+                target, target_cell = parts, part + split
+                tl.store(part_sums + target_cell, top + tl.log2(tl.maximum(total, 1e-30)), real)
+        tl.store(target + target_cell[:, None] * DIM + column, mixed, real[:, None] & in_head)
 
-    follow(OVERLAP)
-    if (kv_head == 0) & (tl.program_id(1) == 0):
-        tl.store(summary, splits)
-        tl.store(summary + 1, tl.sum(counts))
+    if OVERLAP:
+        gdc_wait()
+    if places is not None:
+        tl.store(places - 1, tl.sum(counts), (kv_head == 0) & (tl.program_id(1) == 0))
 
 
 @triton.jit
 def _merge(
-    out, parts, part_sums, summary, DIM: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAP: tl.constexpr
-):
+    out, parts, part_sums, places, DIM: tl.constexpr, BLOCK_D: tl.constexpr,
+    BLOCK_S: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """`places` has each head's first part and its splits. The word before them counts the rows."""
     follow(OVERLAP)
     row = tl.program_id(1)
-    splits = tl.load(summary)
-    if (splits > 1) & (row < tl.load(summary + 1)):
-        cell = row * tl.num_programs(0) + tl.program_id(0)
-        split, column = tl.arange(0, MAX_SPLITS), tl.arange(0, BLOCK_D)
-        part = cell * splits + split
-        sums = tl.load(part_sums + part, split < splits, other=-1e30)
-        weights = tl.exp2(sums - tl.max(sums))
-        # A split without keys weighs nothing, and wrote nothing.
-        written = (weights != 0)[:, None] & (split < splits)[:, None] & (column < DIM)[None, :]
-        mixed = tl.load(parts + part[:, None] * DIM + column[None, :], written, other=0)
-        mixed = tl.sum(mixed * weights[:, None], 0) / tl.sum(weights)
-        tl.store(out + cell * DIM + column, mixed, column < DIM)
+    cell = row * tl.num_programs(0) + tl.program_id(0)
+    place, rows = tl.load(places + cell), tl.load(places - 1)
+    first, splits = place // 64, place % 64
+    if (splits > 1) & (row < rows):
+        column = tl.arange(0, BLOCK_D)
+        top, total, mixed = -1e30, 0.0, tl.zeros([BLOCK_D], tl.float32)
+        for start in range(0, splits, BLOCK_S):
+            split = start + tl.arange(0, BLOCK_S)[:, None]
+            sums = tl.load(part_sums + first + split, split < splits, other=-float("inf"))
+            cells = parts + (first + split) * DIM + column[None, :]
+            block = tl.load(cells, (split < splits) & (column < DIM)[None, :], other=0)
+            new_top = tl.maximum(top, tl.max(sums))
+            weights, fade = tl.exp2(sums - new_top), tl.exp2(top - new_top)
+            mixed = mixed * fade + tl.sum(block.to(tl.float32) * weights, 0)
+            top, total = new_top, total * fade + tl.sum(weights)
+        tl.store(out + cell * DIM + column, mixed / total, column < DIM)
 
 
 @functools.cache
@@ -241,13 +259,23 @@ def _multiprocessors(device: torch.device) -> int:
     )
 
 
-def _tiling(rows: int, head_bytes: int, hopper: bool) -> tuple[int, int, int]:
-    """The side of a block of rows and keys, warps, and pipeline stages."""
+class _Blocks(NamedTuple):
+    lanes: int  # rows, times the heads of a group
+    keys: int
+    warps: int
+    stages: int
+    long: bool = True  # whether the blocks that need no mask get a loop of their own
+
+
+def _blocks(rows: int, head_bytes: int, hopper: bool) -> _Blocks:
     if head_bytes > 256:
-        return 32, 4, 3
+        return _Blocks(32, 32, 4, 3)
     if not hopper:  # sm89 has 99 KB of shared memory.
-        return 64, 4, 3
-    return (128, 8, 5) if rows > 1024 else (64, 4, 5)
+        return _Blocks(64, 64, 4, 3)
+    if rows > 1024:
+        return _Blocks(128, 128, 8, 5)
+    # A wide tree is bound by arithmetic once its context is long.
+    return _Blocks(64, 64, 4, 5) if 64 < rows <= 256 else _Blocks(64, 32, 4, 5, long=False)
 
 
 def _launch(
@@ -258,27 +286,30 @@ def _launch(
     kv_heads = pool.shape[2]
     group, block_d = heads // kv_heads, max(triton.next_power_of_2(dim), 16)
     options = overlapping(q.device)
-    block, warps, stages = _tiling(rows, block_d * q.element_size(), options["OVERLAP"])
+    blocks = _blocks(rows, block_d * q.element_size(), options["OVERLAP"])
     resident = max(2 * _multiprocessors(q.device) // kv_heads, 1)
-    tiles = triton.cdiv(rows * group, block)
+    tiles = triton.cdiv(rows * group, blocks.lanes)
     workers = resident if 2 * tiles <= resident else 1
 
     out = torch.empty_like(q)
-    part_sums = q.new_empty(workers * block * kv_heads, dtype=torch.float32)
-    parts = part_sums.new_empty(len(part_sums), dim)
-    summary = q.new_empty(2, dtype=torch.int32)
+    merged: tuple[Tensor | None, ...] = None, None, None
+    if workers > 1:
+        size = kv_heads * workers * blocks.lanes
+        places = q.new_empty(4 + rows * heads, dtype=torch.int32)[4:]
+        merged = q.new_empty(size, dim), q.new_empty(size, dtype=torch.float32), places
     _attend[(kv_heads, max(resident, tiles))](
-        q, pool[0], pool[1], out, parts, part_sums, summary,
+        q, pool[0], pool[1], out, *merged,
         batch.slots, batch.row_starts, batch.row_counts, batch.paged,
         batch.scratch_starts, batch.scratch_counts, batch.positions,
         batch.mask, batch.mask.stride(0), batch.mask.stride(1),
         requests.pages, requests.page_stride, workers,
         requests.page_size, window, causal, dim**-0.5 * 1.4426950408889634,
-        len(batch.row_counts), kv_heads, group, dim, block, block, block_d,
-        num_warps=warps, num_stages=stages, **options,
+        len(batch.row_counts), kv_heads, group, dim, blocks.lanes, blocks.keys, block_d,
+        blocks.long, num_warps=blocks.warps, num_stages=blocks.stages, **options,
     )  # fmt: skip
     if workers > 1:
-        _merge[(heads, rows)](out, parts, part_sums, summary, dim, block_d, num_warps=1, **options)
+        at_once = min(triton.next_power_of_2(workers // tiles), 16)
+        _merge[(heads, rows)](out, *merged, dim, block_d, at_once, num_warps=1, **options)
     return out
 
 

@@ -3,6 +3,8 @@
 With `normalise`, a row's shares are first scaled to sum to 1.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -10,6 +12,15 @@ from torch import Tensor
 
 from longstride_kernels.operation import Operation
 from longstride_kernels.overlap import follow, overlapping
+
+
+class Parts(NamedTuple):
+    """A product that was split along its depth. The kernel that reads it adds the parts."""
+
+    values: Tensor  # [..., parts, width]
+
+
+Sum = Tensor | Parts
 
 
 def _twin(
@@ -48,3 +59,23 @@ def _launch(
 
 
 combine = Operation(_launch, _twin)
+
+
+def whole(x: Sum) -> Tensor:
+    if isinstance(x, Tensor):
+        return x
+    return combine(x.values.flatten(0, -3), x.values.dtype).view(*x.values.shape[:-2], -1)
+
+
+def terms(x: Sum) -> tuple[Tensor, int]:
+    """What `load_sum` needs."""
+    return (x.contiguous(), 1) if isinstance(x, Tensor) else (x.values, x.values.shape[-2])
+
+
+@triton.jit
+def load_sum(x, row, column, inside, PARTS: tl.constexpr, WIDTH: tl.constexpr):
+    cells = x + row * PARTS * WIDTH + column
+    value = tl.load(cells, inside, other=0).to(tl.float32)
+    for part in tl.static_range(1, PARTS):
+        value += tl.load(cells + part * WIDTH, inside, other=0).to(tl.float32)
+    return value

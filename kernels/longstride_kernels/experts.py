@@ -4,7 +4,6 @@
 for the pairs of padding rows. An expert without rows is not read.
 """
 
-import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
@@ -12,24 +11,16 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_wait
 
 from longstride_kernels.activation import silu_mul
-from longstride_kernels.fp8 import Matrix, pick, stored, widen
+from longstride_kernels.fp8 import Matrix, Scaled, pick, stored, widen
 from longstride_kernels.operation import Operation
 from longstride_kernels.prepacked import prepacked
 from longstride_kernels.route import Routes
 from longstride_kernels.tables import active, locate
-from longstride_kernels.tile import (
-    line_block,
-    multiply_tile,
-    operands,
-    store_tile,
-    tile_lines,
-    tiling,
-)
+from longstride_kernels.tile import multiply_tile, operands, store_tile, tile_lines
+from longstride_kernels.tiling import Tiling, pipeline, row_block
 
 
-def _twin(
-    x: Matrix, weight: Matrix, routes: Routes, dtype: torch.dtype, gated: bool = False
-) -> Tensor:
+def _twin(x: Matrix, weight: Matrix, routes: Routes, gated: bool = False) -> Tensor:
     inputs, total = widen(x), routes.shares.numel()
     out = inputs.new_zeros(total, weight.shape[1], dtype=inputs.dtype)
     for expert, count in active(routes.counts):
@@ -39,7 +30,7 @@ def _twin(
             out[pairs] = multiply(rows)
         else:
             out[pairs] = F.linear(rows, widen(pick(weight, expert)).to(rows.dtype))
-    return (silu_mul.twin(out) if gated else out).to(dtype)
+    return (silu_mul.twin(out) if gated else out).to(x.dtype)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -47,12 +38,12 @@ def _multiply(
     x, x_scales, weight, scales, counts, pairs, out, rows, expert_stride, scale_stride,
     EXPERTS: tl.constexpr, BLOCK_E: tl.constexpr, COPIES: tl.constexpr,
     WIDTH: tl.constexpr, DEPTH: tl.constexpr, GATED: tl.constexpr,
-    GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    UNROLL: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
+    GROUP: tl.constexpr, STAGES: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     if OVERLAP:
         gdc_wait()
-    block, every = tl.program_id(0), tl.arange(0, BLOCK_E)
+    first, every = tl.program_id(0) * BLOCK_N, tl.arange(0, BLOCK_E)
     all_counts = tl.load(counts + every, every < EXPERTS, other=0)
     expert, tile = locate(tl.cdiv(all_counts, BLOCK_M), tl.program_id(1))
     if expert >= EXPERTS:
@@ -63,29 +54,30 @@ def _multiply(
     weight += expert.to(tl.int64) * (WIDTH * (2 if GATED else 1) * DEPTH)
     if scales is not None:
         scales += expert * expert_stride
+    line = tile_lines(first + tl.arange(0, BLOCK_N), WIDTH, GATED, WIDTH % BLOCK_N != 0)
     total = multiply_tile(
-        x, x_scales, pair // COPIES, real, weight, scales,
-        tile_lines(block, WIDTH, GATED, BLOCK_N), 0, scale_stride,
-        DEPTH, DEPTH, GROUP, BLOCK_K, UNROLL, STAGES, OVERLAP,
+        x, x_scales, pair // COPIES, real, weight, scales, line, 0, scale_stride,
+        DEPTH, DEPTH, GROUP, BLOCK_K, STAGES, OVERLAP,
     )  # fmt: skip
-    store_tile(out, total, pair, real, block, WIDTH, GATED)
+    store_tile(out, total, pair, real, first, WIDTH, GATED)
 
 
-def _launch(
-    x: Matrix, weight: Matrix, routes: Routes, dtype: torch.dtype, gated: bool = False
-) -> Tensor:
+def _launch(x: Matrix, weight: Matrix, routes: Routes, gated: bool = False) -> Tensor:
     (experts, lines, depth), total = weight.shape, routes.shares.numel()
     # Routing is uneven, so a tile has room for twice an expert's mean rows.
-    block_m = min(max(triton.next_power_of_2(triton.cdiv(2 * total, experts)), 16), 128)
+    block_m = row_block(triton.cdiv(2 * total, experts))
+    tiling = Tiling(block_m, max(block_m, 64))  # Hopper's tensor cores take at least 64 lines.
     # Each expert may end on a tile that is nearly empty.
-    grid = triton.cdiv(lines, line_block(block_m)), min(total, experts + total // block_m)
-    out = stored(x).new_empty(total, lines // (1 + gated), dtype=dtype)
-    strides = (0, 1, 0) if isinstance(weight, Tensor) else weight.scales.stride()
+    grid = triton.cdiv(lines, tiling.lines), min(total, experts + total // block_m)
+    options = pipeline(weight, tiling, grid[0] * grid[1])
+    out = stored(x).new_empty(total, lines // (1 + gated), dtype=x.dtype)
+    strides = weight.scales.stride() if isinstance(weight, Scaled) else (0, 1, 0)
+    group = weight.group if isinstance(weight, Scaled) else 0
     assert strides[1] == 1 and stored(x).is_contiguous()
     _multiply[grid](
         *operands(x), *operands(weight), routes.counts, routes.pairs, out, len(routes.shares),
         strides[0], strides[2], experts, triton.next_power_of_2(experts), total // x.shape[0],
-        out.shape[1], depth, gated, **tiling(weight, block_m, grid[0] * grid[1], depth),
+        out.shape[1], depth, gated, group, options["num_stages"], tiling.lines, **options,
     )  # fmt: skip
     return out
 

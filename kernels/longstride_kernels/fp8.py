@@ -22,6 +22,7 @@ class Scaled(NamedTuple):
     values: Tensor  # [..., lines, depth] uint8, the bits of E4M3 numbers
     scales: Tensor  # [..., lines, groups] float32
     group: int = 0  # columns that share a scale: 32, 64, 128, or 0 for a whole line
+    dtype: torch.dtype = torch.float32  # that it was rounded from, and that products with it have
 
     @property
     def shape(self) -> torch.Size:
@@ -35,18 +36,24 @@ def pick(matrix: Matrix, index: Any) -> Matrix:
     """Indexes the first dimension: lines, or the matrices of a stack."""
     if isinstance(matrix, Tensor):
         return matrix[index]
-    return Scaled(matrix.values[index], matrix.scales[index], matrix.group)
+    return matrix._replace(values=matrix.values[index], scales=matrix.scales[index])
 
 
 def stored(matrix: Matrix) -> Tensor:
     return matrix if isinstance(matrix, Tensor) else matrix.values
 
 
+def native(values: Tensor) -> Tensor:
+    """Before Ada there is no FP8 type, so a kernel gets bytes to encode or decode."""
+    able = values.is_cuda and torch.cuda.get_device_capability(values.device) >= (8, 9)
+    return values.view(E4M3) if able else values
+
+
 def widen(matrix: Matrix) -> Tensor:
     """FP8 becomes float32. A plain tensor stays as it is."""
     if isinstance(matrix, Tensor):
         return matrix
-    values, scales, group = matrix
+    values, scales, group, _ = matrix
     if group:
         scales = scales.repeat_interleave(group, -1)[..., : values.shape[-1]]
     return values.view(E4M3).float() * scales
@@ -59,7 +66,7 @@ def quantise(x: Tensor, group: int = 0) -> Scaled:
     peaks = groups.abs().amax(-1, keepdim=True).clamp(min=_FLOOR.value)
     largest = torch.full_like(peaks, _LARGEST.value)
     values = (groups * (largest / peaks)).flatten(-2)[..., :depth].to(E4M3).contiguous()
-    return Scaled(values.view(torch.uint8), (peaks / largest)[..., 0], group)
+    return Scaled(values.view(torch.uint8), (peaks / largest)[..., 0], group, x.dtype)
 
 
 @triton.jit
@@ -82,26 +89,35 @@ def decode(bits):
 
 
 @triton.jit
+def store_rounded(cells, scale, row, inside):
+    """`row` is float32, and zero where it is not `inside`."""
+    # A maximum would skip NaN, and the row must stay spoilt.
+    peak = tl.maximum(tl.max(tl.where(row == row, tl.abs(row), float("inf"))), _FLOOR)
+    scaled = row * tl.div_rn(_LARGEST, peak)
+    tl.store(cells, _encode(scaled) if cells.dtype.element_ty == tl.uint8 else scaled, inside)
+    tl.store(scale, tl.div_rn(peak, _LARGEST))
+
+
+@triton.jit
 def _quantise(x, values, scales, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
     follow(OVERLAP)
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     value = tl.load(x + row * WIDTH + column, column < WIDTH, other=0).to(tl.float32)
-    # A maximum would skip NaN, and the row must stay spoilt.
-    peak = tl.maximum(tl.max(tl.where(value == value, tl.abs(value), float("inf"))), _FLOOR)
-    scaled = value * tl.div_rn(_LARGEST, peak)
-    tl.store(values + row * WIDTH + column, _encode(scaled), column < WIDTH)
-    tl.store(scales + row, tl.div_rn(peak, _LARGEST))
+    store_rounded(values + row * WIDTH + column, scales + row, value, column < WIDTH)
+
+
+def empty_rows(like: Tensor) -> Scaled:
+    scales = like.new_empty(*like.shape[:-1], 1, dtype=torch.float32)
+    return Scaled(like.new_empty(like.shape, dtype=torch.uint8), scales, 0, like.dtype)
 
 
 def _launch(x: Tensor) -> Scaled:
-    width, block = x.shape[-1], triton.next_power_of_2(x.shape[-1])
-    values = x.new_empty(x.shape, dtype=torch.uint8)
-    scales = x.new_empty(*x.shape[:-1], 1, dtype=torch.float32)
-    _quantise[(scales.numel(),)](
-        x.contiguous(), values, scales, width, block,
+    width, block, out = x.shape[-1], triton.next_power_of_2(x.shape[-1]), empty_rows(x)
+    _quantise[(out.scales.numel(),)](
+        x.contiguous(), native(out.values), out.scales, width, block,
         num_warps=min(max(block // 256, 1), 16), **overlapping(x.device),
     )  # fmt: skip
-    return Scaled(values, scales)
+    return out
 
 
 quantise_rows = Operation(_launch, quantise)

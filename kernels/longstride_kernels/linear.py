@@ -1,88 +1,141 @@
-"""`x @ weight.T + bias`; if `gated`, silu of its first half times its second half.
+"""`x @ weight.T + bias`, in 16 bits or FP8. On a GPU, FP8 weights need `x` in FP8 too.
 
-With few rows a product only streams its weights. On Hopper the kernel here does that faster than
-cuBLAS, since it needs no second pass and starts while the kernel before it ends. Everything else
-goes to cuBLAS.
+Up to a few hundred rows, a product mostly streams its weights. On Hopper the kernels here do that
+faster than cuBLAS: each starts while the one before it ends, and none needs a second pass.
 """
 
-import math
+from typing import Literal
 
+import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from longstride_kernels.activation import silu_mul
+from longstride_kernels.bulk import describe, multiply_in_bulk
+from longstride_kernels.combine import Parts, Sum, combine
+from longstride_kernels.fp8 import Matrix, Scaled, stored, widen
 from longstride_kernels.operation import Operation
 from longstride_kernels.overlap import overlapping
 from longstride_kernels.prepacked import prepacked
+from longstride_kernels.tile import (
+    add_bias,
+    await_inputs,
+    multiply_tile,
+    operands,
+    store_tile,
+    tile_lines,
+)
+from longstride_kernels.tiling import (
+    MULTIPROCESSORS,
+    Tiling,
+    pipeline,
+    row_block,
+    split_tiling,
+    whole_tiling,
+)
 
-WIDE = 6144  # outputs that keep every multiprocessor busy in blocks of 64
-FEW_ROWS, FEW_ROWS_IF_WIDE = 16, 64
+# "gated" gives silu of the first half times the second half. "parts" may leave the sum along the
+# depth to the next kernel. So may "heads", which also lets attention start preparing at once.
+Form = Literal["whole", "gated", "parts", "heads"]
+
+_LONG_LINE = 8192  # bytes, from which splitting pays for a kernel that adds the parts
 
 
-def _twin(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool = False) -> Tensor:
-    if multiply := prepacked(x, weight):
-        product = multiply(x) if bias is None else multiply(x) + bias
+def _twin(x: Matrix, weight: Matrix, bias: Tensor | None, form: Form = "whole") -> Sum:
+    if isinstance(x, Tensor) and (multiply := prepacked(x, weight)):
+        out = multiply(x) if bias is None else multiply(x) + bias
+    elif isinstance(x, Tensor) and isinstance(weight, Tensor):
+        out = F.linear(x, weight, bias)
     else:
-        product = F.linear(x, weight, bias)
-    return silu_mul.twin(product) if gated else product
+        wide_bias = None if bias is None else bias.float()
+        out = F.linear(widen(x).float(), widen(weight), wide_bias).to(x.dtype)
+    return silu_mul.twin(out) if form == "gated" else out
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _multiply(
-    x, weight, out, rows, WIDTH: tl.constexpr, DEPTH: tl.constexpr, GATED: tl.constexpr,
+    x, x_scales, weight, scales, bias, out, rows, scale_stride, GROUP: tl.constexpr,
+    STAGES: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr, SPAN: tl.constexpr,
+    GATED: tl.constexpr, FETCH: tl.constexpr, EARLY: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    KEPT: tl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N
-    row, lane, step = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K)
-    # A gate and its partner lie side by side in the block.
-    line = tl.program_id(0) * KEPT + (lane // 2 + lane % 2 * WIDTH if GATED else lane)
-    real = (row < rows)[:, None]
+    first, split = tl.program_id(1) * BLOCK_N, tl.program_id(2)
+    row = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
+    line = tile_lines(first + tl.arange(0, BLOCK_N), WIDTH, GATED, WIDTH % BLOCK_N != 0)
     if OVERLAP:
-        gdc_wait()
-    # The weights are the left operand, which is the side that Hopper's tensor cores want tall.
-    total = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
-    for start in range(0, DEPTH, BLOCK_K):
-        column = start + step[None, :]
-        block = tl.load(weight + line[:, None] * DEPTH + column, eviction_policy="evict_first")
-        inputs = tl.load(x + row[:, None] * DEPTH + column, real, other=0)
-        total = tl.dot(block, tl.trans(inputs), total)
-    if OVERLAP:  # Any earlier, and the next kernels would only crowd this one.
-        gdc_launch_dependents()
-    result = tl.trans(total)
-    if GATED:
-        gate, up = tl.split(tl.reshape(result, [BLOCK_M, KEPT, 2]))
-        result = gate * tl.sigmoid(gate) * up
-    kept = tl.program_id(0) * KEPT + tl.arange(0, KEPT)
-    tl.store(out + row[:, None] * WIDTH + kept[None, :], result, real)
-
-
-def _launch(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool = False) -> Tensor:
-    (lines, depth), options = weight.shape, overlapping(x.device)
-    rows, wide = x.numel() // depth, lines >= WIDE
-    if (
-        rows > (FEW_ROWS_IF_WIDE if wide else FEW_ROWS)
-        or bias is not None
-        or x.element_size() != 2
-        or lines % 64 + depth % 64
-        or (x.is_cuda and not options["OVERLAP"])
-    ):
-        product = F.linear(x, weight, bias)
-        return silu_mul.kernel(product) if gated else product
-
-    block_m = max(triton.next_power_of_2(rows), 16)
-    # One program on a multiprocessor needs a deep pipeline; several must share its memory.
-    block_n, block_k, stages = (64, 128, 6) if wide else (32, 256, 6)
-    if lines > 64 * 132:
-        block_k, stages = (128, 3) if block_m == 16 else (64, 4)
-    out = x.new_empty(*x.shape[:-1], lines // (1 + gated))
-    _multiply[(lines // block_n,)](
-        x.contiguous(), weight, out, rows, out.shape[-1], depth, gated,
-        block_m, block_n, math.gcd(block_k, depth), num_stages=stages, **options,
+        await_inputs(weight, line, split * SPAN, DEPTH, FETCH, EARLY)
+    total = multiply_tile(
+        x, x_scales, row, row < rows, weight, scales, line, split * SPAN, scale_stride,
+        DEPTH, SPAN, GROUP, BLOCK_K, STAGES, OVERLAP,
     )  # fmt: skip
-    return out
+    total = add_bias(total, bias, line, split)
+    store_tile(out, total, row * tl.num_programs(2) + split, row < rows, first, WIDTH, GATED)
 
 
-linear = Operation(_launch, _twin)
+def _choose(rows: int, weight: Matrix, form: Form) -> tuple[Tiling, bool] | None:
+    """The tiles, and whether they are loaded in bulk. None leaves the product to cuBLAS."""
+    values, gated = stored(weight), form == "gated"
+    lines, line_bytes = len(values), values.shape[1] * values.element_size()
+    # The interpreter stands in for Hopper.
+    able = (overlapping(values.device)["OVERLAP"] or not values.is_cuda) and line_bytes % 16 == 0
+    # The copy engine is slow to pad a block of rows.
+    bulk = able and rows >= (64 if gated else 32) and rows % row_block(rows) == 0
+    bulk &= not (isinstance(weight, Scaled) and weight.group)
+    if gated or (form == "whole" and line_bytes < _LONG_LINE):
+        tiling = whole_tiling(rows, lines, bulk and gated)
+    else:
+        tiling = split_tiling(rows, lines, line_bytes)
+    if isinstance(weight, Scaled):
+        return tiling, bulk
+    # With more rows, arithmetic is the limit. Only sparing cuBLAS's second pass gains anything.
+    waves = tiling.programs(rows, lines) / MULTIPROCESSORS
+    spares = -waves % 1 < 0.1 and rows <= 512 if gated else tiling.splits > 1
+    faster = rows <= 128 or (bulk and spares)
+    return (tiling, bulk) if able and faster and values.element_size() == 2 else None
+
+
+def _launch(x: Matrix, weight: Matrix, bias: Tensor | None, form: Form = "whole") -> Sum:
+    (lines, depth), gated = weight.shape, form == "gated"
+    rows, width = x.shape[:-1].numel(), lines // (1 + gated)
+    if not (choice := _choose(rows, weight, form)):
+        out = F.linear(stored(x), stored(weight), bias)
+        return silu_mul.kernel(out) if gated else out
+
+    tiling, bulk = choice
+    options = pipeline(weight, tiling, tiling.programs(rows, lines))
+    columns, splits = options["BLOCK_K"], tiling.splits
+    options |= {
+        "WIDTH": width,
+        "DEPTH": depth,
+        "SPAN": triton.cdiv(depth, splits * columns) * columns,
+        "GATED": gated,
+        "FETCH": rows <= 256,
+        "EARLY": rows <= {"heads": 128, "gated": 16}.get(form, 0),
+        "BLOCK_N": tiling.lines,
+    }
+    combined = form == "whole" and splits > 1
+    (inputs, x_scales), (values, scales) = operands(x), operands(weight)
+    inputs = inputs.reshape(rows, depth).contiguous()
+    out = inputs.new_empty(rows, splits, width, dtype=torch.float32 if combined else x.dtype)
+    assert scales is None or scales.stride(0) == 1
+    common, grid = (x_scales, values, scales, bias, out, rows), tiling.grid(rows, lines)
+    if bulk:
+        tiles = describe(inputs, values, tiling.rows, tiling.lines, columns, gated)
+        multiply_in_bulk[grid](*tiles, *common, **options)
+    else:
+        groups = (weight.scales.stride(1), weight.group) if isinstance(weight, Scaled) else (0, 0)
+        _multiply[grid](inputs, *common, *groups, options["num_stages"], **options)
+    if splits > 1 and not combined:
+        return Parts(out.view(*x.shape[:-1], splits, width))
+    return (combine.kernel(out, x.dtype) if combined else out).view(*x.shape[:-1], width)
+
+
+product = Operation(_launch, _twin)
+
+
+def linear(x: Matrix, weight: Matrix, bias: Tensor | None, gated: bool = False) -> Tensor:
+    result = product(x, weight, bias, "gated" if gated else "whole")
+    assert isinstance(result, Tensor)
+    return result

@@ -1,70 +1,67 @@
-"""Residual addition and RMSNorm. Returns (the normalised sum, the sum)."""
+"""Residual addition and RMSNorm. Returns (the normalised sum, the sum).
+
+With `rounded`, the first is in FP8, as `quantise_rows` would make it. Parts need a residual.
+"""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from longstride_kernels.combine import Sum, load_sum, terms, whole
+from longstride_kernels.fp8 import Matrix, empty_rows, quantise, store_rounded
 from longstride_kernels.operation import Operation
 from longstride_kernels.overlap import follow, overlapping
+from longstride_kernels.tile import operands
 
 
 def normalise(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return torch.rms_norm(x, x.shape[-1:], None, eps) * weight
 
 
-def _twin(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    total = x if residual is None else x + residual
-    return normalise(total, weight, eps), total
+def _twin(
+    x: Sum, residual: Tensor | None, weight: Tensor, eps: float, rounded: bool = False
+) -> tuple[Matrix, Tensor]:
+    total = whole(x) if residual is None else whole(x) + residual
+    out = normalise(total, weight, eps)
+    return quantise(out) if rounded else out, total
 
 
 @triton.jit
 def _add_norm(
-    x,
-    residual,
-    weight,
-    out,
-    total,
-    eps,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
-):
-    column = tl.arange(0, BLOCK)
-    inside = column < WIDTH
-    cell = tl.program_id(0) * WIDTH + column
-    dtype = out.dtype.element_ty
-    gain = tl.load(weight + column, inside).to(tl.float32)
+    x, residual, weight, out, scales, total, eps,
+    PARTS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    row, column = tl.program_id(0), tl.arange(0, BLOCK)
+    inside, cell = column < WIDTH, row * WIDTH + column
+    dtype = x.dtype.element_ty
+    gain = tl.load(weight + column, inside, other=0).to(tl.float32)
     follow(OVERLAP)
-    value = tl.load(x + cell, inside, other=0).to(tl.float32)
+    value = load_sum(x, row, column, inside, PARTS, WIDTH)
     if residual is not None:
-        rounded = (value + tl.load(residual + cell, inside, other=0).to(tl.float32)).to(dtype)
-        tl.store(total + cell, rounded, inside)
-        value = rounded.to(tl.float32)
+        summed = (value + tl.load(residual + cell, inside, other=0).to(tl.float32)).to(dtype)
+        tl.store(total + cell, summed, inside)
+        value = summed.to(tl.float32)
     value *= tl.rsqrt(tl.sum(value * value) / WIDTH + eps)
-    tl.store(out + cell, value.to(dtype).to(tl.float32) * gain, inside)
+    value = (value.to(dtype).to(tl.float32) * gain).to(dtype)
+    if scales is None:
+        tl.store(out + cell, value, inside)
+    else:
+        store_rounded(out + cell, scales + row, value.to(tl.float32), inside)
 
 
 def _launch(
-    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
-) -> tuple[Tensor, Tensor]:
-    x = x.contiguous()
-    out = torch.empty_like(x)
-    total = x if residual is None else torch.empty_like(x)
-    width = x.shape[-1]
+    x: Sum, residual: Tensor | None, weight: Tensor, eps: float, rounded: bool = False
+) -> tuple[Matrix, Tensor]:
+    values, parts = terms(x)
+    total = values if residual is None else values.new_empty(residual.shape)
+    out = empty_rows(total) if rounded else torch.empty_like(total)
+    width = len(weight)
     block = triton.next_power_of_2(width)
-    _add_norm[(x.numel() // width,)](
-        x,
-        residual,
-        weight,
-        out,
-        total,
-        eps,
-        width,
-        block,
-        num_warps=min(max(block // 512, 1), 16),
-        **overlapping(x.device),
-    )
+    _add_norm[(total.numel() // width,)](
+        values, residual, weight, *operands(out), total, eps, parts, width, block,
+        num_warps=min(max(block // 256, 1), 16), **overlapping(total.device),
+    )  # fmt: skip
     return out, total
 
 

@@ -2,6 +2,9 @@
 
 `qkv` is [T, (heads + 2 * kv_heads) * d], where `heads` may be 0. `pool` is one layer's
 [2, slots, kv_heads, d]. A row of `table` holds a position's d/2 cosines, then its sines.
+
+In attention, a value that is not finite would spoil every row through 0 * NaN. So the kernel stores
+zero and a key of NaN, which spoils only the rows that see it.
 """
 
 from typing import NamedTuple
@@ -10,10 +13,12 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from longstride_kernels.combine import Sum, load_sum, terms, whole
 from longstride_kernels.norm import normalise
 from longstride_kernels.operation import Operation
-from longstride_kernels.overlap import follow, overlapping
+from longstride_kernels.overlap import overlapping
 from longstride_kernels.tables import Batch
 
 
@@ -39,11 +44,9 @@ def rotate_heads(
     return qk[..., :queries, :], qk[..., queries:, :], v
 
 
-def _twin(
-    qkv: Tensor, pool: Tensor, batch: Batch, table: Tensor, norms: HeadNorms | None
-) -> Tensor:
-    rows = len(qkv)
-    q, k, v = rotate_heads(qkv, table[batch.positions[:rows]], pool.shape[2], norms)
+def _twin(qkv: Sum, pool: Tensor, batch: Batch, table: Tensor, norms: HeadNorms | None) -> Tensor:
+    qkv = whole(qkv)
+    q, k, v = rotate_heads(qkv, table[batch.positions[: len(qkv)]], pool.shape[2], norms)
     live = int(batch.row_counts.sum())
     pool[:, batch.kv_slots[:live]] = torch.stack([k[:live], v[:live]])
     return q
@@ -63,59 +66,59 @@ def _store(target, low, high, mask, HALF: tl.constexpr):
 
 @triton.jit
 def _rope(
-    qkv,
-    out,
-    keys,
-    values,
-    positions,
-    kv_slots,
-    table,
-    norms,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    HALF: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
-):
-    follow(OVERLAP)
+    qkv, out, keys, values, positions, kv_slots, table, norms,
+    PARTS: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    WIDTH: tl.constexpr = (HEADS + 2 * KV_HEADS) * 2 * HALF
+    if OVERLAP:
+        gdc_launch_dependents()
     row = tl.program_id(0)
     head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
     column = tl.arange(0, BLOCK)[None, :]
-    in_head = column < HALF
-    inside = in_head & (head < HEADS + 2 * KV_HEADS)
-    source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF + column
-    raw_low = tl.load(source, inside, other=0).to(tl.float32)
-    raw_high = tl.load(source + HALF, inside, other=0).to(tl.float32)
-    is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
-
-    low, high = raw_low, raw_high
-    if norms is not None:
-        scale = tl.rsqrt(tl.sum(low * low + high * high, 1)[:, None] / (2 * HALF) + norms.eps)
-        low *= scale * _gains(norms, is_query, column, in_head)
-        high *= scale * _gains(norms, is_query, column + HALF, in_head)
+    in_head, is_query = column < HALF, head < HEADS
+    inside = in_head & (head < HEADS + KV_HEADS)
+    # The batch was laid out before the pass began.
     angles = table + tl.load(positions + row) * 2 * HALF + column
     cos, sin = tl.load(angles, in_head), tl.load(angles + HALF, in_head)
+    slot = tl.load(kv_slots + row).to(tl.int64)
+    cached = inside & ~is_query & (slot >= 0)
+    if norms is not None:
+        low_gain = _gains(norms, is_query, column, in_head)
+        high_gain = _gains(norms, is_query, column + HALF, in_head)
+    if OVERLAP:
+        gdc_wait()
+
+    source = head * 2 * HALF + column
+    low = load_sum(qkv, row, source, inside, PARTS, WIDTH)
+    high = load_sum(qkv, row, source + HALF, inside, PARTS, WIDTH)
+    source += KV_HEADS * 2 * HALF  # A key's lane also takes its value.
+    value_low = load_sum(qkv, row, source, cached, PARTS, WIDTH).to(values.dtype.element_ty)
+    value_high = load_sum(qkv, row, source + HALF, cached, PARTS, WIDTH).to(values.dtype.element_ty)
+    spoilt = tl.sum(value_low.to(tl.float32) * 0 + value_high.to(tl.float32) * 0, 1)[:, None]
+    if norms is not None:
+        scale = tl.rsqrt(tl.sum(low * low + high * high, 1)[:, None] / (2 * HALF) + norms.eps)
+        low *= scale * low_gain
+        high *= scale * high_gain
     low, high = low * cos - high * sin, high * cos + low * sin
 
-    slot = tl.load(kv_slots + row).to(tl.int64)
     cell = (slot * KV_HEADS + head - HEADS) * 2 * HALF + column
-    cached = inside & (slot >= 0)
     _store(out + (row * HEADS + head) * 2 * HALF + column, low, high, inside & is_query, HALF)
-    _store(keys + cell, low, high, cached & ~is_query & ~is_value, HALF)
-    _store(values + cell - KV_HEADS * 2 * HALF, raw_low, raw_high, cached & is_value, HALF)
+    _store(keys + cell, low + spoilt, high, cached, HALF)
+    sound = spoilt == 0
+    _store(
+        values + cell, tl.where(sound, value_low, 0), tl.where(sound, value_high, 0), cached, HALF
+    )
 
 
-def _launch(
-    qkv: Tensor, pool: Tensor, batch: Batch, table: Tensor, norms: HeadNorms | None
-) -> Tensor:
-    rows, (kv_heads, dim) = len(qkv), pool.shape[2:]
-    heads, block_heads = qkv.shape[1] // dim - 2 * kv_heads, 8
-    out = qkv.new_empty(rows, heads, dim)
-    _rope[(rows, triton.cdiv(heads + 2 * kv_heads, block_heads))](
-        qkv, out, pool[0], pool[1], batch.positions, batch.kv_slots, table, norms,
-        heads, kv_heads, dim // 2, block_heads, triton.next_power_of_2(dim // 2), num_warps=2,
-        **overlapping(qkv.device),
+def _launch(qkv: Sum, pool: Tensor, batch: Batch, table: Tensor, norms: HeadNorms | None) -> Tensor:
+    (values, parts), (kv_heads, dim) = terms(qkv), pool.shape[2:]
+    rows, heads, block_heads = len(values), values.shape[-1] // dim - 2 * kv_heads, 8
+    out = values.new_empty(rows, heads, dim)
+    _rope[(rows, triton.cdiv(heads + kv_heads, block_heads))](
+        values, out, pool[0], pool[1], batch.positions, batch.kv_slots, table, norms,
+        parts, heads, kv_heads, dim // 2, block_heads, triton.next_power_of_2(dim // 2),
+        num_warps=2, **overlapping(out.device),
     )  # fmt: skip
     return out
 

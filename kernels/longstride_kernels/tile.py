@@ -1,81 +1,57 @@
-"""One tile of a matrix product, in FP8 or wider. Dense FP8 products and experts share it."""
+"""One tile of a matrix product, in FP8 or wider. Dense products and experts share these steps."""
 
-from typing import Any
-
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_launch_dependents
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from longstride_kernels.fp8 import E4M3, Matrix, Scaled, decode, stored
-from longstride_kernels.overlap import overlapping
-
-MULTIPROCESSORS = 132  # Hopper's
+from longstride_kernels.fp8 import Matrix, decode, native
 
 
 def operands(matrix: Matrix) -> tuple[Tensor, Tensor | None]:
-    """Values and scales. Before Ada there is no FP8 type, so the kernel gets bytes to decode."""
-    if isinstance(matrix, Tensor):
-        return matrix, None
-    values = matrix.values
-    native = values.is_cuda and torch.cuda.get_device_capability(values.device) >= (8, 9)
-    return values.view(E4M3) if native else values, matrix.scales
-
-
-def line_block(block_m: int) -> int:
-    """Hopper's tensor cores take at least 64 lines."""
-    return max(block_m, 64)
-
-
-def tiling(weight: Matrix, block_m: int, programs: int, depth: int) -> dict[str, Any]:
-    """Launch options for `programs` tiles that each read `depth` columns.
-
-    The programs on a multiprocessor share its memory. With few rows, this rule gives the bytes a
-    stage and the stages that `linear` was tuned to.
-    """
-    values, block_n = stored(weight), line_block(block_m)
-    group = weight.group if isinstance(weight, Scaled) else 0
-    options = overlapping(values.device)
-    most = 3 if block_m < 128 else 1 if group else 2  # that registers leave room for
-    resident = min(triton.cdiv(programs, MULTIPROCESSORS), most)
-    room = (216 // resident if options["OVERLAP"] else 64) * 1024 // (block_m + block_n)
-    span = 256 if room >= 3 * 256 and block_m < 128 else 128  # bytes of a line in one stage
-    columns = min(span // values.element_size(), max(triton.next_power_of_2(depth), 32))
-    block_k = min(group or columns, columns)
-    stages = min(max(room // span, 3), 6)
-    return options | {
-        "GROUP": group,
-        "BLOCK_M": block_m,
-        "BLOCK_N": block_n,
-        "BLOCK_K": block_k,
-        "UNROLL": min(columns // block_k, 2),
-        "STAGES": stages,
-        "num_stages": stages,
-        "num_warps": block_n // 16,
-    }
+    """Values and scales."""
+    return (matrix, None) if isinstance(matrix, Tensor) else (native(matrix.values), matrix.scales)
 
 
 @triton.jit
-def tile_lines(block, WIDTH: tl.constexpr, GATED: tl.constexpr, BLOCK_N: tl.constexpr):
-    """The weight's lines for a block of outputs. A gate and its partner lie side by side."""
-    lane = tl.arange(0, BLOCK_N)
-    output = (block * BLOCK_N + lane) // 2 if GATED else block * BLOCK_N + lane
-    if WIDTH % BLOCK_N:
+def tile_lines(lanes, WIDTH: tl.constexpr, GATED: tl.constexpr, RAGGED: tl.constexpr):
+    """The weight's line in each lane of a product. A gate and its partner lie side by side."""
+    output = lanes // 2 if GATED else lanes
+    if RAGGED:
         output = tl.minimum(output, WIDTH - 1)
-    return output + lane % 2 * WIDTH if GATED else output
+    return output + lanes % 2 * WIDTH if GATED else output
+
+
+@triton.jit
+def await_inputs(
+    weight, line, first, DEPTH: tl.constexpr, FETCH: tl.constexpr, EARLY: tl.constexpr
+):
+    """Memory is idle while the inputs are being made, so the lines' first bytes are fetched."""
+    if FETCH:
+        LINE: tl.constexpr = 1024 // weight.dtype.element_ty.primitive_bitwidth  # of the cache
+        column = tl.minimum(first + LINE * tl.arange(0, 4), DEPTH - 1)
+        ahead = weight + line[:, None] * DEPTH + column[None, :]
+        tl.inline_asm_elementwise(
+            "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [ahead], tl.int32, False, 1
+        )
+    gdc_wait()
+    if EARLY:
+        gdc_launch_dependents()
 
 
 @triton.jit
 def multiply_tile(
     x, x_scales, row, real, weight, scales, line, first, scale_stride,
     DEPTH: tl.constexpr, SPAN: tl.constexpr, GROUP: tl.constexpr, BLOCK_K: tl.constexpr,
-    UNROLL: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
+    STAGES: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """[lines, rows] in float32, summed over SPAN columns from `first`."""
-    RAGGED: tl.constexpr = SPAN % (BLOCK_K * UNROLL) != 0
+    STEP: tl.constexpr = min(GROUP, BLOCK_K) if GROUP else BLOCK_K
+    UNROLL: tl.constexpr = 2 if STEP < BLOCK_K else 1
+    RAGGED: tl.constexpr = SPAN % (STEP * UNROLL) + DEPTH % SPAN != 0
     BYTES: tl.constexpr = weight.dtype.element_ty == tl.uint8
-    step = tl.arange(0, BLOCK_K)[None, :]
+    REUSE: tl.constexpr = "evict_first" if row.shape[0] < 128 else ""
+    step = tl.arange(0, STEP)[None, :]
     left, right = weight + line[:, None] * DEPTH + step, x + row[:, None] * DEPTH + step
     total = tl.zeros([line.shape[0], row.shape[0]], tl.float32)
     if scales is not None:
@@ -83,14 +59,15 @@ def multiply_tile(
         if not GROUP:
             line_scales = tl.load(scales + line)
     # Naming the stages here makes Triton fetch the scales ahead too.
-    for start in tl.range(0, SPAN, BLOCK_K * UNROLL, num_stages=STAGES):
+    for start in tl.range(0, SPAN, STEP * UNROLL, num_stages=STAGES):
         for part in tl.static_range(UNROLL):
-            column = first + start + part * BLOCK_K
+            column = first + start + part * STEP
             if RAGGED:
-                block = tl.load(left + column, column + step < DEPTH, other=0.0)
-                inputs = tl.load(right + column, real[:, None] & (column + step < DEPTH), other=0.0)
+                inside = column + step < DEPTH
+                block = tl.load(left + column, inside, other=0.0, eviction_policy=REUSE)
+                inputs = tl.load(right + column, real[:, None] & inside, other=0.0)
             else:
-                block = tl.load(left + column)
+                block = tl.load(left + column, eviction_policy=REUSE)
                 inputs = tl.load(right + column, real[:, None], other=0.0)
             if BYTES:
                 block, inputs = decode(block), decode(inputs)
@@ -100,7 +77,7 @@ def multiply_tile(
                 total += tl.dot(block, tl.trans(inputs)) * gain[:, None]
             else:
                 total = tl.dot(block, tl.trans(inputs), total, input_precision="ieee")
-    if OVERLAP:
+    if OVERLAP:  # Any earlier, and the next product would be spread unevenly over the GPU.
         gdc_launch_dependents()
     if scales is not None:
         total *= row_scales[None, :]
@@ -110,11 +87,19 @@ def multiply_tile(
 
 
 @triton.jit
-def store_tile(out, total, row, real, block, WIDTH: tl.constexpr, GATED: tl.constexpr):
+def store_tile(out, total, row, real, first, WIDTH: tl.constexpr, GATED: tl.constexpr):
+    """`total` is [lines, rows], from lane `first` on."""
     KEPT: tl.constexpr = total.shape[0] // 2 if GATED else total.shape[0]
     result = tl.trans(total)
     if GATED:
         gate, up = tl.split(tl.reshape(result, [row.shape[0], KEPT, 2]))
         result = gate * tl.sigmoid(gate) * up
-    kept = (block * KEPT + tl.arange(0, KEPT))[None, :]
+    kept = tl.multiple_of(first // 2 if GATED else first, 32) + tl.arange(0, KEPT)[None, :]
     tl.store(out + row[:, None] * WIDTH + kept, result, real[:, None] & (kept < WIDTH))
+
+
+@triton.jit
+def add_bias(total, bias, line, split):
+    if bias is not None:
+        total += tl.where(split == 0, tl.load(bias + line).to(tl.float32), 0)[:, None]
+    return total

@@ -50,17 +50,18 @@ def _check_bounds():
     execute = GridExecutor.__call__
 
     def noting_edges(self, *args, **kwargs):
-        storages = [tensor.untyped_storage() for tensor in tensors((args, kwargs))]
+        described = [getattr(leaf, "base", leaf) for leaf in tree_leaves((args, kwargs))]
+        storages = [tensor.untyped_storage() for tensor in tensors(described)]
         spans = {(s.data_ptr(), s.data_ptr() + s.nbytes()) for s in storages}
         edges[:] = [np.array(sorted(spans), np.uint64).flatten()]
         return execute(self, *args, **kwargs)
 
     def checked(access, mask_index):
-        def method(self, pointers, *rest):
+        def method(self, pointers, *rest, **options):
             addresses, mask = np.broadcast_arrays(pointers.data, rest[mask_index].data)
             if not (edges[0].searchsorted(addresses[mask != 0], "right") % 2).all():
                 raise IndexError(f"{access.__name__} is out of bounds")
-            return access(self, pointers, *rest)
+            return access(self, pointers, *rest, **options)
 
         return method
 

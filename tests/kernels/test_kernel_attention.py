@@ -92,14 +92,22 @@ def test_few_rows_are_split_over_a_long_context(compare, dtype, shape):
     check(compare, round, list(keys_of_rows(round)), shape, dtype)
 
 
+def test_each_request_is_split_by_the_length_of_its_context(compare):
+    work = [(70, 1, []), (2400, 1, chain(range(2))), (3, 1, []), (900, 1, [])]
+    round = Round(work, context=2416, padding=1).laid_out()
+    check(compare, round, list(keys_of_rows(round)), SHAPES[3], torch.float16)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", ["cuda"])
 @pytest.mark.parametrize(
-    "work", [(20, 600, []), (1000, 1, chain(range(15)))], ids=["whole", "split"]
+    "work",
+    [(20, 600, []), (20, 1100, []), (4000, 1, chain(range(15)))],
+    ids=["whole", "prefill", "split"],
 )
 def test_at_sizes_that_fill_a_gpu(compare, work):
     """The passes above are so small that a GPU splits them all."""
-    round = Round([work] + [(40, 1, [])] * 7, context=1024, padding=0).laid_out()
+    round = Round([work] + [(40, 1, [])] * 7, context=4096, padding=0).laid_out()
     check(compare, round, list(keys_of_rows(round)), Shape(16, 8, 4, 128), torch.bfloat16)
 
 

@@ -12,11 +12,14 @@ import triton
 from kernel_tables import full, operations
 from torch.utils._pytree import tree_map_only
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.driver import make_launcher
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from longstride.config import MAX_LOGIT_BIAS, MAX_LOGPROBS, MAX_TREE_NODES
 from longstride_kernels.bias import Biases
+from longstride_kernels.combine import Parts
+from longstride_kernels.expand import Frontier
 from longstride_kernels.fp8 import Scaled
 from longstride_kernels.overlap import overlapping
 from longstride_kernels.penalise import Penalties
@@ -39,7 +42,7 @@ def empty(*shape, dtype=torch.bfloat16):
 def fp8(*shape, group=0):
     groups = shape[-1] // group if group else 1
     scales = empty(*shape[:-2], groups, shape[-2], dtype=torch.float32).mT
-    return Scaled(empty(*shape, dtype=torch.uint8), scales, group)
+    return Scaled(empty(*shape, dtype=torch.uint8), scales, group, torch.bfloat16)
 
 
 def experts(rows, gated, group=None):
@@ -47,8 +50,8 @@ def experts(rows, gated, group=None):
     x = (rows, MOE_HIDDEN) if gated else (rows * TOP, MOE_INNER)
     weight = EXPERTS, 2 * MOE_INNER if gated else MOE_HIDDEN, x[1]
     if group is None:
-        return empty(*x), empty(*weight), routes, torch.bfloat16, gated
-    return fp8(*x), fp8(*weight, group=group), routes, torch.bfloat16, gated
+        return empty(*x), empty(*weight), routes, gated
+    return fp8(*x), fp8(*weight, group=group), routes, gated
 
 
 @functools.cache
@@ -71,13 +74,21 @@ def calls():
         q, planes = empty(rows, HEADS, dim, dtype=dtype), empty(*pool, dim, dtype=dtype)
         return q, planes, batch, requests, window, causal
 
+    def expansion(nodes, width, features):
+        ancestry = empty(8, nodes, 17, dtype=torch.int8)
+        frontier = Frontier(full(8, nodes), floats(8, nodes), ancestry, features)
+        return lattice, frontier, full(8 * nodes, BRANCHES), floats(8 * nodes, BRANCHES), width
+
     return {
         "accept": [(requests, entries, trees, column, runs, paths, 0, column)],
         "add_biases": [(logits, requests, trees, biases)],
-        "add_rms_norm": [(hidden, residual, empty(HIDDEN), 1e-6) for residual in (hidden, None)],
+        "add_rms_norm": [
+            (hidden, None, empty(HIDDEN), 1e-6),
+            (Parts(empty(ROWS, 2, HIDDEN)), hidden, empty(HIDDEN), 1e-6, True),
+        ],
         "advance": [(requests, entries, runs)],
         "attend": [
-            *(attention(rows) for rows in (1, ROWS, PREFILL_ROWS)),
+            *(attention(rows) for rows in (ROWS, 256, PREFILL_ROWS)),
             attention(dim=64, window=2048, causal=False),
             attention(dim=256),
             attention(dtype=torch.float32),
@@ -89,27 +100,27 @@ def calls():
         ],
         "combine": [(empty(ROWS, TOP, MOE_HIDDEN), torch.bfloat16, floats(ROWS, TOP), True)],
         "commit": [(empty(LAYERS, *pool, DIM), requests, batch, runs, paths, 8)],
+        "expand": [expansion(1, 8, empty(8, 1, HIDDEN)), expansion(16, 16, None)],
         "expert_linear": [experts(1, True), experts(PREFILL_ROWS, False), experts(128, True, 128)],
         "forbid": [(logits, trees, full(4, 2 + VOCAB // 32))],
-        "fp8_linear": [
-            (fp8(1, INNER), fp8(HIDDEN, INNER, group=128), empty(HIDDEN), torch.bfloat16),
-            (fp8(PREFILL_ROWS, HIDDEN), fp8(2 * INNER, HIDDEN), None, torch.bfloat16, True),
-        ],
         "graft": [(lattice, entries, guesses, 15)],
         "grow_trees": [(lattice, requests, entries, proposals, 15, BRANCHES, MAX_RUN)],
         "lay_out": [
             (requests, batch, trees.starts, trees.chunks, ROWS, given, 48)
             for given in (trees, None)
         ],
-        "linear": [
-            (empty(16, INNER), empty(HIDDEN, INNER), None),
-            (empty(ROWS, HIDDEN), empty((HEADS + 2 * KV_HEADS) * DIM, HIDDEN), None),
-            (empty(1, HIDDEN), empty(2 * INNER, HIDDEN), None, True),
-        ],
         "match_suffixes": [(requests, entries, guesses, 8, 512)],
         "pack": [(features, batch, trees, runs, paths, features)],
         "pass_leniently": [(logits, requests, trees, column, 0.5, 0.5)],
         "penalise": [(logits, requests, entries, trees, penalties, full(8, VOCAB))],
+        "product": [
+            (empty(16, INNER), empty(HIDDEN, INNER), None, "parts"),
+            (empty(ROWS, HIDDEN), empty((HEADS + 2 * KV_HEADS) * DIM, HIDDEN), None, "heads"),
+            *((empty(rows, HIDDEN), empty(2 * INNER, HIDDEN), None, "gated") for rows in (1, 128)),
+            (fp8(1, INNER), fp8(HIDDEN, INNER, group=128), empty(HIDDEN)),
+            (fp8(PREFILL_ROWS, HIDDEN), fp8(2 * INNER, HIDDEN), None, "gated"),
+            (fp8(PREFILL_ROWS, INNER), fp8(HIDDEN, INNER, group=128), None, "parts"),
+        ],
         "quantise_rows": [(empty(ROWS, INNER),)],
         "rope_and_store": [
             (empty(ROWS, heads * DIM), empty(*pool, DIM), batch, floats(1024, DIM), norms)
@@ -140,7 +151,10 @@ def compile_launch(function, target, args, kwargs):
     backend = make_backend(target)
     bind = create_function_from_signature(function.signature, function.params, backend)
     options, *source = function._pack_args(backend, kwargs, *bind(*args, **kwargs))
-    return triton.compile(ASTSource(function, *source), target, vars(options))
+    kernel = triton.compile(ASTSource(function, *source), target, vars(options))
+    # This refuses arguments that would compile, but that a launch could not pass.
+    make_launcher({}, kernel.src.signature, getattr(kernel.metadata, "tensordesc_meta", None))
+    return kernel
 
 
 @pytest.mark.parametrize("name", operations())

@@ -56,7 +56,7 @@ def test_expert_linear(compare, rows, lines, depth, gated, form):
     else:
         weight = (torch.randn(experts, lines, depth) / depth**0.5).to(dtype)
     live = rows * top
-    out = compare(expert_linear, x, weight, routes, dtype, gated, defined=lambda o, *_: o[:live])
+    out = compare(expert_linear, x, weight, routes, gated, defined=lambda o, *_: o[:live])
     inputs = widen(x).float().repeat_interleave(top if gated else 1, 0)
     matrices = widen(weight).float()[logits.topk(top).indices.flatten()]
     exact = torch.einsum("pd,pld->pl", inputs, matrices)[:live]
@@ -67,7 +67,7 @@ def test_expert_linear(compare, rows, lines, depth, gated, form):
 
 def test_a_cpu_packs_each_expert():
     weight, x = nn.Parameter(torch.randn(3, 256, 256).half().float(), False), torch.randn(3, 256)
-    out = expert_linear(x, weight, route(torch.eye(3).flip(0), 1, None), x.dtype)
+    out = expert_linear(x, weight, route(torch.eye(3).flip(0), 1, None))
     exact = torch.einsum("pd,pld->pl", x, weight.flip(0))
     torch.testing.assert_close(out, exact, atol=1e-3, rtol=0)
 

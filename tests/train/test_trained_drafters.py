@@ -71,11 +71,11 @@ def trained(request, tmp_path_factory):
 def served(trained):
     """The drafter's model, the tokens up to a root, the chain drafted there and its logits."""
     rig, rows, rounds = trained.chain(), [], []
-    drafter, fill = rig.proposer.drafter, rig.proposer.drafter.fill
+    drafter, branches = rig.proposer.drafter, rig.proposer.drafter.branches
 
-    def record(lattice, first, logits, positions):
+    def record(logits, *where):
         rows.append(logits[0].clone())
-        fill(lattice, first, logits, positions)
+        return branches(logits, *where)
 
     def close_round(round):
         if rows:
@@ -83,7 +83,7 @@ def served(trained):
             rounds.append((requests.tokens[slot, : requests.known[slot]].tolist(), torch.cat(rows)))
             rows.clear()
 
-    drafter.fill, rig.tamper = record, close_round
+    drafter.branches, rig.tamper = record, close_round
     rig.run(job(PROMPT, 40))
     tokens, logits = rounds[1]  # By then it has absorbed a tree's states as well as a prompt's.
     best, vocabulary = logits.argmax(-1), drafter.model.vocabulary()

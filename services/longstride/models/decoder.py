@@ -43,5 +43,5 @@ class Decoder(nn.Module):
             x, residual, entering = layer(x, residual, context)
             if index in taps:
                 tapped[index] = entering
-        last = tapped[len(self.layers)] = self.norm.after_adding(x, residual)[0]
+        last = tapped[len(self.layers)] = self.norm(x, residual)
         return last, [tapped[tap] for tap in taps]

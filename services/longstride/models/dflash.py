@@ -75,7 +75,7 @@ class DFlash(DraftHead):
             x = x * self.options.embedding_scale
         for layer in self.layers:
             x, residual, _ = layer(x, residual, context)
-        states = self.norm.after_adding(x, residual)[0]
+        states = self.norm(x, residual)
         return states.view(-1, self.options.block, self.shape.hidden)[:, -self.depth :]
 
     def logits(self, states: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from longstride.models.draft_head import Borrowed, DraftHead
 from longstride.models.layers import Context, Layer, Norm
 from longstride.models.linear import Linear
 from longstride.models.shape import Shape
+from longstride_kernels.combine import whole
 
 
 class Eagle(DraftHead):
@@ -115,4 +116,4 @@ def _finish(layers: nn.ModuleList, normed: Tensor, residual: Tensor, context: Co
     x, residual = cast(Layer, first).after_norm(normed, residual, context)
     for layer in later:
         x, residual, _ = layer(x, residual, context)
-    return x + residual
+    return whole(x) + residual

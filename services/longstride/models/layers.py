@@ -1,6 +1,6 @@
 """The decoder layer and its parts. Parameters are named as in Hugging Face checkpoints."""
 
-from typing import Protocol
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor, nn
@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from longstride.models.linear import Linear
 from longstride.models.ranks import ALONE, Ranks
 from longstride.models.shape import Mixture, Shape
-from longstride_kernels.combine import combine
-from longstride_kernels.linear import linear
+from longstride_kernels.combine import Sum, combine, whole
+from longstride_kernels.fp8 import Matrix, pick
+from longstride_kernels.linear import product
 from longstride_kernels.norm import add_rms_norm
 from longstride_kernels.rope import HeadNorms
 from longstride_kernels.route import Routes, route
@@ -23,10 +24,10 @@ class Context(Protocol):
     def batch(self) -> Batch | None:
         """The rows' layout, which marks those that are padding. Without one, all are real."""
 
-    def attend(self, layer: "Attention", qkv: Tensor) -> Tensor:
+    def attend(self, layer: "Attention", qkv: Sum) -> Tensor:
         """Rotate and keep the rows' keys and values, and return [..., heads * d]."""
 
-    def store(self, layer: "Attention", kv: Tensor) -> None:
+    def store(self, layer: "Attention", kv: Sum) -> None:
         """Rotate and keep keys and values that have no queries."""
 
 
@@ -36,12 +37,14 @@ class Norm(nn.Module):
         self.weight = nn.Parameter(torch.empty(width))
         self.eps = eps
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.after_adding(x, None)[0]
+    def forward(self, x: Sum, residual: Tensor | None = None) -> Tensor:
+        return cast(Tensor, self.feeding(None, x, residual)[0])
 
-    def after_adding(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The norm of `x + residual`, and that sum."""
-        return add_rms_norm(x, residual, self.weight, self.eps)
+    def feeding(
+        self, linear: Linear | None, x: Sum, residual: Tensor | None
+    ) -> tuple[Matrix, Tensor]:
+        """The norm of `x + residual` in the form that `linear` takes, and that sum."""
+        return add_rms_norm(x, residual, self.weight, self.eps, bool(linear and linear.rounds))
 
 
 class Attention(nn.Module):
@@ -63,17 +66,17 @@ class Attention(nn.Module):
         query, key = self.q_norm, self.k_norm
         return HeadNorms(query.weight, key.weight, key.eps) if query and key else None
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:
-        return self.o_proj(context.attend(self, self.qkv_proj(x)))
+    def forward(self, x: Matrix, context: Context) -> Sum:
+        return self.o_proj.in_parts(context.attend(self, self.qkv_proj.in_parts(x, "heads")))
 
-    def remember(self, x: Tensor, context: Context) -> None:
+    def remember(self, x: Matrix, context: Context) -> None:
         """Keep the keys and values of `x` without attending."""
-        fused, first = self.qkv_proj, self.qkv_proj.parts["q_proj"]
-        if fused.scales is None:
-            bias = None if fused.bias is None else fused.bias[first:]
-            context.store(self, linear(x, fused.weight[first:], bias))
-        else:  # A CPU has only the whole matrix in a form that it can multiply.
-            context.store(self, fused(x)[..., first:].contiguous())
+        fused, own = self.qkv_proj, slice(self.qkv_proj.parts["q_proj"], None)
+        if fused.scales is None or fused.rounds:
+            bias = None if fused.bias is None else fused.bias[own]
+            context.store(self, product(fused.inputs(x), pick(fused.matrix, own), bias, "parts"))
+        else:  # A CPU has only the whole FP8 matrix in a form that it can multiply.
+            context.store(self, fused(x)[..., own].contiguous())
 
 
 class MLP(nn.Module):
@@ -89,8 +92,9 @@ class MLP(nn.Module):
         self.gate_up_proj = Linear(shape.hidden, parts, bias, first, experts)
         self.down_proj = Linear(width, shape.hidden, bias, second, experts)
 
-    def forward(self, x: Tensor, routes: Routes | None = None) -> Tensor:
-        return self.down_proj(self.gate_up_proj(x, gated=True, routes=routes), routes=routes)
+    def forward(self, x: Matrix, routes: Routes | None = None) -> Sum:
+        inner = self.gate_up_proj(x, gated=True, routes=routes)
+        return self.down_proj(inner, routes=routes) if routes else self.down_proj.in_parts(inner)
 
 
 class SparseMLP(nn.Module):
@@ -132,17 +136,20 @@ class Layer(nn.Module):
                 self.mlp.down_proj.bias = None
 
     def forward(
-        self, x: Tensor, residual: Tensor | None, context: Context
-    ) -> tuple[Tensor, Tensor, Tensor]:
+        self, x: Sum, residual: Tensor | None, context: Context
+    ) -> tuple[Sum, Tensor, Tensor]:
         """The two terms of the output, and the sum that entered."""
-        normed, entering = self.input_layernorm.after_adding(x, residual)
+        normed, entering = self.input_layernorm.feeding(self.self_attn.qkv_proj, x, residual)
         return *self.after_norm(normed, entering, context), entering
 
-    def after_norm(
-        self, normed: Tensor, residual: Tensor, context: Context
-    ) -> tuple[Tensor, Tensor]:
-        attended = self.ranks.add(self.self_attn(normed, context))
-        normed, residual = self.post_attention_layernorm.after_adding(attended, residual)
-        if isinstance(self.mlp, SparseMLP):
-            return self.ranks.add(self.mlp(normed, context.batch)), residual
-        return self.ranks.add(self.mlp(normed)), residual
+    def after_norm(self, normed: Matrix, residual: Tensor, context: Context) -> tuple[Sum, Tensor]:
+        norm, mlp = self.post_attention_layernorm, self.mlp
+        attended = self._over_ranks(self.self_attn(normed, context))
+        if isinstance(mlp, SparseMLP):  # Its router reads 16 bits.
+            normed, residual = norm.feeding(None, attended, residual)
+            return self._over_ranks(mlp(normed, context.batch)), residual
+        normed, residual = norm.feeding(mlp.gate_up_proj, attended, residual)
+        return self._over_ranks(mlp(normed)), residual
+
+    def _over_ranks(self, x: Sum) -> Sum:
+        return self.ranks.add(whole(x)) if self.ranks.count > 1 else x

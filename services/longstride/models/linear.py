@@ -4,10 +4,10 @@ import torch
 from torch import Tensor, nn
 from triton import cdiv
 
+from longstride_kernels.combine import Sum
 from longstride_kernels.experts import expert_linear
 from longstride_kernels.fp8 import Matrix, Scaled, narrow
-from longstride_kernels.fp8_linear import fp8_linear
-from longstride_kernels.linear import linear
+from longstride_kernels.linear import Form, linear, product
 from longstride_kernels.route import Routes
 
 
@@ -45,12 +45,19 @@ class Linear(nn.Module):
         scales = self.scales
         return self.weight if scales is None else Scaled(self.weight, scales, self.fp8_group or 0)
 
-    def forward(self, x: Tensor, gated: bool = False, routes: Routes | None = None) -> Tensor:
+    @property
+    def rounds(self) -> bool:
+        """Whether its inputs are rounded to FP8, which the norm before it can do for free."""
+        return self.scales is not None and self.scales.is_cuda
+
+    def forward(self, x: Matrix, gated: bool = False, routes: Routes | None = None) -> Tensor:
         """A stack of experts needs `routes`, and returns a row for each pair."""
-        matrix = self.matrix
-        inputs = narrow(x) if isinstance(matrix, Scaled) else x
         if routes:
-            return expert_linear(inputs, matrix, routes, x.dtype, gated)
-        if isinstance(matrix, Scaled):
-            return fp8_linear(inputs, matrix, self.bias, x.dtype, gated)
-        return linear(x, matrix, self.bias, gated)
+            return expert_linear(self.inputs(x), self.matrix, routes, gated)
+        return linear(self.inputs(x), self.matrix, self.bias, gated)
+
+    def in_parts(self, x: Matrix, form: Form = "parts") -> Sum:
+        return product(self.inputs(x), self.matrix, self.bias, form)
+
+    def inputs(self, x: Matrix) -> Matrix:
+        return narrow(x) if self.scales is not None and isinstance(x, Tensor) else x

@@ -55,7 +55,7 @@ class Split:
             return pick(whole, part)
         if isinstance(whole, Tensor):
             return whole[:, part]
-        values, scales, group = whole
+        values, scales, group, _ = whole
         if group:
             scales = scales[:, span.start // group : cdiv(span.stop, group)]
         return Scaled(values[:, part], scales, group)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from longstride.models.layers import Attention
+from longstride_kernels.combine import Sum, whole
 from longstride_kernels.rope import rotate_heads
 
 # Not cuDNN, which builds a new plan for every shape.
@@ -25,7 +26,7 @@ class DenseContext:
     visible: Tensor | None = None  # [sequences, rows, keys]; None is causal
     batch: None = None
 
-    def attend(self, layer: Attention, qkv: Tensor) -> Tensor:
+    def attend(self, layer: Attention, qkv: Sum) -> Tensor:
         q, k, v = (x.transpose(1, 2) for x in self._project(layer, qkv))
         mask = None if self.visible is None else self.visible[:, None]
         if mask is None and 0 < layer.window < q.shape[2]:
@@ -40,11 +41,11 @@ class DenseContext:
             )
         return mixed.transpose(1, 2).flatten(2)
 
-    def store(self, layer: Attention, kv: Tensor) -> None:
+    def store(self, layer: Attention, kv: Sum) -> None:
         self._project(layer, kv)
 
-    def _project(self, layer: Attention, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        q, k, v = rotate_heads(qkv, self.angles, layer.kv_heads, layer.norms)
+    def _project(self, layer: Attention, qkv: Sum) -> tuple[Tensor, Tensor, Tensor]:
+        q, k, v = rotate_heads(whole(qkv), self.angles, layer.kv_heads, layer.norms)
         if self.memory is not None:
             if earlier := self.memory.get(layer.index):
                 k, v = torch.cat([earlier[0], k], 1), torch.cat([earlier[1], v], 1)

@@ -11,6 +11,7 @@ from longstride.v1.job_pb2 import Replica
 from longstride.worker.device import ints
 from longstride.worker.future_map import position_capacity
 from longstride_kernels.attention import Views, attend
+from longstride_kernels.combine import Sum
 from longstride_kernels.rope import rope_and_store
 from longstride_kernels.tables import Batch, Requests
 
@@ -40,7 +41,7 @@ class PagedContext:
     viewpoints: Tensor | None = None  # where the rows' windows end, if not at their positions
     _views: Views = field(default_factory=dict)
 
-    def attend(self, layer: Attention, qkv: Tensor) -> Tensor:
+    def attend(self, layer: Attention, qkv: Sum) -> Tensor:
         planes, requests = self.pool.tensor[layer.index], self.pool.requests
         queries = rope_and_store(qkv, planes, self.batch, self.pool.rope, layer.norms)
         batch = self.batch
@@ -49,7 +50,7 @@ class PagedContext:
         mixed = attend(queries, planes, batch, requests, layer.window, layer.causal, self._views)
         return mixed.flatten(1)
 
-    def store(self, layer: Attention, kv: Tensor) -> None:
+    def store(self, layer: Attention, kv: Sum) -> None:
         rope_and_store(kv, self.pool.tensor[layer.index], self.batch, self.pool.rope, layer.norms)
 
 
