@@ -103,7 +103,6 @@ SERVERS = {
         DFLASH | nodes(64) | {"quantization": "fp8"},
         [case("1 request", Target(0.75, "dflash-64: 1 request"))],
     ),
-    "eagle3-128": (EAGLE3 | nodes(128), [case("1 request")]),
     "unquant-128": (DFLASH | nodes(128) | {"draft_quantization": "unquant"}, [case("1 request")]),
     "plain-32k": ({"speculation": "off"}, [case("32k prompt", prompt=32768, max_tokens=64)]),
     "dflash-32k": (LONG, [AT_32K]),

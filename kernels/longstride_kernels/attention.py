@@ -135,7 +135,7 @@ def _attend(
     kv_head, every = tl.program_id(0), tl.arange(0, ENTRIES)
     counts = tl.load(row_counts + every)
     tiles = tl.cdiv(counts * GROUP, BLOCK_M)
-    lengths = tl.load(paged + every) + tl.load(scratch_counts + every)
+    lengths = tl.load(paged + every, counts > 0, other=0) + tl.load(scratch_counts + every)
     shares = tl.cdiv(tl.minimum(lengths, WINDOW) if WINDOW else lengths, _LEAST_SHARE)
     fair = workers * shares // tl.maximum(tl.sum(tiles * shares), 1)
     all_splits = tl.maximum(tl.minimum(tl.minimum(fair, shares), MAX_SPLITS), 1)

@@ -15,7 +15,10 @@ from longstride_kernels.overlap import follow, overlapping
 
 
 class Parts(NamedTuple):
-    """A product that was split along its depth. The kernel that reads it adds the parts."""
+    """A product that was split along its depth. The kernel that reads it adds the parts.
+
+    Parts in 16 bits lose about as much as rounding their sum would.
+    """
 
     values: Tensor  # [..., parts, width]
 

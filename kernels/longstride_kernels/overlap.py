@@ -1,7 +1,8 @@
 """Programmatic dependent launch: on Hopper, a kernel can start before the last one has ended.
 
-A kernel launched with `overlapping(...)` must call `follow` before it writes anything, or reads
-what a kernel of the same pass wrote.
+A kernel launched with `overlapping(...)` must wait, as `follow` does, before it writes anything or
+reads what a kernel of the same pass wrote. RoPE and attention read the batch before they wait: the
+product before them lets them start only after its own wait, so the batch is complete.
 """
 
 import functools

@@ -97,7 +97,7 @@ class Batch(NamedTuple):
     slots: Tensor  # [E]
     row_starts: Tensor  # [E]
     row_counts: Tensor  # [E]
-    paged: Tensor  # [E] positions held in pages
+    paged: Tensor  # [E], or as far as entries have rows: positions held in pages
     scratch_starts: Tensor  # [E] a slot of the KV pool
     scratch_counts: Tensor  # [E]
     # [entries, rows, scratch] int8, strided. 0 hides a key. Otherwise its magnitude is 1 + the

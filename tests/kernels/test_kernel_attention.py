@@ -2,7 +2,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from kernel_tables import ENTRIES, Round, chain, lineage, padded, random_tree
+from kernel_tables import ENTRIES, Round, chain, ints, lineage, random_tree
 
 from longstride_kernels.attention import attend
 
@@ -131,7 +131,7 @@ def test_blocks_of_masks(compare, causal, window):
     distances = offsets[:, None] - offsets
     mask = torch.where(distances >= 0, distances + 1, distances - 1).to(torch.int8)
     round.batch = round.batch._replace(
-        paged=padded(starts),
+        paged=ints(starts),
         scratch_starts=round.scratch + round.batch.row_starts,
         scratch_counts=round.batch.row_counts,
         mask=mask.expand(len(starts), -1, -1),

@@ -70,8 +70,8 @@ def run(config: Config) -> None:
             log.info("linked to the target by %s", link.name)
             host.updater.weights = DraftWeights(proposer, shared) if proposer.draft else None
             plans = host.plans()
-            rounds = proposer.draft and proposer.draft.taps and proposer.draft.fp8_head
-            copies = (link.name == "grpc" and shared) or config.speculative_token_map or rounds
+            rounded = proposer.draft and proposer.draft.taps and proposer.draft.fp8_head
+            copies = (link.name == "grpc" and shared) or config.speculative_token_map or rounded
             copied = replica.weights_fingerprint if copies else ""
             ready = DraftReady(link=link.name, link_id=link_id, weights_fingerprint=copied)
             worker.replies.put(ready)
