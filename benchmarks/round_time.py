@@ -29,7 +29,7 @@ EAGLE3 = DFLASH | {"drafter": "eagle3"}
 LONG = DFLASH | {"simulate_accept_length": 4}
 SCHEMA = {"type": "array", "items": {"type": "string"}, "minItems": 1000}
 SAMPLED = {"temperature": 0.6, "top_p": 0.95}
-SGLANG_START_S = 57
+SGLANG_START_S = 33
 
 
 class Target(NamedTuple):
@@ -54,12 +54,12 @@ SERVERS = {
     "plain": (
         {"speculation": "off"},
         [
-            case("1 request", Target(0.88, 5.00), max_tokens=128),
+            case("1 request", Target(0.88, 5.08), max_tokens=128),
             case("HTTP", Target(1.05, "plain: 1 request"), http=True, max_tokens=128),
             case("Qwen3's sampling", **SAMPLED, top_k=20, max_tokens=128),
             *(case(f"{users} requests", users=users) for users in (8, 32)),
             case("128-token prompt", prompt=128, max_tokens=16),
-            case("4k prompt", Target(1.0, 108, "first_token_ms"), prompt=4096, max_tokens=16),
+            case("4k prompt", Target(1.0, 100.5, "first_token_ms"), prompt=4096, max_tokens=16),
             case("16k prompt", prompt=16384, max_tokens=16),
         ],
     ),
@@ -74,18 +74,18 @@ SERVERS = {
             case("logprobs", FEATURE, logprobs=5),
         ],
     ),
-    "dflash-128": (DFLASH | nodes(128), [case("1 request", Target(0.92, 6.54)), QWEN3_SAMPLING]),
+    "dflash-128": (DFLASH | nodes(128), [case("1 request", Target(0.92, 6.57)), QWEN3_SAMPLING]),
     "dflash-16": (
         DFLASH | nodes(16),
         [
             case("1 request"),
-            case("8 requests", Target(0.9, 7.65), users=8),
-            case("32 requests", Target(0.9, 16.5), users=32),
+            case("8 requests", Target(0.9, 7.59), users=8),
+            case("32 requests", Target(0.9, 16.3), users=32),
         ],
     ),
     "eagle3-64": (
         EAGLE3 | nodes(64) | {"speculative_num_steps": 8, "speculative_eagle_topk": 10},
-        [case("8 steps, top-10", Target(0.6, 12.7)), QWEN3_SAMPLING],
+        [case("8 steps, top-10", Target(0.6, 9.97)), QWEN3_SAMPLING],
     ),
     # Simulated acceptance would break the grammar.
     "grammar-16": (
