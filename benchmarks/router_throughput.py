@@ -25,9 +25,9 @@ from tokenizers import Tokenizer
 from longstride.client import AsyncClient, RequestError
 from longstride.config import Config
 from longstride.hub import locate, tokenizer_fingerprint
+from longstride.ports import free_port
 from longstride.router import service
 from longstride.rpc.channels import PROTOCOL_VERSION, SERVER_OPTIONS
-from longstride.supervisor import bind
 from longstride.v1 import scheduler_pb2_grpc
 from longstride.v1.job_pb2 import FINISH_LENGTH, Replica, Run
 from longstride.v1.scheduler_pb2 import Submissions, Update, Updates
@@ -136,12 +136,10 @@ def main() -> None:
         "--rate", type=float, default=25_000, help="tokens/s that the replica emits"
     )
     options = parser.parse_args()
-    with bind(Config.host, 0) as first, bind(Config.host, 0) as second:
-        http_port, grpc_port = first.getsockname()[1], second.getsockname()[1]
     with tempfile.TemporaryDirectory() as folder:
         address = f"unix:{folder}/scheduler"
         config = Config(
-            options.model, port=http_port, grpc_port=grpc_port, scheduler_address=address
+            options.model, port=free_port(), grpc_port=free_port(), scheduler_address=address
         )
         spawn = multiprocessing.get_context("spawn")
         spawn.Process(target=run_replica, args=(address, options), daemon=True).start()

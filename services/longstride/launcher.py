@@ -10,8 +10,9 @@ from typing import Any
 from longstride.client import Client
 from longstride.config import Config
 from longstride.errors import SetupError
+from longstride.ports import free_port
 from longstride.rpc.secret import first_key
-from longstride.supervisor import Supervisor, bind, supervise
+from longstride.supervisor import Supervisor, supervise
 
 log = logging.getLogger(__name__)
 
@@ -47,8 +48,7 @@ def launch(model: str | os.PathLike[str], **settings: Any) -> Iterator[LaunchedC
     A start that fails raises SetupError.
     """
     host = settings.get("host", Config.host)
-    with bind(host, 0) as first, bind(host, 0) as second:
-        ports = {"port": first.getsockname()[1], "grpc_port": second.getsockname()[1]}
+    ports = {"port": free_port(host), "grpc_port": free_port(host)}
     with supervise(
         {"model": os.fspath(model), "request_log": False, **ports, **settings}
     ) as server:

@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import signal
-import socket
 import tempfile
 import threading
 import time
@@ -20,6 +19,7 @@ from prometheus_client.registry import Collector
 
 from longstride.config import Config
 from longstride.errors import SetupError
+from longstride.ports import bind
 from longstride.process import (
     RESTARTS_FILE,
     STOP_SECONDS,
@@ -163,16 +163,6 @@ def public_addresses(config: Config) -> tuple[str, str]:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host, config.host)
     host = f"[{host}]" if ":" in host else host
     return f"{host}:{config.grpc_port}", f"{host}:{config.port}"
-
-
-def bind(host: str, port: int) -> socket.socket:
-    """A listening socket. Port 0 picks a free one."""
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family)
-    except OSError as error:
-        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "unknown host"
-        raise SetupError(f"cannot listen on {host}:{port}: {reason}") from error
 
 
 @contextmanager

@@ -10,7 +10,7 @@ import pytest
 from longstride.bench.report import summarise
 from longstride.bench.timing import Timing, run_users
 from longstride.cli.main import main
-from longstride.supervisor import bind
+from longstride.ports import free_port
 from longstride.v1 import inference_pb2 as pb
 from longstride.v1 import inference_pb2_grpc
 
@@ -89,8 +89,7 @@ def test_each_round_has_its_own_colour(api, capsys, monkeypatch):
 
 
 def test_a_missing_server_is_one_line(capsys):
-    with bind("127.0.0.1", 0) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     assert main(["chat", f"--grpc-port={port}", "-p", "Hi"]) == 1
     assert f"no server is ready at 127.0.0.1:{port}" in capsys.readouterr().err
 

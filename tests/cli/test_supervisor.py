@@ -13,7 +13,7 @@ import pytest
 from stand_in_services import PROGRAM
 
 import longstride
-from longstride import supervisor
+from longstride.ports import bind, free_port
 
 
 def running(process):
@@ -53,8 +53,7 @@ def serve(scratch):
     started = []
 
     def start(**behaviours):
-        with supervisor.bind("127.0.0.1", 0) as a, supervisor.bind("127.0.0.1", 0) as b:
-            ports = [f"--port={a.getsockname()[1]}", f"--grpc-port={b.getsockname()[1]}"]
+        ports = [f"--port={free_port()}", f"--grpc-port={free_port()}"]
         command = [*PROGRAM, "serve", json.dumps(behaviours), *ports]
         started.append(subprocess.Popen(command, stderr=subprocess.PIPE, text=True))
         return started[-1]
@@ -137,8 +136,7 @@ def test_launch_describes_its_server_and_outlives_the_starting_thread(scratch, m
 
 def test_launch_keeps_the_users_choices_and_restarts_a_service(scratch, monkeypatch):
     monkeypatch.setenv("GOMP_SPINCOUNT", "7")
-    with supervisor.bind("127.0.0.1", 0) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
+    address = f"127.0.0.1:{free_port()}"
     with longstride.launch("{}", scheduler_address=address) as client:
         children = {name: psutil.Process(pid) for name, pid in client.pids.items()}
         assert client.addresses["scheduler"] == address
@@ -161,7 +159,7 @@ def test_a_failed_launch_raises_the_cause_and_not_its_effects(scratch):
 
 @pytest.mark.parametrize("option", ["port", "grpc_port"])
 def test_a_port_in_use_is_named(scratch, option):
-    with supervisor.bind("127.0.0.1", 0) as taken:
+    with bind("127.0.0.1", 0) as taken:
         port = taken.getsockname()[1]
         with (
             pytest.raises(longstride.SetupError, match=f"127.0.0.1:{port}: .* in use"),

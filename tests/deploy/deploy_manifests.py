@@ -3,7 +3,6 @@
 import functools
 import os
 import shutil
-import socket
 import subprocess
 import tempfile
 from contextlib import contextmanager
@@ -11,6 +10,8 @@ from pathlib import Path
 
 import pytest
 import yaml
+
+from longstride.ports import free_port
 
 ROOT = Path(__file__).parents[2]
 K8S, GRAFANA = ROOT / "deploy/k8s", ROOT / "deploy/grafana"
@@ -43,8 +44,7 @@ def running(name, *arguments):
 
 
 def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return f"127.0.0.1:{listener.getsockname()[1]}"
+    return f"127.0.0.1:{free_port()}"
 
 
 @functools.cache

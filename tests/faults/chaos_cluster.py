@@ -2,7 +2,7 @@
 
 import os
 import sys
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 
 import psutil
 from serving_probes import metrics_at, wait_until
@@ -10,7 +10,7 @@ from tiny_models import write_target, write_tokenizer
 
 from longstride.cli.options import command_line
 from longstride.config import Config
-from longstride.supervisor import bind
+from longstride.ports import free_port
 
 
 def write_model(folder):
@@ -24,11 +24,6 @@ def settings(folder):
     chain |= {"speculative_num_draft_tokens": 4, "draft": str(folder), "dtype": "float32"}
     sizes = {"kv_tokens": 8192, "max_running_requests": 8, "max_batch_tokens": 64}
     return chain | sizes | {"device": "cpu", "stall_seconds": 3, "request_log": False}
-
-
-def free_ports(count):
-    with ExitStack() as stack:
-        return [stack.enter_context(bind("127.0.0.1", 0)).getsockname()[1] for _ in range(count)]
 
 
 class Command:
@@ -66,7 +61,7 @@ class Command:
 
 class Cluster:
     def __init__(self, folder, stack, log=None):
-        port, grpc_port, *ports = free_ports(6)
+        port, grpc_port, *ports = (free_port() for _ in range(6))
         addresses = [f"127.0.0.1:{port}" for port in ports[:2]]
 
         def run(name, **options):

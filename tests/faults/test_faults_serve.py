@@ -5,18 +5,19 @@ import re
 import grpc
 import psutil
 import pytest
-from chaos_cluster import Command, free_ports
+from chaos_cluster import Command
 from serving_probes import GREEDY, PATIENCE, is_serving, wait_until
 
 import longstride
 from longstride.client import RequestError, join
+from longstride.ports import free_port
 
 PROMPT = "a private prompt"
 
 
 @pytest.fixture(scope="module")
 def server(tiny, tmp_path_factory):
-    port, grpc_port, admin_port = free_ports(3)
+    port, grpc_port, admin_port = free_port(), free_port(), free_port()
     options = {"port": port, "grpc_port": grpc_port, "scheduler_address": f"127.0.0.1:{admin_port}"}
     log = tmp_path_factory.mktemp("log") / "serve.log"
     with (

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import queue
-import socket
 import ssl
 import threading
 import time
@@ -18,12 +17,14 @@ from pathlib import Path
 import grpc
 import openai
 import pytest
+import uvloop
 from grpc_health.v1 import health, health_pb2_grpc
 from transformers import AutoTokenizer
 
 from longstride.client import Client, RequestError
 from longstride.config import Config
 from longstride.hub import locate, tokenizer_fingerprint
+from longstride.ports import free_port
 from longstride.router.service import serve
 from longstride.rpc.channels import PROTOCOL_VERSION, SERVER_OPTIONS
 from longstride.rpc.secret import Guard, Keys
@@ -59,18 +60,6 @@ def wait_for(condition, seconds=30):
     while not condition():
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.005)
-
-
-GIVEN_PORTS = set()
-
-
-def free_port(host="127.0.0.1"):
-    """Never the same one twice, since an earlier one may be yet to be bound."""
-    with socket.create_server((host, 0), family=socket.getaddrinfo(host, 0)[0][0]) as server:
-        if (port := server.getsockname()[1]) in GIVEN_PORTS:
-            return free_port(host)
-    GIVEN_PORTS.add(port)
-    return port
 
 
 def score(token, alternatives):
@@ -176,8 +165,12 @@ class ScriptedScheduler(health_pb2_grpc.HealthServicer):
 
 @cache
 def event_loop():
-    """One for all routers, since grpc.aio wants one loop a process."""
-    loop = asyncio.new_event_loop()
+    """One for all routers, since grpc.aio wants one loop a process.
+
+    uvloop's, as in service. asyncio's leaves a connection open and unanswered if it comes just as
+    the server closes.
+    """
+    loop = uvloop.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
     return loop
 
@@ -231,7 +224,7 @@ class Server:
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         try:
             request = urllib.request.Request(self.url + path, data, headers or {})
-            with urllib.request.urlopen(request, context=self._trust) as reply:
+            with urllib.request.urlopen(request, timeout=60, context=self._trust) as reply:
                 self.headers = reply.headers
                 return reply.status, reply.read().decode()
         except urllib.error.HTTPError as error:

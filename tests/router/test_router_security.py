@@ -12,7 +12,6 @@ from router_harness import (
     ScriptedScheduler,
     bare_model,
     fails,
-    free_port,
     in_loop,
     serving,
     wait_for,
@@ -22,6 +21,7 @@ from longstride.cli.main import main
 from longstride.client import Client
 from longstride.config import Config
 from longstride.errors import SetupError
+from longstride.ports import free_port
 from longstride.router import limits
 from longstride.router.service import serve
 from longstride.router.tls import load_tls

@@ -17,7 +17,6 @@ from router_harness import (
     bare_model,
     encode,
     fails,
-    free_port,
     serving,
     wait_for,
 )
@@ -26,6 +25,7 @@ from transformers import PreTrainedTokenizerFast
 
 from longstride.client import RequestError
 from longstride.errors import SetupError
+from longstride.ports import free_port
 from longstride.v1.job_pb2 import FINISH_STOP, Run
 
 # The official client calls /v1/completions deprecated.
@@ -110,7 +110,7 @@ def test_a_port_in_use_is_reported_before_the_model_is_read(tmp_path, option):
 def test_ipv6(bare):
     try:
         free_port("::1")
-    except OSError:
+    except SetupError:
         pytest.skip("no IPv6 loopback")
     with serving(**bare, host="::1") as server:
         assert server.client.model().name == "smol"
