@@ -1,8 +1,7 @@
 """Attention over a request's pages, then its scratch: prefill, decoding and trees in one kernel.
 
 `q` is [T, heads, d] and `pool` is one layer's [2, slots, kv_heads, d]. A row sees keys at distances
-below `window`, if that is not 0. Padding rows of the result are undefined. `views` starts a pass
-empty, and lets the twin work out its masks once for all layers.
+below `window`, if that is not 0. Padding rows of the result are undefined.
 
 The work is cut into tiles: query rows of one entry, with all the heads that share a KV head. When
 there are too few tiles to fill the GPU, each is split over its context, the more the longer that
@@ -21,7 +20,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from longstride_kernels.operation import Operation
+from longstride_kernels.operation import Memo, Operation
 from longstride_kernels.overlap import follow, overlapping
 from longstride_kernels.tables import MAX_RUN, Batch, Requests, active, locate
 
@@ -32,18 +31,16 @@ _LEAST_SHARE = tl.constexpr(64)  # keys that are worth a split
 class View(NamedTuple):
     """For the twin: what one entry's rows see."""
 
-    rows: slice
+    first: int
+    count: int  # of rows
     slots: Tensor  # of its keys, the scratch last
     scratch: int
     fold: int  # heads that run as rows of one, and so read their keys once
-    bias: Tensor  # [rows * fold, keys]: 0 or -inf
-
-
-Views = dict[tuple[int, bool], list[View]]  # by window and causality
+    bias: Tensor  # [count * fold, keys]: 0 or -inf
 
 
 def _views(
-    q: Tensor, group: int, batch: Batch, requests: Requests, window: int, causal: bool
+    group: int, batch: Batch, requests: Requests, window: int, causal: bool
 ) -> Iterator[View]:
     for entry, count in active(batch.row_counts):
         first, scratch = int(batch.row_starts[entry]), int(batch.scratch_counts[entry])
@@ -61,30 +58,30 @@ def _views(
         if window:
             visible &= steps <= window
         fold = group if count <= MAX_RUN else 1
-        # torch's 16-bit attention is at half speed for a single row.
-        dtype = q.dtype if count * fold > 1 else torch.float32
-        bias = torch.full(visible.shape, -torch.inf, dtype=dtype).masked_fill_(visible, 0)
-        yield View(rows, slots, scratch, fold, bias.repeat_interleave(fold, 0))
+        bias = torch.full(visible.shape, -torch.inf).masked_fill_(visible, 0)
+        yield View(first, count, slots, scratch, fold, bias.repeat_interleave(fold, 0))
 
 
 def _twin(
     q: Tensor, pool: Tensor, batch: Batch, requests: Requests, window: int, causal: bool,
-    views: Views | None = None,
+    memo: Memo | None = None,
 ) -> Tensor:  # fmt: skip
-    views = {} if views is None else views
-    if (window, causal) not in views:
-        group = q.shape[1] // pool.shape[2]
-        views[window, causal] = list(_views(q, group, batch, requests, window, causal))
-    out = torch.zeros_like(q)
-    for rows, slots, scratch, fold, bias in views[window, causal]:
-        k, v = (half.index_select(0, slots).to(bias.dtype) for half in pool)
-        for half in (k, v) if scratch else ():
-            half[-scratch:].nan_to_num_(0, 0, 0)
-        query, result = (x[rows].unflatten(1, (-1, fold)).transpose(0, 1) for x in (q, out))
-        heads = query.flatten(1, 2).to(bias.dtype), k.transpose(0, 1), v.transpose(0, 1)
-        query, k, v = (x[None] for x in heads)
+    (rows, heads, dim), memo = q.shape, {} if memo is None else memo
+    if (window, causal) not in memo:
+        memo[window, causal] = list(_views(heads // pool.shape[2], batch, requests, window, causal))
+    out = q.new_zeros(rows, heads, dim)
+    for first, count, slots, scratch, fold, bias in memo[window, causal]:
+        kv, folded = pool.index_select(1, slots), (rows, heads // fold, fold, dim)
+        if scratch:
+            kv.narrow(1, -scratch, scratch).nan_to_num_(0, 0, 0)
+        query = q.view(folded).narrow(0, first, count).transpose(0, 1)
+        query = query.reshape(1, -1, count * fold, dim)
+        if count * fold == 1:  # torch's 16-bit attention is at half speed for a single row.
+            query, kv = query.float(), kv.float()
+        k, v = kv.transpose(1, 2).chunk(2)
         mixed = F.scaled_dot_product_attention(query, k, v, bias, enable_gqa=True)
-        result.copy_(mixed.reshape(result.shape))
+        mixed = mixed.view(-1, count, fold, dim).transpose(0, 1)
+        out.view(folded).narrow(0, first, count).copy_(mixed)
     return out
 
 
@@ -280,7 +277,7 @@ def _blocks(rows: int, head_bytes: int, hopper: bool) -> _Blocks:
 
 def _launch(
     q: Tensor, pool: Tensor, batch: Batch, requests: Requests, window: int, causal: bool,
-    views: Views | None = None,
+    memo: Memo | None = None,
 ) -> Tensor:  # fmt: skip
     rows, heads, dim = q.shape
     kv_heads = pool.shape[2]

@@ -11,7 +11,7 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_wait
 
 from longstride_kernels.activation import silu_mul
-from longstride_kernels.fp8 import Matrix, Scaled, pick, stored, widen
+from longstride_kernels.fp8 import Matrix, Scaled, group_of, pick, stored, widen
 from longstride_kernels.operation import Operation
 from longstride_kernels.prepacked import prepacked
 from longstride_kernels.route import Routes
@@ -72,12 +72,12 @@ def _launch(x: Matrix, weight: Matrix, routes: Routes, gated: bool = False) -> T
     options = pipeline(weight, tiling, grid[0] * grid[1])
     out = stored(x).new_empty(total, lines // (1 + gated), dtype=x.dtype)
     strides = weight.scales.stride() if isinstance(weight, Scaled) else (0, 1, 0)
-    group = weight.group if isinstance(weight, Scaled) else 0
     assert strides[1] == 1 and stored(x).is_contiguous()
     _multiply[grid](
         *operands(x), *operands(weight), routes.counts, routes.pairs, out, len(routes.shares),
         strides[0], strides[2], experts, triton.next_power_of_2(experts), total // x.shape[0],
-        out.shape[1], depth, gated, group, options["num_stages"], tiling.lines, **options,
+        out.shape[1], depth, gated, group_of(weight), options["num_stages"], tiling.lines,
+        **options,
     )  # fmt: skip
     return out
 

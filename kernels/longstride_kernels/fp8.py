@@ -43,6 +43,10 @@ def stored(matrix: Matrix) -> Tensor:
     return matrix if isinstance(matrix, Tensor) else matrix.values
 
 
+def group_of(matrix: Matrix) -> int:
+    return 0 if isinstance(matrix, Tensor) else matrix.group
+
+
 def native(values: Tensor) -> Tensor:
     """Before Ada there is no FP8 type, so a kernel gets bytes to encode or decode."""
     able = values.is_cuda and torch.cuda.get_device_capability(values.device) >= (8, 9)

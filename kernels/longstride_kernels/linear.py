@@ -15,7 +15,7 @@ from torch import Tensor
 from longstride_kernels.activation import silu_mul
 from longstride_kernels.bulk import describe, multiply_in_bulk
 from longstride_kernels.combine import Parts, Sum, combine
-from longstride_kernels.fp8 import Matrix, Scaled, stored, widen
+from longstride_kernels.fp8 import Matrix, Scaled, group_of, stored, widen
 from longstride_kernels.operation import Operation
 from longstride_kernels.overlap import overlapping
 from longstride_kernels.prepacked import prepacked
@@ -82,7 +82,7 @@ def _choose(rows: int, weight: Matrix, form: Form) -> tuple[Tiling, bool] | None
     able = (overlapping(values.device)["OVERLAP"] or not values.is_cuda) and line_bytes % 16 == 0
     # The copy engine is slow to pad a block of rows.
     bulk = able and rows >= (64 if gated else 32) and rows % row_block(rows) == 0
-    bulk &= not (isinstance(weight, Scaled) and weight.group)
+    bulk &= not group_of(weight)
     if gated or (form == "whole" and line_bytes < _LONG_LINE):
         tiling = whole_tiling(rows, lines, bulk and gated)
     else:

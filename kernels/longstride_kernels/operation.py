@@ -7,6 +7,8 @@ import torch
 
 P = ParamSpec("P")
 R = TypeVar("R")
+# Empty at the start of a pass. Twins keep in it what is the same for every layer.
+Memo = dict[object, Any]
 
 
 class Operation(Generic[P, R]):

@@ -10,7 +10,6 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from longstride_kernels.fp8 import Matrix, Scaled, pick, stored, widen
 
@@ -18,7 +17,6 @@ Product = Callable[[Tensor], Tensor]
 
 _SMALLEST = 2**16  # numbers in a weight that is worth it
 _HALF_STEP = 2**-25  # the most that float16 rounds away from a tiny 16-bit weight
-_products: WeakTensorKeyDictionary = WeakTensorKeyDictionary()
 
 
 def prepacked(x: Tensor, weight: Matrix, expert: int = 0) -> Product | None:
@@ -26,15 +24,16 @@ def prepacked(x: Tensor, weight: Matrix, expert: int = 0) -> Product | None:
 
     A stack of experts is packed whole at its first use, which is before any request.
     """
-    held, fp8 = stored(weight), isinstance(weight, Scaled)
-    frozen = isinstance(held, nn.Parameter) and not (held.requires_grad or x.requires_grad)
-    if not (frozen and held.is_cpu and (fp8 or held.shape[-2:].numel() >= _SMALLEST)):
+    held = stored(weight)
+    if not isinstance(held, nn.Parameter) or held.requires_grad or x.requires_grad:
         return None
-    version, products = _products.get(held, (None, None))
+    version, products = getattr(held, "prepacked", (None, ()))
     if version != held._version:
+        if not held.is_cpu or (held is weight and held.shape[-2:].numel() < _SMALLEST):
+            return None
         matrices = [weight] if held.dim() == 2 else [pick(weight, i) for i in range(len(held))]
         products = [_pack_fp8(m, x.dtype) if isinstance(m, Scaled) else _pack(m) for m in matrices]
-        _products[held] = held._version, products
+        vars(held)["prepacked"] = held._version, products
     return products[expert]
 
 

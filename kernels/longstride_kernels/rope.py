@@ -17,7 +17,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from longstride_kernels.combine import Sum, load_sum, terms, whole
 from longstride_kernels.norm import normalise
-from longstride_kernels.operation import Operation
+from longstride_kernels.operation import Memo, Operation
 from longstride_kernels.overlap import overlapping
 from longstride_kernels.tables import Batch
 
@@ -28,27 +28,45 @@ class HeadNorms(NamedTuple):
     eps: float
 
 
+class Turns(NamedTuple):
+    """[..., 1, d]: the weights of a number, and of its partner in the head's other half."""
+
+    own: Tensor
+    partner: Tensor
+
+
+def turns_by(angles: Tensor) -> Turns:
+    """From each row's line of the table."""
+    cos, sin = angles.unsqueeze(-2).chunk(2, dim=-1)
+    return Turns(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))
+
+
 def rotate_heads(
-    qkv: Tensor, angles: Tensor, kv_heads: int, norms: HeadNorms | None
+    qkv: Tensor, turns: Turns, kv_heads: int, norms: HeadNorms | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Q, K and V as [..., heads, d], given each row's line of the table."""
-    heads = qkv.unflatten(-1, (-1, angles.shape[-1]))
-    qk, v = heads[..., :-kv_heads, :], heads[..., -kv_heads:, :]
-    queries = qk.shape[-2] - kv_heads
+    """Q, K and V as [..., heads, d]."""
+    dim = turns.own.shape[-1]
+    queries = qkv.shape[-1] // dim - 2 * kv_heads
+    qk, v = torch.unflatten(qkv, -1, (-1, dim)).split_with_sizes((queries + kv_heads, kv_heads), -2)
     if norms is not None:
         gains = torch.cat([norms.query.expand(queries, -1), norms.key.expand(kv_heads, -1)])
         qk = normalise(qk, gains, norms.eps)
-    cos, sin = angles.unsqueeze(-2).chunk(2, dim=-1)
-    low, high = qk.chunk(2, dim=-1)
-    qk = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(qkv.dtype)
-    return qk[..., :queries, :], qk[..., queries:, :], v
+    qk = torch.addcmul(qk * turns.own, qk.roll(dim // 2, -1), turns.partner).type_as(qkv)
+    q, k = qk.split_with_sizes((queries, kv_heads), -2)
+    return q, k, v
 
 
-def _twin(qkv: Sum, pool: Tensor, batch: Batch, table: Tensor, norms: HeadNorms | None) -> Tensor:
-    qkv = whole(qkv)
-    q, k, v = rotate_heads(qkv, table[batch.positions[: len(qkv)]], pool.shape[2], norms)
-    live = int(batch.row_counts.sum())
-    pool[:, batch.kv_slots[:live]] = torch.stack([k[:live], v[:live]])
+def _twin(
+    qkv: Sum, pool: Tensor, batch: Batch, table: Tensor, norms: HeadNorms | None,
+    memo: Memo | None = None,
+) -> Tensor:  # fmt: skip
+    qkv, memo = whole(qkv), {} if memo is None else memo
+    if "rope" not in memo:
+        slots = batch.kv_slots[: int(batch.row_counts.sum())].long()
+        memo["rope"] = turns_by(table[batch.positions[: len(qkv)]]), slots, len(slots)
+    turns, slots, live = memo["rope"]
+    q, k, v = rotate_heads(qkv, turns, pool.shape[2], norms)
+    pool.index_copy_(1, slots, torch.stack((k, v)).narrow(1, 0, live))
     return q
 
 
@@ -111,7 +129,10 @@ def _rope(
     )
 
 
-def _launch(qkv: Sum, pool: Tensor, batch: Batch, table: Tensor, norms: HeadNorms | None) -> Tensor:
+def _launch(
+    qkv: Sum, pool: Tensor, batch: Batch, table: Tensor, norms: HeadNorms | None,
+    memo: Memo | None = None,
+) -> Tensor:  # fmt: skip
     (values, parts), (kv_heads, dim) = terms(qkv), pool.shape[2:]
     rows, heads, block_heads = len(values), values.shape[-1] // dim - 2 * kv_heads, 8
     out = values.new_empty(rows, heads, dim)

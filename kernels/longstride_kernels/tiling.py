@@ -1,10 +1,11 @@
 """How a matrix product is cut into tiles. The rules come from timing whole layers on an H200."""
 
+import math
 from typing import Any, NamedTuple
 
 import triton
 
-from longstride_kernels.fp8 import Matrix, Scaled, stored
+from longstride_kernels.fp8 import Matrix, group_of, stored
 from longstride_kernels.overlap import overlapping
 
 MULTIPROCESSORS = 132  # Hopper's
@@ -21,7 +22,7 @@ class Tiling(NamedTuple):
         return triton.cdiv(rows, self.rows), triton.cdiv(lines, self.lines), self.splits
 
     def programs(self, rows: int, lines: int) -> int:
-        return triton.cdiv(rows, self.rows) * triton.cdiv(lines, self.lines) * self.splits
+        return math.prod(self.grid(rows, lines))
 
 
 def row_block(rows: int) -> int:
@@ -60,7 +61,7 @@ def whole_tiling(rows: int, lines: int, wide: bool = False) -> Tiling:
 def pipeline(weight: Matrix, tiling: Tiling, programs: int) -> dict[str, Any]:
     """Launch options. The programs on a multiprocessor share its memory and its registers."""
     values, (rows, lines, splits) = stored(weight), tiling
-    group = weight.group if isinstance(weight, Scaled) else 0
+    group = group_of(weight)
     options = overlapping(values.device)
     sums = rows * lines * (2 if group else 1)
     most = 3 if sums <= 64 * 64 else 2 if sums <= 128 * 128 else 1

@@ -46,7 +46,7 @@ class Rank:
         self.futures = FutureMap(replica, head.device)
         self.requests, self.entries = self.futures.requests, self.futures.entries
         self.exchange = Exchange.allocate(replica, len(taps) * shape.hidden, head.device)
-        self.pool = KVPool(shape, replica, replica.max_logit_rows, head, self.requests)
+        self.pool = KVPool(shape, replica, replica.max_logit_rows, self.requests)
         self.trees = _empty_trees(replica, head.device)
         # A tree's root goes straight to its page, so the scratch starts at node 1.
         mask = self.trees.ancestry[:, :, 1:]

@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from longstride.models.layers import Attention
 from longstride_kernels.combine import Sum, whole
-from longstride_kernels.rope import rotate_heads
+from longstride_kernels.rope import rotate_heads, turns_by
 
 # Not cuDNN, which builds a new plan for every shape.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -45,7 +45,7 @@ class DenseContext:
         self._project(layer, kv)
 
     def _project(self, layer: Attention, qkv: Sum) -> tuple[Tensor, Tensor, Tensor]:
-        q, k, v = rotate_heads(whole(qkv), self.angles, layer.kv_heads, layer.norms)
+        q, k, v = rotate_heads(whole(qkv), turns_by(self.angles), layer.kv_heads, layer.norms)
         if self.memory is not None:
             if earlier := self.memory.get(layer.index):
                 k, v = torch.cat([earlier[0], k], 1), torch.cat([earlier[1], v], 1)

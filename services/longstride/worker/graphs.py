@@ -28,6 +28,7 @@ class Graphs:
         """`stage` must accept any size up to `limit` as an upper bound, and be harmless when
         the plan is empty. It is run now, so that every kernel is compiled before serving."""
         if not self._on_gpu:
+            stage = torch.inference_mode()(stage)  # Each of its many small operations costs less.
             stage(1)
             return stage
         sizes, graphs = buckets(limit), {}

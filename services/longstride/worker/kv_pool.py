@@ -10,22 +10,22 @@ from longstride.models.shape import Shape
 from longstride.v1.job_pb2 import Replica
 from longstride.worker.device import ints
 from longstride.worker.future_map import position_capacity
-from longstride_kernels.attention import Views, attend
+from longstride_kernels.attention import attend
 from longstride_kernels.combine import Sum
+from longstride_kernels.operation import Memo
 from longstride_kernels.rope import rope_and_store
 from longstride_kernels.tables import Batch, Requests
 
 
 class KVPool:
-    def __init__(
-        self, shape: Shape, replica: Replica, scratch: int, like: Tensor, requests: Requests
-    ) -> None:
-        """`scratch` slots follow the pages. `like` gives the device."""
+    def __init__(self, shape: Shape, replica: Replica, scratch: int, requests: Requests) -> None:
+        """`scratch` slots follow the pages."""
+        device = requests.length.device
         self.scratch_start = replica.pages * replica.page_size
         slots = self.scratch_start + scratch
         size = shape.layers, 2, slots, shape.kv_heads, shape.head_dim
-        self.tensor = like.new_empty(size, dtype=getattr(torch, replica.dtype))
-        self.rope = shape.rope_table(position_capacity(replica), like.device)
+        self.tensor = torch.empty(size, dtype=getattr(torch, replica.dtype), device=device)
+        self.rope = shape.rope_table(position_capacity(replica), device)
         self.requests = requests
 
     def context(self, batch: Batch) -> "PagedContext":
@@ -39,19 +39,20 @@ class PagedContext:
     pool: KVPool
     batch: Batch
     viewpoints: Tensor | None = None  # where the rows' windows end, if not at their positions
-    _views: Views = field(default_factory=dict)
+    _memo: Memo = field(default_factory=dict)
 
     def attend(self, layer: Attention, qkv: Sum) -> Tensor:
         planes, requests = self.pool.tensor[layer.index], self.pool.requests
-        queries = rope_and_store(qkv, planes, self.batch, self.pool.rope, layer.norms)
+        queries = rope_and_store(qkv, planes, self.batch, self.pool.rope, layer.norms, self._memo)
         batch = self.batch
         if self.viewpoints is not None:
             batch = batch._replace(positions=self.viewpoints)
-        mixed = attend(queries, planes, batch, requests, layer.window, layer.causal, self._views)
+        mixed = attend(queries, planes, batch, requests, layer.window, layer.causal, self._memo)
         return mixed.flatten(1)
 
     def store(self, layer: Attention, kv: Sum) -> None:
-        rope_and_store(kv, self.pool.tensor[layer.index], self.batch, self.pool.rope, layer.norms)
+        planes = self.pool.tensor[layer.index]
+        rope_and_store(kv, planes, self.batch, self.pool.rope, layer.norms, self._memo)
 
 
 def empty_batch(slots: Tensor, rows: int, mask: Tensor | None = None) -> Batch:

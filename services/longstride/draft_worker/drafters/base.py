@@ -26,12 +26,12 @@ class ModelDrafter(abc.ABC):
     vocabulary: Tensor | None = None
 
     def __init__(
-        self, shape: Shape, limits: DraftLimits, replica: Replica, futures: FutureMap, like: Tensor
+        self, shape: Shape, limits: DraftLimits, replica: Replica, futures: FutureMap
     ) -> None:
-        self.limits, self.device = limits, like.device
+        self.limits, self.device = limits, futures.requests.length.device
         self.requests, self.entries, self.spare = futures.requests, futures.entries, futures.spare
         scratch = replica.max_trees * limits.scratch
-        self.pool = KVPool(shape, replica, scratch, like, self.requests)
+        self.pool = KVPool(shape, replica, scratch, self.requests)
         self._layouts: dict[tuple[int, int, int], tuple[Tensor, ...]] = {}
         self.depths = torch.arange(limits.depth + 1, dtype=torch.int32, device=self.device)
         # [depth, node] while exploring. Whole rows keep each depth aligned, as kernels prefer.

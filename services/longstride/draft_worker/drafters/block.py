@@ -18,7 +18,7 @@ class BlockDrafter(ModelDrafter):
     def __init__(
         self, model: DFlash, limits: DraftLimits, replica: Replica, futures: FutureMap
     ) -> None:
-        super().__init__(model.shape, limits, replica, futures, model.fc.weight)
+        super().__init__(model.shape, limits, replica, futures)
         self.model, self.vocabulary = model, model.vocabulary()
         self._offsets = torch.arange(model.options.block, dtype=torch.int32, device=self.device)
         distances = self._offsets[:, None] - self._offsets

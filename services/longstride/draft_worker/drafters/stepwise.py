@@ -47,8 +47,7 @@ class StepwiseDrafter(ModelDrafter):
         replica: Replica,
         futures: FutureMap,
     ) -> None:
-        like = next(model.parameters())
-        super().__init__(model.shape, limits, replica, futures, like)
+        super().__init__(model.shape, limits, replica, futures)
         self.model: Eagle | Eagle3 | _Standalone
         if isinstance(model, Decoder):
             self.model, self.ahead = _Standalone(model, fp8_head, replica.vocab_size), 1
