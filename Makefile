@@ -29,7 +29,7 @@ run: install
 	$(BIN)/longstride chat $(MODEL) --show-rounds --temperature 0 --max-tokens 256 --prompt "$$PROMPT"
 
 test: .venv/.oracles
-	$(BIN)/pytest -m "not gpu"
+	$(BIN)/pytest -m "not gpu" --numprocesses 2 --dist loadfile
 
 test-gpu: .venv/.oracles
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no GPU")'

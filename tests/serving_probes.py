@@ -18,7 +18,7 @@ from longstride.rpc.channels import CHANNEL_OPTIONS
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # A request that outlives this is stuck.
-PATIENCE = 60
+PATIENCE = 120
 GREEDY = {"temperature": 0, "ignore_eos": True}
 # Near-ties, in logits of transformers' float32 model.
 BFLOAT16_NEAR_TIE = 0.5

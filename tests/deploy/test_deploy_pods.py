@@ -195,8 +195,9 @@ def test_liveness_probes_notice_a_frozen_loop(pods):
     eventually(lambda: all(pod.passes("readiness") for pod in pods.values()))
 
 
-def test_sigterm_lets_a_stream_finish_within_the_grace_period(tmp_path):
-    with deployed("cpu", tmp_path, HF_HUB_OFFLINE="1") as pods, connect(pods) as client:
+def test_sigterm_lets_a_stream_finish_within_the_grace_period(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("drain")  # Short enough for a socket's path.
+    with deployed("cpu", folder, HF_HUB_OFFLINE="1") as pods, connect(pods) as client:
         children = psutil.Process(pods["replica"].process.pid).children()
         stream = client.stream(PROMPT, max_tokens=400, **GREEDY | {"speculation": False})
         chunks = [next(stream)]
