@@ -31,12 +31,12 @@ _LEAST_SHARE = tl.constexpr(64)  # keys that are worth a split
 class View(NamedTuple):
     """For the twin: what one entry's rows see."""
 
-    first: int
-    count: int  # of rows
+    first_row: int
+    rows: int
     slots: Tensor  # of its keys, the scratch last
     scratch: int
     fold: int  # heads that run as rows of one, and so read their keys once
-    bias: Tensor  # [count * fold, keys]: 0 or -inf
+    bias: Tensor  # [rows * fold, keys]: 0 or -inf
 
 
 def _views(
