@@ -40,7 +40,7 @@ class View(NamedTuple):
 
 
 def _views(
-    group: int, batch: Batch, requests: Requests, window: int, causal: bool
+    q: Tensor, group: int, batch: Batch, requests: Requests, window: int, causal: bool
 ) -> Iterator[View]:
     for entry, count in active(batch.row_counts):
         first, scratch = int(batch.row_starts[entry]), int(batch.scratch_counts[entry])
@@ -58,7 +58,8 @@ def _views(
         if window:
             visible &= steps <= window
         fold = group if count <= MAX_RUN else 1
-        bias = torch.full(visible.shape, -torch.inf).masked_fill_(visible, 0)
+        dtype = torch.promote_types(q.dtype, torch.float32)
+        bias = torch.full(visible.shape, -torch.inf, dtype=dtype).masked_fill_(visible, 0)
         yield View(first, count, slots, scratch, fold, bias.repeat_interleave(fold, 0))
 
 
@@ -68,7 +69,8 @@ def _twin(
 ) -> Tensor:  # fmt: skip
     (rows, heads, dim), memo = q.shape, {} if memo is None else memo
     if (window, causal) not in memo:
-        memo[window, causal] = list(_views(heads // pool.shape[2], batch, requests, window, causal))
+        group = heads // pool.shape[2]
+        memo[window, causal] = list(_views(q, group, batch, requests, window, causal))
     out = q.new_zeros(rows, heads, dim)
     for first, count, slots, scratch, fold, bias in memo[window, causal]:
         kv, folded = pool.index_select(1, slots), (rows, heads // fold, fold, dim)
@@ -77,7 +79,7 @@ def _twin(
         query = q.view(folded).narrow(0, first, count).transpose(0, 1)
         query = query.reshape(1, -1, count * fold, dim)
         if count * fold == 1:  # torch's 16-bit attention is at half speed for a single row.
-            query, kv = query.float(), kv.float()
+            query, kv = query.type_as(bias), kv.type_as(bias)
         k, v = kv.transpose(1, 2).chunk(2)
         mixed = F.scaled_dot_product_attention(query, k, v, bias, enable_gqa=True)
         mixed = mixed.view(-1, count, fold, dim).transpose(0, 1)

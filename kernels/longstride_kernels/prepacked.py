@@ -5,6 +5,7 @@ weight, and is made again if the weight is written to.
 """
 
 import functools
+import weakref
 from collections.abc import Callable
 
 import torch
@@ -17,6 +18,8 @@ Product = Callable[[Tensor], Tensor]
 
 _SMALLEST = 2**16  # numbers in a weight that is worth it
 _HALF_STEP = 2**-25  # the most that float16 rounds away from a tiny 16-bit weight
+# By the id of a live weight. A weak dictionary's lookups would add a hundredth to a round.
+_products: dict[int, tuple[int, list[Product | None]]] = {}
 
 
 def prepacked(x: Tensor, weight: Matrix, expert: int = 0) -> Product | None:
@@ -25,15 +28,18 @@ def prepacked(x: Tensor, weight: Matrix, expert: int = 0) -> Product | None:
     A stack of experts is packed whole at its first use, which is before any request.
     """
     held = stored(weight)
-    if not isinstance(held, nn.Parameter) or held.requires_grad or x.requires_grad:
+    frozen = isinstance(held, nn.Parameter) and not (held.requires_grad or x.requires_grad)
+    if not (frozen and held.is_cpu):
         return None
-    version, products = getattr(held, "prepacked", (None, ()))
+    version, products = _products.get(id(held), (None, []))
     if version != held._version:
-        if not held.is_cpu or (held is weight and held.shape[-2:].numel() < _SMALLEST):
+        if not isinstance(weight, Scaled) and held.shape[-2:].numel() < _SMALLEST:
             return None
         matrices = [weight] if held.dim() == 2 else [pick(weight, i) for i in range(len(held))]
         products = [_pack_fp8(m, x.dtype) if isinstance(m, Scaled) else _pack(m) for m in matrices]
-        vars(held)["prepacked"] = held._version, products
+        _products[id(held)] = held._version, products
+        if version is None:
+            weakref.finalize(held, _products.pop, id(held))
     return products[expert]
 
 

@@ -7,7 +7,7 @@ from longstride.ports import bind, free_port
 
 
 def test_a_free_port_is_not_picked_again():
-    # Among 28,000 ports, a thousand random picks would repeat about 18 times.
+    # Without the reservation, a thousand picks repeat dozens of times.
     assert len({free_port() for _ in range(1000)}) == 1000
 
 

@@ -1,3 +1,5 @@
+import weakref
+
 import pytest
 import torch
 
@@ -23,6 +25,14 @@ def test_a_prepacked_product_is_right_and_follows_writes(stored, dtype, toleranc
             linear(x, weight, bias).double(), expected, atol=tolerance, rtol=0
         )
         weight.detach()[:7].neg_()
+
+
+def test_a_prepacked_copy_is_made_once_and_goes_with_its_weight():
+    weight, x = torch.nn.Parameter(torch.randn(512, 256), False), torch.randn(256)
+    product = weakref.ref(prepacked(x, weight))
+    assert prepacked(x, weight) is product()
+    del weight
+    assert product() is None
 
 
 def test_gradients_pass_through_a_frozen_weight():
