@@ -16,7 +16,7 @@ from longstride_kernels.tile import operands
 
 
 def normalise(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return torch.rms_norm(x, (x.size(-1),), None, eps) * weight
+    return torch.rms_norm(x, x.shape[-1:], None, eps) * weight
 
 
 def _twin(

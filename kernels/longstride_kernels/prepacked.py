@@ -5,12 +5,12 @@ weight, and is made again if the weight is written to.
 """
 
 import functools
-import weakref
 from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from longstride_kernels.fp8 import Matrix, Scaled, pick, stored, widen
 
@@ -18,8 +18,7 @@ Product = Callable[[Tensor], Tensor]
 
 _SMALLEST = 2**16  # numbers in a weight that is worth it
 _HALF_STEP = 2**-25  # the most that float16 rounds away from a tiny 16-bit weight
-# By the id of a live weight. A weak dictionary's lookups would add a hundredth to a round.
-_products: dict[int, tuple[int, list[Product | None]]] = {}
+_products: WeakTensorKeyDictionary = WeakTensorKeyDictionary()
 
 
 def prepacked(x: Tensor, weight: Matrix, expert: int = 0) -> Product | None:
@@ -27,19 +26,15 @@ def prepacked(x: Tensor, weight: Matrix, expert: int = 0) -> Product | None:
 
     A stack of experts is packed whole at its first use, which is before any request.
     """
-    held = stored(weight)
+    held, fp8 = stored(weight), isinstance(weight, Scaled)
     frozen = isinstance(held, nn.Parameter) and not (held.requires_grad or x.requires_grad)
-    if not (frozen and held.is_cpu):
+    if not (frozen and held.is_cpu and (fp8 or held.shape[-2:].numel() >= _SMALLEST)):
         return None
-    version, products = _products.get(id(held), (None, []))
+    version, products = _products.get(held, (None, None))
     if version != held._version:
-        if not isinstance(weight, Scaled) and held.shape[-2:].numel() < _SMALLEST:
-            return None
         matrices = [weight] if held.dim() == 2 else [pick(weight, i) for i in range(len(held))]
         products = [_pack_fp8(m, x.dtype) if isinstance(m, Scaled) else _pack(m) for m in matrices]
-        _products[id(held)] = held._version, products
-        if version is None:
-            weakref.finalize(held, _products.pop, id(held))
+        _products[held] = held._version, products
     return products[expert]
 
 

@@ -63,10 +63,10 @@ def _twin(
     qkv, memo = whole(qkv), {} if memo is None else memo
     if "rope" not in memo:
         slots = batch.kv_slots[: int(batch.row_counts.sum())].long()
-        memo["rope"] = turns_by(table[batch.positions[: len(qkv)]]), slots, len(slots)
-    turns, slots, live = memo["rope"]
+        memo["rope"] = turns_by(table[batch.positions[: len(qkv)]]), slots
+    turns, slots = memo["rope"]
     q, k, v = rotate_heads(qkv, turns, pool.shape[2], norms)
-    pool.index_copy_(1, slots, torch.stack((k, v)).narrow(1, 0, live))
+    pool.index_copy_(1, slots, torch.stack((k, v)).narrow(1, 0, len(slots)))
     return q
 
 
