@@ -143,6 +143,9 @@ class Config:
 
     api_key_file: str | None = option(None, "file of API keys, one a line", "security")
     allow_no_api_key: bool = option(False, "listen beyond loopback without API keys", "security")
+    share_prefix_cache: bool = option(
+        False, "let API keys share cached prompts, which lets each guess the others'", "security"
+    )
     tls_cert_file: str | None = option(
         None, "PEM certificate chain of both public ports", "security"
     )

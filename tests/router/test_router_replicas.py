@@ -58,15 +58,17 @@ def rest(stream):
 def test_prefixes_spread_stay_put_and_yield_to_load():
     streams = [SimpleNamespace(address=f"10.0.0.{i}:1", load=0) for i in range(4)]
     jobs = [Job(prompt=[i] * replicas.AFFINITY_TOKENS) for i in range(200)]
-    homes = [replicas.choose(streams, job) for job in jobs]
+    homes = [replicas.choose(streams, job.cache_salt, job.prompt) for job in jobs]
     assert all(30 < homes.count(stream) < 70 for stream in streams)
     for job, home in zip(jobs, homes, strict=True):
-        assert replicas.choose(streams[::-1], Job(prompt=[*job.prompt, 7])) is home
-        assert home is streams[0] or replicas.choose(streams[1:], job) is home
+        assert replicas.choose(streams[::-1], b"", [*job.prompt, 7]) is home
+        assert home is streams[0] or replicas.choose(streams[1:], b"", job.prompt) is home
     salted = [Job(prompt=jobs[0].prompt, cache_salt=bytes([i])) for i in range(50)]
-    assert len({replicas.choose(streams, job).address for job in salted}) == 4
+    assert (
+        len({replicas.choose(streams, job.cache_salt, job.prompt).address for job in salted}) == 4
+    )
     for _ in range(400):
-        replicas.choose(streams, jobs[0]).load += 1
+        replicas.choose(streams, b"", jobs[0].prompt).load += 1
     assert homes[0].load == max(stream.load for stream in streams) < 125
 
 

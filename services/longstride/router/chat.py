@@ -9,6 +9,7 @@ from jinja2 import TemplateSyntaxError
 
 from longstride.errors import SetupError
 from longstride.router.errors import ApiError, invalid, json_object
+from longstride.router.vocabulary import Vocabulary
 from longstride.v1.inference_pb2 import GenerateRequest, Message, Tool
 
 THINK, END_THINK = "<think>", "</think>"
@@ -58,6 +59,13 @@ class ChatTemplate:
         except ApiError as error:  # A template may refuse this conversation and take others.
             if isinstance(cause := error.__cause__, TemplateSyntaxError):
                 raise SetupError(f"chat template, line {cause.lineno}: {cause.message}") from cause
+
+    def encode(
+        self, request: GenerateRequest, vocabulary: Vocabulary, context: int
+    ) -> tuple[list[int], Reply]:
+        """The conversation's token ids, and what its reply may hold."""
+        text, reply = self.render(request)
+        return vocabulary.encode("prompt", text, context), reply
 
     def render(self, request: GenerateRequest) -> tuple[str, Reply]:
         variables = json_object("chat_template_kwargs", request.chat_template_kwargs or "{}")

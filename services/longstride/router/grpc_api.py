@@ -40,16 +40,17 @@ async def _refuse(router: Router, _: object, context: grpc.aio.ServicerContext) 
 
 
 class _Inference(inference_pb2_grpc.InferenceServicer):
-    def __init__(self, router: Router) -> None:
-        self._router = router
+    def __init__(self, router: Router, keys: Keys) -> None:
+        self._router, self._keys = router, keys
 
     async def Generate(self, request: GenerateRequest, context: grpc.aio.ServicerContext) -> None:
         # gRPC cancels this task when the caller leaves or its deadline passes.
         record = _record(self._router, context)
+        key = self._keys.identify(dict(context.invocation_metadata()).get("authorization", ""))
         unsent_id = record.id
         try:
             with self._router.admit(record):
-                async with self._router.call(record, [request]) as call:
+                async with self._router.call(record, key, request) as call:
                     async for responses in call.stream():
                         if unsent_id:
                             responses[0][1].request_id, unsent_id = unsent_id, ""
@@ -73,7 +74,7 @@ def grpc_server(router: Router, keys: Keys, checks: health.aio.HealthServicer) -
         interceptors=[AsyncGuard(keys, partial(_refuse, router))],
         options=list((dict(SERVER_OPTIONS) | _OPTIONS).items()),
     )
-    inference_pb2_grpc.add_InferenceServicer_to_server(_Inference(router), server)
+    inference_pb2_grpc.add_InferenceServicer_to_server(_Inference(router, keys), server)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     services = [INFERENCE, health.SERVICE_NAME, reflection.SERVICE_NAME]
     reflection.enable_server_reflection(services, server)

@@ -123,10 +123,17 @@ class _Api:
         events = web.StreamResponse(headers=_EVENT_HEADERS | {ID_HEADER: record.id})
         try:
             with self._router.admit(record):
-                body, requests = await asyncio.to_thread(_parse, kind, await _read(http))
+                body, request = await asyncio.to_thread(_parse, kind, await _read(http))
                 self._check_model(body.model)
+                key = self._keys.identify(http.headers.get("Authorization", ""))
                 running = self._router.call(
-                    record, requests, body.n, body.stream, default_max_tokens
+                    record,
+                    key,
+                    request,
+                    body.more_prompts(),
+                    body.n,
+                    body.stream,
+                    default_max_tokens,
                 )
                 async with running as call:
                     jobs = [output.prepared for output in call.outputs]
@@ -157,9 +164,9 @@ async def _read(http: web.Request) -> bytes:
         raise ApiError(StatusCode.RESOURCE_EXHAUSTED, message) from None
 
 
-def _parse(kind: type[Body], data: bytes) -> tuple[Body, list[GenerateRequest]]:
+def _parse(kind: type[Body], data: bytes) -> tuple[Body, GenerateRequest]:
     body = kind.parse(data)
-    return body, body.requests()
+    return body, body.request()
 
 
 async def _whole(

@@ -2,6 +2,8 @@
 
 import hashlib
 import random
+from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,11 +20,19 @@ from longstride.v1.job_pb2 import Job, Replica
 # Below this, a temperature or top_p leaves only the best token, and could overflow float32.
 NEARLY_ZERO = 1e-5
 
+RawPrompt = str | Sequence[int]
+
 
 @dataclass(frozen=True)
 class Prepared:
+    """One prompt of a call. Its choices share it, and all prompts share `request` and `job`."""
+
     request: GenerateRequest
-    job: Job
+    job: Job  # without the prompt, max_tokens and seed
+    prompt: array  # of int32
+    text: str  # the prompt, if the caller gave it as text
+    max_tokens: int
+    seed: int  # of the first choice
     reply: Reply
     vocabulary: Vocabulary | None
 
@@ -37,17 +47,39 @@ def needs_grammar(request: GenerateRequest) -> bool:
 
 
 def prepare(
-    request: GenerateRequest, files: ModelFiles, replica: Replica, default_max_tokens: int | None
-) -> Prepared:
+    request: GenerateRequest,
+    more_prompts: Sequence[RawPrompt],
+    files: ModelFiles,
+    replica: Replica,
+    default_max_tokens: int | None,
+    cache_scope: bytes,
+) -> list[Prepared]:
+    """The request's own prompt, then `more_prompts` under the same options."""
+    context = replica.max_model_len
     check_request(request, replica.vocab_size)
-    prompt, reply = _prompt(request, files, replica.max_model_len)
-    max_tokens = _max_tokens(request, len(prompt), replica.max_model_len, default_max_tokens)
-    check_ids("prompt", prompt, replica.vocab_size)
+    job, reply, batch = _job(request, files, replica, cache_scope), Reply(), []
+    for given in request.prompt or request.token_ids, *more_prompts:
+        if request.messages:
+            prompt, reply = _conversation(request, files, context)
+        elif isinstance(given, str):
+            prompt = _vocabulary(files, "prompt").encode("prompt", given, context, add_special=True)
+        else:
+            prompt = list(given)
+        max_tokens = _max_tokens(request, len(prompt), context, default_max_tokens)
+        check_ids("prompt", prompt, replica.vocab_size)
+        seed = request.seed % 2**64 if request.HasField("seed") else random.getrandbits(64)
+        ids, text = array("i", prompt), given if isinstance(given, str) else ""
+        batch.append(Prepared(request, job, ids, text, max_tokens, seed, reply, files.vocabulary))
+    if needs_grammar(request):
+        job.grammar, start = build_grammar(request, reply, _vocabulary(files, "a grammar"))
+        if start is not None:
+            job.grammar_start_token = start
+    return batch
+
+
+def _job(request: GenerateRequest, files: ModelFiles, replica: Replica, cache_scope: bytes) -> Job:
     job = Job(
-        prompt=prompt,
-        max_tokens=max_tokens,
         min_tokens=request.min_tokens,
-        seed=request.seed % 2**64 if request.HasField("seed") else random.getrandbits(64),
         stop_token_ids=_stop_token_ids(request, files, replica.vocab_size),
         speculation=request.speculation or not request.HasField("speculation"),
         frequency_penalty=request.frequency_penalty,
@@ -59,17 +91,13 @@ def prepare(
         if request.HasField(name):
             _vocabulary(files, name)
             setattr(job, name, min(getattr(request, name), replica.vocab_size))
-    if request.cache_salt:
-        job.cache_salt = hashlib.sha256(request.cache_salt.encode()).digest()
+    if cache_scope or request.cache_salt:
+        job.cache_salt = cache_scope + hashlib.sha256(request.cache_salt.encode()).digest()
     if any(request.stop):
         _vocabulary(files, "stop")
     if request.prediction:
         job.prediction.extend(_prediction(request, files, replica))
-    if needs_grammar(request):
-        job.grammar, start = build_grammar(request, reply, _vocabulary(files, "a grammar"))
-        if start is not None:
-            job.grammar_start_token = start
-    return Prepared(request, job, reply, files.vocabulary)
+    return job
 
 
 def _vocabulary(files: ModelFiles, param: str) -> Vocabulary:
@@ -78,16 +106,13 @@ def _vocabulary(files: ModelFiles, param: str) -> Vocabulary:
     return files.vocabulary
 
 
-def _prompt(request: GenerateRequest, files: ModelFiles, context: int) -> tuple[list[int], Reply]:
-    if request.token_ids:
-        return list(request.token_ids), Reply()
+def _conversation(
+    request: GenerateRequest, files: ModelFiles, context: int
+) -> tuple[list[int], Reply]:
     vocabulary = _vocabulary(files, "prompt")
-    if request.prompt:
-        return vocabulary.encode("prompt", request.prompt, context, add_special=True), Reply()
     if files.template is None:
         raise invalid("messages", "need a chat template; this model has none: see --chat-template")
-    text, reply = files.template.render(request)
-    return vocabulary.encode("prompt", text, context), reply
+    return files.template.encode(request, vocabulary, context)
 
 
 def _max_tokens(request: GenerateRequest, length: int, context: int, default: int | None) -> int:

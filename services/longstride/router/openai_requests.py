@@ -167,8 +167,12 @@ class Body(_Options):
                 raise invalid(name, "is not supported", "unsupported_parameter")
         return body
 
-    def requests(self) -> list[GenerateRequest]:
+    def request(self) -> GenerateRequest:
         raise NotImplementedError
+
+    def more_prompts(self) -> list[str | list[int]]:
+        """A batch's prompts after the first, which is the request's own."""
+        return []
 
     def _request(self, prompt: Prompt, **options: Any) -> GenerateRequest:
         options |= {name: getattr(self, name) for name in _Options.model_fields}
@@ -196,11 +200,11 @@ class ChatBody(Body):
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = {}
 
-    def requests(self) -> list[GenerateRequest]:
+    def request(self) -> GenerateRequest:
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs", "needs logprobs to be true")
         choice = self.tool_choice
-        request = self._request(
+        return self._request(
             [message.model_dump() for message in self.messages],
             logprobs=self.top_logprobs if self.logprobs else None,
             tools=[tool.function.model_dump() for tool in self.tools],
@@ -209,7 +213,6 @@ class ChatBody(Body):
             parallel_tool_calls=self.parallel_tool_calls,
             chat_template_kwargs=self.chat_template_kwargs,
         )
-        return [request]
 
 
 def _as_batch(prompt: Any) -> Any:
@@ -222,11 +225,11 @@ class CompletionBody(Body):
     logprobs: Int32 | None = None
     echo: bool = False
 
-    def requests(self) -> list[GenerateRequest]:
+    def request(self) -> GenerateRequest:
         if (count := len(self.prompt) * self.n) > MAX_CHOICES:
             raise invalid("prompt", f"and n may ask for {MAX_CHOICES} choices, not {count}")
         scored = self.logprobs if self.echo else None
-        return [
-            self._request(prompt, logprobs=self.logprobs, prompt_logprobs=scored)
-            for prompt in self.prompt
-        ]
+        return self._request(self.prompt[0], logprobs=self.logprobs, prompt_logprobs=scored)
+
+    def more_prompts(self) -> list[str | list[int]]:
+        return self.prompt[1:]

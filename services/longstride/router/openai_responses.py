@@ -56,8 +56,8 @@ class TextChoice:
         text, entries = response.text, list(response.logprobs)
         echo, self._echo = self._echo, None
         if echo and echo.vocabulary:
-            vocabulary, ids = echo.vocabulary, list(echo.job.prompt)
-            prompt = echo.request.prompt or vocabulary.backend.decode(ids, False)
+            vocabulary, ids = echo.vocabulary, list(echo.prompt)
+            prompt = echo.text or vocabulary.backend.decode(ids, False)
             text = prompt + text
             if self._scored:
                 first = Logprob(token=vocabulary.token_bytes(ids[0]))

@@ -15,7 +15,7 @@ from longstride.router.prediction import accepted_tokens
 from longstride.router.reply_parser import ReplyParser
 from longstride.v1.inference_pb2 import GenerateResponse, Logprob, Speculation, Usage
 from longstride.v1.job_pb2 import FINISH_ERROR, FINISH_LENGTH, FINISH_STOP, Run
-from longstride.v1.scheduler_pb2 import Submission, Update
+from longstride.v1.scheduler_pb2 import Update
 
 _REASONS = {FINISH_STOP: "stop", FINISH_LENGTH: "length"}
 
@@ -34,7 +34,7 @@ class Output:
     """
 
     def __init__(self, prepared: Prepared, choice: int, max_unread: int, arrival: float) -> None:
-        self._seed = (prepared.job.seed + choice) % 2**64
+        self.seed = (prepared.seed + choice) % 2**64
         self.prepared = prepared
         self.finish_reason = ""
         self.unread: deque[_Unread] = deque()
@@ -49,14 +49,9 @@ class Output:
         self._rounds = self._drafted = self.cached = 0
         self._arrival = self.first_token_at = self._last = arrival
 
-    def describe_rest(self, submission: Submission) -> None:
-        """Fills in what a replica must do to complete this output."""
-        submission.job.CopyFrom(self.prepared.job)
-        submission.job.seed = self._seed
-        submission.output.extend(self.token_ids)
-        if self.token_ids:  # The prompt's scores all come before the first token.
-            submission.job.ClearField("prompt_logprobs")
-        else:
+    def restart(self) -> None:
+        """Forgets what a new replica sends again: prompt scores, unless a token has come."""
+        if not self.token_ids:
             self._prompt_logprobs = []
 
     def add(self, update: Update) -> None:
@@ -68,7 +63,7 @@ class Output:
             self.cached = update.cached_tokens
         if run.prompt_scores and self.prepared.vocabulary:
             start = 1 + len(self._prompt_logprobs)
-            scored = self.prepared.job.prompt[start : start + len(run.prompt_scores)]
+            scored = self.prepared.prompt[start : start + len(run.prompt_scores)]
             self._prompt_logprobs += self.prepared.vocabulary.logprobs(scored, run.prompt_scores)
         token_ids = run.token_ids[:]
         if not token_ids and not run.finish:
@@ -106,7 +101,7 @@ class Output:
         job, tokens = self.prepared.job, len(self.token_ids)
         predicted = accepted_tokens(job.prediction, self.token_ids)
         return Usage(
-            prompt_tokens=len(job.prompt),
+            prompt_tokens=len(self.prepared.prompt),
             completion_tokens=tokens,
             cached_tokens=self.cached,
             speculation=Speculation(

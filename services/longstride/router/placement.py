@@ -46,7 +46,8 @@ class Placement:
         """A new job is refused at once if no replica takes it. One that lost its replica waits."""
         fitting = [stream for stream in self._replicas.ready if self._fits(stream)]
         if free := [stream for stream in fitting if stream not in self._full]:
-            self._submit(choose(free, self._output.prepared.job))
+            prepared = self._output.prepared
+            self._submit(choose(free, prepared.job.cache_salt, prepared.prompt))
         elif not self.losses:
             busy = overloaded(f"every replica is full: {reason}")
             self._owner.fail(busy if fitting else unavailable("no replica is ready"))
@@ -95,8 +96,8 @@ class Placement:
         self.place(reason)
 
     def _fits(self, stream: SchedulerStream) -> bool:
-        job, replica = self._output.prepared.job, stream.replica
-        length = max(len(job.prompt) + job.max_tokens, len(job.prediction))
+        prepared, replica = self._output.prepared, stream.replica
+        length = max(len(prepared.prompt) + prepared.max_tokens, len(prepared.job.prediction))
         same = self._weights in (None, replica.weights_fingerprint)
         return same and length <= replica.max_model_len
 
@@ -104,4 +105,11 @@ class Placement:
         submission = stream.submit(self)
         self.stream, self._job_id, self._emitting = stream, submission.id, False
         submission.weights_fingerprint = self._weights or ""
-        self._output.describe_rest(submission)
+        output, job = self._output, submission.job
+        output.restart()
+        job.CopyFrom(output.prepared.job)
+        job.prompt.extend(output.prepared.prompt)
+        job.max_tokens, job.seed = output.prepared.max_tokens, output.seed
+        submission.output.extend(output.token_ids)
+        if output.token_ids:  # The prompt's scores all come before the first token.
+            job.ClearField("prompt_logprobs")

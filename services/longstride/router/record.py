@@ -73,7 +73,7 @@ class Record:
             "seconds": round(time.monotonic() - self.arrival, 4),
             "first_token_seconds": round(min(waits), 4) if waits else None,
             "choices": len(outputs),
-            "prompt_tokens": sum(len(output.prepared.job.prompt) for output in outputs),
+            "prompt_tokens": sum(len(output.prepared.prompt) for output in outputs),
             "cached_tokens": sum(output.cached for output in outputs),
             "completion_tokens": sum(len(output.token_ids) for output in outputs),
             "replicas": sorted({place.stream.address for place in places if place.stream}),

@@ -13,7 +13,6 @@ from longstride.errors import SetupError
 from longstride.router import metrics
 from longstride.router.scheduler_stream import STATES, SchedulerStream
 from longstride.rpc.secret import bearer, service_secret
-from longstride.v1.job_pb2 import Job
 
 log = logging.getLogger(__name__)
 
@@ -70,11 +69,13 @@ class Replicas:
         self.changed.set()
 
 
-def choose(streams: Sequence[SchedulerStream], job: Job) -> SchedulerStream:
+def choose(
+    streams: Sequence[SchedulerStream], salt: bytes, prompt: Sequence[int]
+) -> SchedulerStream:
     """Rendezvous hashing with bounded load: routers agree without sharing any state."""
     if len(streams) == 1:
         return streams[0]
-    prefix = job.cache_salt + array("i", job.prompt[:AFFINITY_TOKENS]).tobytes()
+    prefix = salt + array("i", prompt[:AFFINITY_TOKENS]).tobytes()
     most = LOAD_FACTOR * min(stream.load for stream in streams) + LOAD_SLACK
     return max(
         (stream for stream in streams if stream.load <= most),

@@ -11,7 +11,7 @@ from longstride.config import Config
 from longstride.router import limits, metrics
 from longstride.router.call import Call
 from longstride.router.errors import ApiError, overloaded, unavailable
-from longstride.router.jobs import needs_grammar, prepare
+from longstride.router.jobs import RawPrompt, needs_grammar, prepare
 from longstride.router.model_files import ModelFiles
 from longstride.router.output import Output
 from longstride.router.record import Record
@@ -71,20 +71,24 @@ class Router:
     async def call(
         self,
         record: Record,
-        requests: Sequence[GenerateRequest],
+        key: bytes,
+        request: GenerateRequest,
+        more_prompts: Sequence[RawPrompt] = (),
         choices: int = 1,
         stream: bool = True,
         default_max_tokens: int | None = None,
     ) -> AsyncIterator[Call]:
-        """Runs each request `choices` times, or none if one is invalid. Leaving cancels them.
+        """Runs each prompt `choices` times, or none if one is invalid. Leaving cancels them.
 
-        Without `stream`, each output is one response.
+        `key` identifies the caller's API key. Without `stream`, each output is one response.
         """
         loop, (files, replica) = asyncio.get_running_loop(), self._ready()
+        scope = b"" if self.config.share_prefix_cache else key
         batch = await loop.run_in_executor(
-            self._grammar_threads if needs_grammar(requests[0]) else None,
-            lambda: [prepare(each, files, replica, default_max_tokens) for each in requests],
+            self._grammar_threads if needs_grammar(request) else None,
+            lambda: prepare(request, more_prompts, files, replica, default_max_tokens, scope),
         )
+        batch[0].job.request_id = record.id
         reading, unread = asyncio.timeout(None), MAX_UNREAD_ROUNDS if stream else 1
         call = record.call = Call(
             self.replicas,
@@ -94,7 +98,6 @@ class Router:
         try:
             async with reading:
                 for prepared in batch:
-                    prepared.job.request_id = record.id
                     for choice in range(choices):
                         call.submit(Output(prepared, choice, unread, record.arrival))
                 yield call

@@ -77,6 +77,10 @@ class Keys:
         matches = sum(hmac.compare_digest(given, digest) for digest in self._digests)
         return not self._digests or (scheme.lower() == "bearer" and matches > 0)
 
+    def identify(self, authorization: str) -> bytes:
+        """A digest that tells an accepted key from the others. Empty if there are no keys."""
+        return _digest(authorization.partition(" ")[2].strip()) if self._digests else b""
+
     def accept_call(self, call: grpc.HandlerCallDetails) -> bool:
         authorization = dict(call.invocation_metadata).get("authorization", "")
         return call.method.startswith(_OPEN) or self.accept(authorization)
