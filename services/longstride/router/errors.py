@@ -7,6 +7,8 @@ from typing import Any
 from grpc import StatusCode
 from pydantic_core import from_json
 
+from longstride.v1.inference_pb2 import GenerateRequest
+
 _HTTP_STATUS = {
     StatusCode.INVALID_ARGUMENT: 400,
     StatusCode.UNAUTHENTICATED: 401,
@@ -17,42 +19,82 @@ _HTTP_STATUS = {
     StatusCode.UNAVAILABLE: 503,
 }
 _OVERLOADED = "rate_limit_exceeded"
+# The only names that a log may hold: an unknown field's name is the caller's own text.
+_FIELDS = {
+    *GenerateRequest.DESCRIPTOR.fields_by_name,
+    *("body", "model", "n", "stream", "stream_options", "echo", "max_completion_tokens"),
+    *("response_format", "top_logprobs"),
+}
 
 
 class ApiError(Exception):
-    """`param` names the field at fault, and `code` is OpenAI's name for the error."""
+    """`param` names the field at fault, and `code` is OpenAI's name for the error.
+
+    The message is for the caller, whom it may quote. `reason` is for the log, and never does.
+    """
 
     def __init__(
-        self, status: StatusCode, message: str, param: str | None = None, code: str | None = None
+        self,
+        status: StatusCode,
+        message: str,
+        param: str | None = None,
+        code: str | None = None,
+        *,
+        reason: str | None = None,
     ) -> None:
-        # A message may quote the caller, and gRPC drops a status of more than 8 KB.
-        super().__init__(message[:600])
-        self.status, self.param, self.code = status, param, code
+        super().__init__(message[:600])  # gRPC drops a status of more than 8 KB.
+        self.status, self.param, self.code = status, param and param[:200], code
+        self.reason = reason or (code or status.name.lower()).replace("_", " ")
         self.http_status = 429 if code == _OVERLOADED else _HTTP_STATUS[status]
 
 
-def invalid(param: str, problem: str, code: str | None = None) -> ApiError:
-    return ApiError(StatusCode.INVALID_ARGUMENT, f"{param} {problem}", param, code)
+def invalid(
+    param: str, problem: str, code: str | None = None, *, reason: str = "is not valid"
+) -> ApiError:
+    """`problem` may quote the caller. The log gets the field's name and `reason` instead."""
+    field = param.partition(".")[0]
+    reason = f"{field if field in _FIELDS else 'a field'} {reason}"
+    message = f"{param[:200]} {problem}"
+    return ApiError(StatusCode.INVALID_ARGUMENT, message, param, code, reason=reason)
+
+
+def refused(param: str, rule: str, given: object = None) -> ApiError:
+    """`rule` is logged, so it must be the server's own words. `given` is what broke it."""
+    if isinstance(given, str):
+        given = repr(given[:100])
+    return invalid(param, rule if given is None else f"{rule}, not {given}", reason=rule)
+
+
+def too_long(param: str, problem: str, context: int) -> ApiError:
+    """In OpenAI's words, which clients look for before they shorten a conversation."""
+    message = f"This model's maximum context length is {context} tokens. However, {param} {problem}"
+    reason = f"{param} exceeds the context"
+    code = "context_length_exceeded"
+    return ApiError(StatusCode.INVALID_ARGUMENT, message, param, code, reason=reason)
 
 
 def unavailable(message: str) -> ApiError:
-    return ApiError(StatusCode.UNAVAILABLE, message)
+    """`message` is logged, so it must not quote the caller."""
+    return ApiError(StatusCode.UNAVAILABLE, message, reason=message)
 
 
 def overloaded(message: str) -> ApiError:
-    return ApiError(StatusCode.RESOURCE_EXHAUSTED, message, code=_OVERLOADED)
+    """`message` is logged, so it must not quote the caller."""
+    return ApiError(StatusCode.RESOURCE_EXHAUSTED, message, code=_OVERLOADED, reason=message)
 
 
 def unauthorized() -> ApiError:
-    message = "the API key is missing or wrong: send `Authorization: Bearer KEY`"
-    return ApiError(StatusCode.UNAUTHENTICATED, message, code="invalid_api_key")
+    reason = "the API key is missing or wrong"
+    message = f"{reason}: send `Authorization: Bearer KEY`"
+    return ApiError(StatusCode.UNAUTHENTICATED, message, code="invalid_api_key", reason=reason)
 
 
 def internal(error: Exception) -> ApiError:
     """Logs a fault of the router's own, without its message, which could quote a prompt."""
     frames = "".join(traceback.format_tb(error.__traceback__)).rstrip()
     logging.getLogger(__name__).error("a call failed with %s:\n%s", type(error).__name__, frames)
-    return ApiError(StatusCode.INTERNAL, "the router failed; its log has the cause")
+    reason = f"the router failed with {type(error).__name__}"
+    return ApiError(StatusCode.INTERNAL, "the router failed; its log has the cause", reason=reason)
 
 
 def json_object(param: str, text: str | bytes) -> dict[str, Any]:
