@@ -175,6 +175,9 @@ class Config:
         "services",
         (0.1, 86400),
     )
+    state_dir: str | None = option(
+        None, "folder in which a replica's weight updates outlast the command", "services"
+    )
     router_socket: str | None = option(
         None, "unix:PATH at which the router also serves gRPC, without TLS", "services"
     )
