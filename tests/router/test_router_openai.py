@@ -7,7 +7,7 @@ import openai
 import pytest
 from router_harness import CONTEXT, EOS, HI, cuts, encode, serving, smol_tokenizer, wait_for
 
-from longstride.router.prediction import accepted_tokens
+from longstride.router.prediction import Prediction
 from longstride.v1.job_pb2 import FINISH_ERROR, FINISH_LENGTH, Run, Score
 
 # The official client calls /v1/completions deprecated.
@@ -182,7 +182,7 @@ def test_prediction(server):
     ],
 )
 def test_accepted_prediction_tokens(prediction, output, accepted):
-    assert accepted_tokens(prediction, output) == accepted
+    assert Prediction(prediction.encode()).accepted_tokens(output.encode()) == accepted
 
 
 IMAGE = [{"type": "image_url", "image_url": {"url": "data:,"}}]

@@ -11,7 +11,7 @@ from longstride.router.chat import Thinking
 from longstride.router.detokenizer import Detokenizer
 from longstride.router.errors import ApiError
 from longstride.router.jobs import Prepared
-from longstride.router.prediction import accepted_tokens
+from longstride.router.prediction import Prediction
 from longstride.router.reply_parser import ReplyParser
 from longstride.v1.inference_pb2 import GenerateResponse, Logprob, Speculation, Usage
 from longstride.v1.job_pb2 import FINISH_ERROR, FINISH_LENGTH, FINISH_STOP, Run
@@ -99,7 +99,7 @@ class Output:
 
     def usage(self) -> Usage:
         job, tokens = self.prepared.job, len(self.token_ids)
-        predicted = accepted_tokens(job.prediction, self.token_ids)
+        predicted = Prediction(job.prediction).accepted_tokens(self.token_ids)
         return Usage(
             prompt_tokens=len(self.prepared.prompt),
             completion_tokens=tokens,

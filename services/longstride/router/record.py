@@ -12,6 +12,7 @@ from datetime import UTC, datetime
 from itertools import product
 
 import grpc
+from grpc import StatusCode
 
 from longstride.router import metrics
 from longstride.router.call import Call
@@ -21,14 +22,16 @@ log = logging.getLogger("longstride.requests")
 
 ID_HEADER = "x-request-id"
 _OUTCOMES = {
-    **dict.fromkeys((400, 404, 413), "invalid"),
+    200: "ok",
+    **dict.fromkeys((400, 404, 405, 413, 417), "invalid"),
     401: "unauthorized",
     408: "cancelled",
     429: "overloaded",
+    499: "cancelled",
     503: "unavailable",
 }
 # Prometheus misses the first increase of a series that does not start at zero.
-for _labels in product(("grpc", "http"), ("ok", "error", *_OUTCOMES.values())):
+for _labels in product(("grpc", "http"), ("error", *_OUTCOMES.values())):
     metrics.REQUESTS.labels(*_labels)
 
 
@@ -43,25 +46,32 @@ class Record:
     @contextmanager
     def tracking(self) -> Iterator[None]:
         """Reports how the block ends. A fault of the router's own leaves as an ApiError."""
-        outcome = "error"
         try:
             yield
-            outcome = "ok"
-            metrics.DURATION.observe(time.monotonic() - self.arrival)
         except ApiError as error:
-            outcome = _OUTCOMES.get(error.http_status, "error")
+            self.fail(error)
             raise
         except (asyncio.CancelledError, ConnectionError, grpc.aio.InternalError):  # A failed write.
-            outcome = "cancelled"
+            self._end(499, StatusCode.CANCELLED, "the caller left, or its deadline passed")
             raise
         except Exception as error:
-            raise internal(error) from error
-        finally:
-            metrics.REQUESTS.labels(self._api, outcome).inc()
-            if self._logged:
-                log.info("%s", json.dumps(self._summary(outcome)))
+            self.fail(fault := internal(error))
+            raise fault from error
+        metrics.DURATION.observe(time.monotonic() - self.arrival)
+        self._end(200, StatusCode.OK, None)
 
-    def _summary(self, outcome: str) -> dict[str, object]:
+    def fail(self, error: ApiError) -> None:
+        """Reports a request that is refused outside `tracking`."""
+        self._end(error.http_status, error.status, error.reason)
+
+    def _end(self, http_status: int, grpc_status: StatusCode, reason: str | None) -> None:
+        outcome = _OUTCOMES.get(http_status, "error")
+        metrics.REQUESTS.labels(self._api, outcome).inc()
+        if self._logged:
+            status = http_status if self._api == "http" else grpc_status.name
+            log.info("%s", json.dumps(self._summary(outcome, status, reason)))
+
+    def _summary(self, outcome: str, status: int | str, reason: str | None) -> dict[str, object]:
         """Holds none of the caller's text, and so no error message, which may quote it."""
         outputs, places = (self.call.outputs, self.call.placements) if self.call else ([], [])
         waits = [output.first_token_at - self.arrival for output in outputs if output.token_ids]
@@ -70,6 +80,8 @@ class Record:
             "request_id": self.id,
             "api": self._api,
             "outcome": outcome,
+            "status": status,
+            "reason": reason,
             "seconds": round(time.monotonic() - self.arrival, 4),
             "first_token_seconds": round(min(waits), 4) if waits else None,
             "choices": len(outputs),

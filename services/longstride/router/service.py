@@ -16,6 +16,7 @@ from grpc_health.v1.health_pb2 import HealthCheckResponse
 from longstride.config import Config
 from longstride.errors import SetupError
 from longstride.router import record
+from longstride.router.descriptors import raise_file_limit
 from longstride.router.errors import unavailable
 from longstride.router.grpc_api import INFERENCE, grpc_server
 from longstride.router.http_api import http_app
@@ -50,6 +51,7 @@ async def _run_until_signal(config: Config) -> None:
 
 async def serve(config: Config, drain: asyncio.Event, stop: asyncio.Event) -> None:
     """Serves until `stop` is set, or until `drain` is and the open calls have finished."""
+    raise_file_limit()
     router, checks = Router(config), health.aio.HealthServicer()
 
     async def report_health() -> None:
