@@ -32,7 +32,7 @@ def test_sampling_defaults_are_read_as_numbers_or_refused(folder):
     file = folder / "generation_config.json"
     file.write_text('{"top_k": 50.0}')
     assert repr(load_model_files(Config(str(folder))).sampling["top_k"]) == "50"
-    for text, message in [("[]", "JSON object"), ('{"top_p": "high"}', "sampling default")]:
+    for text, message in [("[]", "JSON object"), ('{"top_p": "high"}', "top_p in")]:
         file.write_text(text)
         with pytest.raises(SetupError, match=message):
             load_model_files(Config(str(folder)))

@@ -1,0 +1,96 @@
+"""A model's defaults for sampling, and its end tokens.
+
+They come from generation_config.json or, where that is silent, from config.json.
+"""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from longstride.config import MAX_STOP_TOKENS
+from longstride.errors import SetupError
+from longstride.router.limits import RANGES
+
+log = logging.getLogger(__name__)
+
+SAMPLING = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+# Settings that change what transformers generates and are not applied here. The first are off
+# when 0 or empty, and the others when 1.
+_UNAPPLIED_UNLESS_ZERO = (
+    "max_new_tokens", "min_new_tokens", "min_length", "stop_strings", "frequency_penalty",
+    "presence_penalty", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "epsilon_cutoff",
+    "eta_cutoff", "top_h", "penalty_alpha", "dola_layers", "bad_words_ids", "force_words_ids",
+    "suppress_tokens", "begin_suppress_tokens", "sequence_bias", "forced_bos_token_id",
+    "forced_eos_token_id", "exponential_decay_length_penalty", "token_healing",
+    "watermarking_config",
+)  # fmt: skip
+_UNAPPLIED_UNLESS_ONE = ("num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty")
+
+
+class GenerationConfig:
+    def __init__(self, folder: Path) -> None:
+        """Refuses a setting of the wrong type or range, by its name and its file."""
+        self._settings: dict[str, Any] = {}
+        self._files: dict[str, Path] = {}
+        for path in folder / "config.json", folder / "generation_config.json":
+            settings = _read_json(path)
+            self._settings |= settings
+            self._files |= dict.fromkeys(settings, path)
+        self.sampling = {name: self._number(name, default) for name, default in SAMPLING.items()}
+        if not isinstance(do_sample := self._settings.get("do_sample", True), bool):
+            raise self._refusal("do_sample", "true or false")
+        if not do_sample and "temperature" not in self._settings:
+            self.sampling["temperature"] = 0.0
+        self.eos_ids = self._eos_ids()
+
+    def check_eos_ids(self, tokenizer_size: int) -> None:
+        """Refuses an end token that neither the tokenizer nor the embedding has."""
+        rows = self._settings.get("vocab_size")
+        size = max(tokenizer_size, rows if isinstance(rows, int) else 0)
+        if any(token >= size for token in self.eos_ids):
+            raise self._refusal("eos_token_id", f"within the vocabulary of {size}")
+
+    def log_unapplied(self) -> None:
+        names = [name for name in _UNAPPLIED_UNLESS_ZERO if self._settings.get(name)]
+        names += [name for name in _UNAPPLIED_UNLESS_ONE if self._settings.get(name, 1) != 1]
+        if self._settings.get("do_sample") is False and self.sampling["temperature"]:
+            names.append("do_sample")  # The temperature beside it prevails.
+        if names:
+            log.warning("the model's generation settings %s are not applied", ", ".join(names))
+
+    def _number(self, name: str, default: float) -> float:
+        value, (low, high) = self._settings.get(name, default), RANGES[name]
+        whole = isinstance(default, int)
+        if type(value) not in (int, float) or not low <= value <= high or (whole and value % 1):
+            kind = "a whole number" if whole else "a number"
+            raise self._refusal(name, f"{kind} from {low} to {high}")
+        return type(default)(value)
+
+    def _eos_ids(self) -> frozenset[int]:
+        given = self._settings.get("eos_token_id", [])
+        ids = given if isinstance(given, list) else [given]
+        if not all(type(token) is int and 0 <= token < 2**31 for token in ids):
+            raise self._refusal("eos_token_id", "a token id or a list of token ids")
+        if len(set(ids)) >= MAX_STOP_TOKENS:  # The tokenizer may add its own.
+            raise self._refusal("eos_token_id", f"fewer than {MAX_STOP_TOKENS} token ids")
+        return frozenset(ids)
+
+    def _refusal(self, name: str, expected: str) -> SetupError:
+        value = json.dumps(self._settings[name])
+        return SetupError(f"{name} in {self._files[name]} must be {expected}, not {value:.80}")
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    """The settings in a file that are not null, or none if there is no such file."""
+    try:
+        settings = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return {}
+    except OSError as error:
+        raise SetupError(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
+        raise SetupError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(settings, dict):
+        raise SetupError(f"{path} does not hold a JSON object")
+    return {name: value for name, value in settings.items() if value is not None}
