@@ -193,8 +193,13 @@ def eagle(folder, target, bias=True, layers=1, hot=False):
     return logits
 
 
-def specforge_eagle3(folder, target, taps=(2, 4, 5), own_embedding=False, fc=None, **settings):
-    """An `fc` or a borrowed embedding is used, but left out of the checkpoint."""
+def specforge_eagle3(
+    folder, target, taps=(2, 4, 5), own_embedding=False, fc=None, norm_output=None, **settings
+):
+    """An `fc` or a borrowed embedding is used, but left out of the checkpoint.
+
+    SpecForge 0.2.0 misreads `norm_output`, so it is not told of it, and that norm is applied here.
+    """
     from specforge.modeling.draft.llama3_eagle import LlamaForCausalLMEagle3
 
     settings = {"draft_vocab_size": len(HOT), "max_position_embeddings": 64} | settings
@@ -208,15 +213,17 @@ def specforge_eagle3(folder, target, taps=(2, 4, 5), own_embedding=False, fc=Non
         model.embed_tokens.weight.data = target.model.embed_tokens.weight.data
         del tensors["embed_tokens.weight"]
     model.save_pretrained(folder, state_dict=tensors)
-    edit_config(folder, max_position_embeddings=16)
+    edit_config(folder, max_position_embeddings=16, norm_output=norm_output)
 
     def step(states, ids):
         embedded, positions = model.embed_input_ids(torch.tensor([ids])), torch.arange(len(ids))
-        return model.backbone(embedded, states, None, None, positions[None])[:, -1:]
+        state = model.backbone(embedded, states, None, None, positions[None])[:, -1:]
+        return model.norm(state) if norm_output else state
 
     def logits(tokens, path):
         first = model.project_hidden_states(features(target, tokens, taps))
-        return widen(model.compute_logits(_unroll(step, first, tokens, path)))
+        state = _unroll(step, first, tokens, path)
+        return widen(model.lm_head(state) if norm_output else model.compute_logits(state))
 
     return logits
 

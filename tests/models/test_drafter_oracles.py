@@ -63,12 +63,17 @@ CASES = {
         {"eagle_aux_hidden_state_layer_ids": [0, 6, 2], "taps": (0, 6, 2)},
         STEPS,
     ),
+    "specforge eagle3 target_layer_ids": (
+        oracles.specforge_eagle3,
+        {"target_layer_ids": [0, 6, 2], "taps": (1, 7, 3)},
+        STEPS,
+    ),
     "specforge eagle3 norms": (
         oracles.specforge_eagle3,
         {"fc_norm": True, "norm_output": True, "draft_vocab_size": VOCAB},
         STEPS,
     ),
-    "specforge eagle3 no last norm": (oracles.specforge_eagle3, {"norm_output": False}, STEPS),
+    "specforge eagle3 raw feature": (oracles.specforge_eagle3, {"norm_output": False}, STEPS),
     "specforge eagle3 narrow": (
         oracles.specforge_eagle3,
         {"hidden_size": 16, "target_hidden_size": HIDDEN, "own_embedding": True},
@@ -140,6 +145,22 @@ def test_the_block_size_can_be_overridden(target, tmp_path):
     check(target, tmp_path, logits, 6, speculative_dflash_block_size=7)
 
 
+@pytest.mark.parametrize(
+    ("meant", "nested"),
+    [
+        ({"is_causal": True}, {"causal": True}),
+        (ALL_SLIDING | {"is_causal": False}, {"use_swa": True, "swa_window_size": 3}),
+        (ALL_SLIDING, {"use_swa": True, "swa_window_size": 3, "causal": True}),
+    ],
+)
+def test_dflash_as_modelopt_exports_it(target, tmp_path, meant, nested):
+    logits = oracles.dflash(tmp_path, target[1], **meant)
+    nested = nested | {"mask_token_id": oracles.MASK, "target_layer_ids": [4, 0]}
+    unset = dict.fromkeys(["is_causal", "use_sliding_window", "sliding_window"])
+    edit_config(tmp_path, dflash_config=nested, layer_types=["full_attention"] * 2, **unset)
+    check(target, tmp_path, logits, BLOCK - 1)
+
+
 def rewrite(folder, renamed, **added):
     tensors = load_file(folder / "model.safetensors")
     for old, new in renamed.items():
@@ -147,7 +168,20 @@ def rewrite(folder, renamed, **added):
     save_file(tensors | added, folder / "model.safetensors")
 
 
-def test_dspark_with_top_level_settings_and_copies_of_the_targets_tables(target, tmp_path):
+def test_dflash_with_a_head_of_its_own(target, tmp_path):
+    logits = oracles.dflash(tmp_path, target[1], has_own_lm_head=True)
+    rewrite(tmp_path, {}, **{"lm_head.weight": target[1].lm_head.weight.flip(0)})
+    check(target, tmp_path, lambda *given: logits(*given).flip(0), BLOCK - 1)
+
+
+def test_a_table_that_is_not_the_targets_is_reported(target, tmp_path, caplog):
+    logits = oracles.dflash(tmp_path, target[1])
+    rewrite(tmp_path, {}, **{"embed_tokens.weight": torch.ones(VOCAB, HIDDEN)})
+    check(target, tmp_path, logits, BLOCK - 1)
+    assert "embed_tokens.weight differs from the target's" in caplog.text
+
+
+def test_dspark_with_top_level_settings_and_copies_of_the_targets_tables(target, tmp_path, caplog):
     model = target[1]
     logits = oracles.specforge_dspark(tmp_path, model)
     settings = {"mask_token_id": oracles.MASK, "target_layer_ids": [1, 5], "markov_rank": 6}
@@ -156,6 +190,7 @@ def test_dspark_with_top_level_settings_and_copies_of_the_targets_tables(target,
     copies = {key: table.weight.data for key, table in copies.items()}
     rewrite(tmp_path, {"markov_head": "logit_head.markov_head"}, **copies)
     check(target, tmp_path, logits, BLOCK)
+    assert "differs" not in caplog.text
 
 
 def test_eagle3_with_a_config_copied_from_its_target_and_older_names(target, tmp_path):

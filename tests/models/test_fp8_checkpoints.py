@@ -18,7 +18,9 @@ from rig import Rig, job
 from safetensors.torch import load_file, save_file
 from tiny_models import SHAPE, greedy, write_target
 
+from longstride.config import Config
 from longstride.errors import SetupError
+from longstride.models.drafts import target_shape
 from longstride.models.shape import read_shape
 
 
@@ -113,6 +115,48 @@ def scheme(**changes):
     return section
 
 
+KV_SCHEME = {"kv_cache_scheme": NUMBERS | {"strategy": "tensor"}}
+ATTENTION_ONLY = {"targets": ["Qwen3Attention"], "weights": None, "input_activations": NUMBERS}
+
+
+def add_scales(folder, *names):
+    tensors = load_file(file := folder / "model.safetensors")
+    added = {f"model.layers.1.self_attn.{name}": torch.tensor([0.03]) for name in names}
+    save_file(tensors | added, file)
+
+
+@pytest.mark.parametrize(
+    "layout, section, scales",
+    [
+        ("channel", compressed("channel") | KV_SCHEME, ["k_scale", "v_scale", "k_zero_point"]),
+        ("channel", scheme(output_activations=NUMBERS), ["k_proj.output_scale"]),
+        ("autofp8", LAYOUTS["autofp8"][0] | {"kv_cache_scheme": "static"}, ["kv_scale"]),
+        ("qwen", QWEN, ["k_proj.k_scale", "q_scale", "prob_scale", "q_proj.input_scale"]),
+    ],
+)
+def test_scales_of_the_kv_cache_and_activations_are_logged(
+    tmp_path, caplog, layout, section, scales
+):
+    model = write_fp8(tmp_path, layout, section=section, num_hidden_layers=2)
+    add_scales(tmp_path, *scales)
+    caplog.set_level("INFO")
+    assert len(served(tmp_path, model)) == 8
+    assert all(name.rpartition(".")[2] in caplog.text for name in scales)
+
+
+@pytest.mark.parametrize("groups", [None, {"attention": ATTENTION_ONLY}])
+def test_a_checkpoint_that_quantises_only_its_kv_cache_is_a_16_bit_one(tmp_path, caplog, groups):
+    model = write_target(tmp_path, "qwen3", num_hidden_layers=2)
+    model.save_pretrained(tmp_path)
+    add_scales(tmp_path, "k_scale", "v_scale")
+    section = {"quant_method": "compressed-tensors", "format": "dense", "config_groups": groups}
+    set_quantisation(tmp_path, section | KV_SCHEME)
+    caplog.set_level("INFO")
+    assert served(tmp_path, model) == []
+    assert "quantised KV cache" in caplog.text
+    assert target_shape(Config(str(tmp_path), quantization="fp8")).quantisation.on_load
+
+
 @pytest.mark.parametrize(
     "section, cause",
     [
@@ -124,18 +168,15 @@ def scheme(**changes):
         (QWEN | {"expert_dtype": "fp4"}, "fp4 weights"),
         (QWEN | {"weight_block_size": [128, 100]}, "blocks of 100 columns"),
         (QWEN | {"weight_block_size": [128]}, "invalid quantization_config.weight_block_size"),
-        (QWEN | {"kv_cache_scheme": "static"}, "KV cache"),
         (compressed("channel", type="int"), "int8 weights"),
         (compressed("tensor_group", num_bits=4), "float4 weights"),
         (compressed("channel", symmetric=False), "asymmetric float8"),
         (compressed("group"), "strategy group"),
         (compressed("channel", ["re:("]), "bad pattern"),
-        (compressed("channel") | {"kv_cache_scheme": NUMBERS}, "KV cache"),
         (compressed("channel") | {"sparsity_config": {"format": "sparse-bitmask"}}, "bitmask"),
         (compressed("channel") | {"transform_config": {"config_groups": {}}}, "transforms"),
         (scheme(format="mxfp8-quantized"), "mxfp8-quantized"),
         (scheme(input_activations={"type": "int"}), "int8 activations"),
-        (scheme(output_activations=NUMBERS), "quantised outputs"),
     ],
 )
 def test_other_schemes_are_refused_by_name(section, cause):
@@ -157,6 +198,7 @@ SCALES = WEIGHT + "_scale_inv"
         ({WEIGHT: torch.ones(32, 48)}, "unexpected tensors: layers.0.mlp.down_proj.weight_scale"),
         ({WEIGHT: torch.ones(32, 48).to(torch.float8_e5m2), SCALES: None}, "float8_e5m2"),
         ({WEIGHT + "_zero_point": torch.ones(1)}, "unexpected tensors: .*zero_point"),
+        ({WEIGHT.replace("weight", "pre_quant_scale"): torch.ones(48)}, "unexpected .*pre_quant"),
         ({}, "unexpected tensors: .*weight_scale_inv.* has no quantization_config"),
     ],
 )

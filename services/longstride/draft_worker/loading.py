@@ -10,7 +10,7 @@ from longstride.config import Config
 from longstride.draft_worker.proposer import Proposer
 from longstride.errors import SetupError
 from longstride.models.checkpoint import materialise
-from longstride.models.draft_head import Borrowed, DraftHead
+from longstride.models.draft_head import Borrowed, DraftHead, is_copy
 from longstride.models.drafts import open_draft, target_shape
 from longstride.v1.job_pb2 import Replica
 from longstride.worker.draft_limits import draft_depths
@@ -42,10 +42,26 @@ def load_proposer(
         materialise(draft.model, draft.tensors, "the drafter", device, exchange.hidden.dtype)
         if isinstance(draft.model, DraftHead):
             embedding = shared["embedding"]
-            draft.model.borrow(Borrowed(embedding, shared.get("head", embedding)))
+            borrowed = Borrowed(embedding, shared.get("head", embedding))
+            _report_replaced(draft.skipped, borrowed)
+            draft.model.borrow(borrowed)
             # A method, because a module would count among the checkpoint's tensors.
             draft.model.rounded_head = draft.fp8_head.forward if draft.fp8_head else None
         if draft.fp8_head:
             draft.fp8_head.to_empty(device=device)
             draft.round_head()
     return Proposer(config, replica, draft, exchange)
+
+
+def _report_replaced(skipped: dict[str, Tensor], borrowed: Borrowed) -> None:
+    """A head's checkpoint may hold copies of the tables of the target that it was trained for."""
+    for key, table in (
+        ("embed_tokens.weight", borrowed.embedding),
+        ("lm_head.weight", borrowed.head),
+    ):
+        if key in skipped and not is_copy(skipped[key], table):
+            log.warning(
+                "the drafter's %s differs from the target's, which is used in its place; "
+                "was it trained for another model?",
+                key,
+            )

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import logging
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -17,9 +18,18 @@ from longstride.hub import SETTINGS, locate
 from longstride.models.decoder import Decoder
 from longstride.models.draft_head import DraftHead
 from longstride.models.linear import Linear
-from longstride.models.matrices import SCALE, read_matrix, scale_block, standardise, write
+from longstride.models.matrices import (
+    CALIBRATED,
+    SCALE,
+    read_matrix,
+    scale_block,
+    standardise,
+    write,
+)
 from longstride.models.quantisation import Quantisation
 from longstride_kernels.fp8 import E4M3, Matrix, Scaled, pick, quantise, stored, widen
+
+log = logging.getLogger(__name__)
 
 
 def open_tensors(name: str, revision: str | None) -> dict[str, Tensor]:
@@ -173,6 +183,15 @@ def materialise(
     dtype: torch.dtype,
 ) -> None:
     """Move a model from the meta device and fill it: with `tensors`, or else at random."""
+    if unused := sorted(
+        {key.rpartition(".")[2] for key in tensors or () if CALIBRATED.search(key)}
+    ):
+        log.info(
+            "%s has scales that are not needed (%s): activations are scaled by row, "
+            "and the KV cache is kept in --dtype",
+            name,
+            ", ".join(unused),
+        )
     _set_types(model, dtype)
     model.to_empty(device=device).requires_grad_(False)
     views = dict(checkpoint_views(model))

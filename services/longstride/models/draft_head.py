@@ -23,12 +23,12 @@ def offsets_to_tokens(d2t: Tensor) -> Tensor:
     return torch.arange(len(d2t), device=d2t.device) + d2t
 
 
-def _is_copy(own: Linear | None, theirs: Tensor) -> bool:
+def is_copy(own: Tensor, theirs: Tensor) -> bool:
     """Float16 rounds the smallest values of a bfloat16 table, hence the tolerance."""
-    if own is None or own.weight.shape != theirs.shape:
+    if own.shape != theirs.shape:
         return False
-    parts = zip(own.weight.split(4096), theirs.split(4096), strict=True)  # Bounds the temporaries.
-    return all(torch.allclose(ours, other, rtol=0, atol=1e-7) for ours, other in parts)
+    parts = zip(own.split(4096), theirs.split(4096), strict=True)  # Bounds the temporaries.
+    return all(torch.allclose(ours.to(other), other, rtol=0, atol=1e-7) for ours, other in parts)
 
 
 class DraftHead(nn.Module):
@@ -54,9 +54,9 @@ class DraftHead(nn.Module):
 
     def borrow(self, borrowed: Borrowed) -> None:
         self.borrowed = borrowed
-        if _is_copy(self.embed_tokens, borrowed.embedding):
+        if self.embed_tokens and is_copy(self.embed_tokens.weight, borrowed.embedding):
             self.embed_tokens = None
-        if _is_copy(self.lm_head, borrowed.head):
+        if self.lm_head and is_copy(self.lm_head.weight, borrowed.head):
             self.lm_head = None
 
     def embed(self, tokens: Tensor) -> Tensor:

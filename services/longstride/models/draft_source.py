@@ -3,15 +3,16 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import AliasChoices, BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import AliasChoices, Field, PositiveInt
 from torch import Tensor
 
 from longstride.errors import SetupError
-from longstride.hub import locate
+from longstride.hub import SETTINGS, locate
 from longstride.models.checkpoint import open_tensors
-from longstride.models.shape import read_config
+from longstride.models.settings import StrictSettings, Unsupported, refuse_unsupported, validate
+from longstride.models.shape import UNSUPPORTED, read_config
 
 # Variants that are not served, and what gives each away in settings or tensor names.
 _REFUSED = {
@@ -26,6 +27,15 @@ _REFUSED = {
     "DSpark with a gated Markov head": r"\bgated\b|markov_head\.gate_proj",
     "DSpark with a recurrent Markov head": r"\brnn\b|markov_head\.joint_proj",
 }
+# A head's settings that are not followed, besides those that no decoder may have.
+_UNSUPPORTED = UNSUPPORTED | {
+    "attention_sink_bias": Unsupported("an attention sink"),
+    "add_swa_attention_sink_bias": Unsupported("an attention sink"),
+    "attention_value_scale": Unsupported("scaling attention's values", 1),
+    "use_gemma_norm": Unsupported("Gemma's norm"),
+    "use_hc": Unsupported("more than one residual stream"),
+}
+_MASK_EMBEDDING = "mask_embedding.pt"
 # Other spellings of a head's tensors.
 _RENAMED = {
     r"^midlayer\.": "layers.0.",
@@ -38,43 +48,65 @@ _RENAMED = {
 # Parts of config.json that count as its top level. Later ones win.
 _SECTIONS = ("eagle_config", "dflash_config", "dspark_config")
 
+_Rank = Annotated[int, Field(ge=0, le=2**20)]
 
-class Settings(BaseModel, strict=True, allow_inf_nan=False):
+
+def _spelled(*keys: str, default: Any) -> Any:
+    """A setting with several names. The first that is present wins."""
+    return Field(default, validation_alias=AliasChoices(*keys))
+
+
+class Settings(StrictSettings):
     """What a drafter's config.json says beyond the shape of its layers."""
 
-    architectures: list[str] = []
+    architectures: list[str] = Field(default_factory=list)
     speculators_model_type: str = ""
     projector_type: str = ""
     medusa_num_heads: int = 0
-    rope_is_neox_style: bool = True
-    layer_types: list[str] = []
+    layer_types: list[str] = Field(default_factory=list)
+    use_swa: bool = False
+    window: int | None = _spelled("swa_window_size", "sliding_window", default=None)
     draft_vocab_size: PositiveInt | None = None
     target_hidden_size: PositiveInt | None = None
     num_target_layers: int | None = None
 
-    target_layer_ids: list[int] = []  # layers whose output is read
-    aux_hidden_state_layer_ids: list[int] = []  # layers whose input is read
+    # Layers whose output is read.
+    target_layer_ids: list[int] = _spelled(
+        "dspark_target_layer_ids", "target_layer_ids", default=[]
+    )
+    # Layers whose input is read.
+    aux_hidden_state_layer_ids: list[int] = Field(default_factory=list)
+    layer_ids: list[int] = Field(default_factory=list)
 
-    block_size: int | None = None
-    mask_token_id: int | None = None
-    is_causal: bool | None = None
+    block_size: int | None = _spelled("dspark_block_size", "block_size", default=None)
+    mask_token_id: int | None = _spelled("dspark_noise_token_id", "mask_token_id", default=None)
+    mask_token: str = "<|MASK|>"
+    has_own_lm_head: bool = False
+    is_causal: bool | None = _spelled("is_causal", "causal", default=None)
     sliding_window_non_causal: bool = False
     sample_from_anchor: bool | None = None
     dspark_bonus_anchor: bool = False
     input_embedding_scale: float = 1
     output_multiplier: float = 1
     final_logit_softcapping: float = 0
-    markov_rank: NonNegativeInt | None = None
-    markov_head_type: str = "vanilla"
+    markov_rank: _Rank | None = _spelled("dspark_markov_rank", "markov_rank", default=None)
+    markov_head_type: str = _spelled(
+        "dspark_markov_head_type", "markov_head_type", default="vanilla"
+    )
 
     bias: bool = True
     qkv_bias: bool = False
-    eagle_aux_hidden_state_layer_ids: list[int] = []
+    eagle_aux_hidden_state_layer_ids: list[int] = Field(default_factory=list)
     use_aux_hidden_state: bool = True
     norm_before_fc: bool = False
-    fc_norm: bool = Field(False, validation_alias=AliasChoices("fc_norm", "use_aux_norm"))
+    fc_norm: bool = _spelled("fc_norm", "use_aux_norm", default=False)
     norm_before_residual: bool = False
-    norm_output: bool | None = None
+    norm_output: bool = False
+
+    @property
+    def forces_window(self) -> bool:
+        """`use_swa` gives every layer the window, unless `layer_types` chooses some."""
+        return self.use_swa and "sliding_attention" not in self.layer_types
 
 
 @dataclass(frozen=True)
@@ -84,7 +116,7 @@ class Source:
     kind: str  # dflash, dspark, eagle, eagle3 or standalone
     settings: Settings
     layer: dict[str, Any]  # the decoder's config
-    nested_taps: bool  # EAGLE-3's list is in eagle_config, where it names layers by their output
+    taps: tuple[int, ...]  # empty if the config names none
     midlayer: bool  # the one layer of an EAGLE-3 head is named as SpecForge names it
     tensors: dict[str, Tensor] | None  # None with random weights
 
@@ -104,13 +136,7 @@ def read_source(model: str, revision: str | None, name: str, weights: bool) -> S
     merged = layer | raw
     for section in _SECTIONS:
         merged |= _section(raw, section, name)
-    try:
-        settings = Settings.model_validate(merged)
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise SetupError(
-            f"{name} has an invalid {first['loc'][0]} in config.json: {first['msg']}"
-        ) from error
+    settings = validate(Settings, merged, name)
     _refuse_variants(settings, [], name)  # Before any weights are downloaded.
 
     tensors = open_tensors(model, revision) if weights else {}
@@ -119,18 +145,35 @@ def read_source(model: str, revision: str | None, name: str, weights: bool) -> S
         tensors = {re.sub(old, new, key): value for key, value in tensors.items()}
     _refuse_variants(settings, list(tensors), name)
     kind = _detect(raw, settings, list(tensors))
-    nested = "eagle_aux_hidden_state_layer_ids" in _section(raw, "eagle_config", name)
-    return Source(
-        name, folder, kind, settings, layer, nested, midlayer, tensors if weights else None
-    )
+    if kind != "standalone":
+        refuse_unsupported(_UNSUPPORTED, settings.model_extra or {}, name)
+        if (locate(model, revision, [*SETTINGS, _MASK_EMBEDDING]) / _MASK_EMBEDDING).exists():
+            raise SetupError(
+                f"{name} has {_MASK_EMBEDDING}, but a mask embedding of its own is not supported"
+            )
+    taps = _taps(settings, kind, _section(raw, "eagle_config", name))
+    return Source(name, folder, kind, settings, layer, taps, midlayer, tensors if weights else None)
+
+
+def _taps(settings: Settings, kind: str, eagle_config: dict[str, Any]) -> tuple[int, ...]:
+    """The target's layers whose input is read. A method's own keys come before the others'."""
+    by_output = "eagle_aux_hidden_state_layer_ids" in eagle_config
+    eagle = [layer + by_output for layer in settings.eagle_aux_hidden_state_layer_ids]
+    block = settings.aux_hidden_state_layer_ids or [i + 1 for i in settings.target_layer_ids]
+    own = eagle if kind == "eagle3" else block
+    return tuple(own or eagle or block or settings.layer_ids)
 
 
 def _section(config: dict[str, Any], key: str, name: str) -> dict[str, Any]:
-    """The settings under `key`. A null is the same as an absent key."""
+    """The settings under `key`. A null, or an empty list of taps, is the same as an absent key."""
     section = config.get(key, {})
     if not isinstance(section, dict):
         raise SetupError(f"{name} has an invalid {key} in config.json: it should be an object")
-    return {key: value for key, value in section.items() if value is not None}
+    return {
+        key: value
+        for key, value in section.items()
+        if value is not None and not (value == [] and key.endswith("layer_ids"))
+    }
 
 
 def _refuse_variants(settings: Settings, keys: list[str], name: str) -> None:
@@ -142,8 +185,6 @@ def _refuse_variants(settings: Settings, keys: list[str], name: str) -> None:
         found.append(f"speculators' {declared!r}")
     if settings.projector_type not in ("", "dflash", "dspark"):
         found.append(f"DFlash with the projector {settings.projector_type!r}")
-    if not settings.rope_is_neox_style:
-        found.append("one with interleaved RoPE")
     if found:
         raise SetupError(f"{name} is a kind of drafter that is not supported: {found[0]}")
 

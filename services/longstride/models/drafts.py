@@ -1,6 +1,7 @@
 """Builds the drafter that a checkpoint describes, and checks that it fits the target."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TypeVar
 
 import torch
@@ -48,6 +49,7 @@ class Draft:
     # A drafter that is rounded to FP8 reads this copy of its output head. The original stays,
     # since it may be the target's or an embedding. Also on the meta device at first.
     fp8_head: Linear | None
+    skipped: dict[str, Tensor]  # the checkpoint's tensors that the model does not hold
 
     @property
     def taps(self) -> tuple[int, ...]:
@@ -63,15 +65,24 @@ class Draft:
 def target_shape(config: Config) -> Shape:
     """The shape of MODEL, which must not be a draft head."""
     name = f"model {config.model!r}"
-    raw = read_config(locate(config.model, config.revision))
+    folder = locate(config.model, config.revision)
     # Only its tensors tell an EAGLE head from a Llama of one layer.
-    weights = raw.get("num_hidden_layers") == 1 and not config.random_weights
+    weights = read_config(folder).get("num_hidden_layers") == 1 and not config.random_weights
     kind = read_source(config.model, config.revision, name, weights).kind
     if kind != "standalone":
         raise SetupError(
             f"{name} is a draft head ({kind}); pass it as --draft, and its target as MODEL"
         )
-    return _quantised(read_shape(raw, name), config.quantization == "fp8")
+    return _quantised(_decoder_shape(folder, name), config.quantization == "fp8")
+
+
+def _decoder_shape(folder: Path, name: str) -> Shape:
+    if (folder / "adapter_config.json").exists():  # transformers would apply the adapter.
+        raise SetupError(
+            f"{name} has adapter_config.json, but LoRA is not supported; "
+            "merge the adapter into the weights, and serve a folder without that file"
+        )
+    return read_shape(read_config(folder), name)
 
 
 def _quantised(shape: Shape, fp8: bool) -> Shape:
@@ -95,7 +106,7 @@ def open_draft(config: Config, target: Shape, device: torch.device = _CPU) -> Dr
     source = read_source(config.draft, config.draft_revision, name, not config.random_weights)
     _check_flags(config, source)
     standalone = source.kind == "standalone"
-    shape = read_shape(read_config(source.folder), name) if standalone else _head_shape(source)
+    shape = _decoder_shape(source.folder, name) if standalone else _head_shape(source)
     fp8 = _rounds_draft(config, shape, device)
     shape = _quantised(shape, fp8)
     model: DFlash | Eagle | Eagle3 | Decoder
@@ -111,7 +122,9 @@ def open_draft(config: Config, target: Shape, device: torch.device = _CPU) -> Dr
     with torch.device("meta"):
         fp8_head = Linear(shape.hidden, columns, fp8_group=0) if fp8 else None
     layout = "speculators" if source.speculators else "original"
-    return Draft(source.kind, layout, model, _own_tensors(model, source), fp8_head)
+    tensors = _own_tensors(model, source)
+    skipped = {k: v for k, v in (source.tensors or {}).items() if k not in (tensors or ())}
+    return Draft(source.kind, layout, model, tensors, fp8_head, skipped)
 
 
 def default_dflash_taps(target_layers: int, layers: int) -> list[int]:
@@ -153,19 +166,30 @@ def _head(
 
 def _head_shape(source: Source) -> Shape:
     """A head's config often starts as a copy of its target's, so the tensors overrule it."""
-    block = source.kind in ("dflash", "dspark")
+    settings, block = source.settings, source.kind in ("dflash", "dspark")
     layer = {"model_type": "qwen3" if block else "llama"} | source.layer
-    layer["use_sliding_window"] = "sliding_attention" in source.settings.layer_types
+    if block:  # `DFlashOptions` has these.
+        layer |= {"is_causal": None, "final_logit_softcapping": None}
     if source.midlayer:
-        layer |= {"num_hidden_layers": 1, "layer_types": source.settings.layer_types[:1] or None}
+        layer |= {"num_hidden_layers": 1, "layer_types": settings.layer_types[:1] or None}
+    window = settings.window or 0
+    if settings.use_swa or "sliding_attention" in settings.layer_types:
+        if window < 1:
+            raise SetupError(
+                f"{source.name} has sliding layers, but no positive sliding_window or "
+                "swa_window_size in config.json"
+            )
+        layer |= {"use_sliding_window": True, "sliding_window": window}
     shape = read_shape(layer, source.name)
+    if settings.forces_window:
+        shape = replace(shape, windows=(window,) * shape.layers)
     fp8 = shape.quantisation if source.has("weight_scale", if_random=True) else None
     return replace(
         shape,
         mixture=shape.mixture if source.has(".experts.", if_random=True) else None,
         quantisation=fp8 and replace(fp8, on_load=True),
         qk_norm=block or source.has("q_norm", shape.qk_norm) or source.has("k_norm"),
-        qkv_bias=source.has("q_proj.bias", shape.qkv_bias or source.settings.qkv_bias),
+        qkv_bias=source.has("q_proj.bias", shape.qkv_bias or settings.qkv_bias),
     )
 
 
@@ -191,22 +215,20 @@ def _dflash_options(config: Config, source: Source, shape: Shape, target: Shape)
         )
     mask_token = settings.mask_token_id
     if mask_token is None:
-        mask_token = read_vocabulary(locate(config.model, config.revision)).get("<|MASK|>", -1)
+        vocabulary = read_vocabulary(locate(config.model, config.revision))
+        mask_token = vocabulary.get(settings.mask_token, -1)
     if not 0 <= mask_token < target.vocab:
         raise SetupError(f"{source.name} has no mask_token_id inside the target's vocabulary")
-    causal = (bool(window) and not settings.sliding_window_non_causal for window in shape.windows)
+    sliding_is_causal = not settings.sliding_window_non_causal and not settings.forces_window
+    causal = (bool(window) and sliding_is_causal for window in shape.windows)
     return DFlashOptions(
-        taps=tuple(
-            settings.aux_hidden_state_layer_ids
-            or [layer + 1 for layer in settings.target_layer_ids]
-            or default_dflash_taps(target.layers, shape.layers)
-        ),
+        taps=source.taps or tuple(default_dflash_taps(target.layers, shape.layers)),
         target_hidden=target.hidden,
         block=block,
         mask_token=mask_token,
         causal=tuple(_or(settings.is_causal, by_type) for by_type in causal),
         root_predicts=root_predicts,
-        draft_vocab=_reduced_vocabulary(source, shape),
+        draft_vocab=_reduced_vocabulary(source, shape) or shape.vocab * settings.has_own_lm_head,
         embedding_scale=settings.input_embedding_scale,
         logit_scale=settings.output_multiplier,
         logit_cap=max(settings.final_logit_softcapping, 0),
@@ -217,10 +239,9 @@ def _dflash_options(config: Config, source: Source, shape: Shape, target: Shape)
 
 def _eagle3_options(source: Source, shape: Shape, target: Shape) -> Eagle3Options:
     settings = source.settings
-    listed = [layer + source.nested_taps for layer in settings.eagle_aux_hidden_state_layer_ids]
-    taps = listed or default_eagle3_taps(target.layers)
+    taps = source.taps or tuple(default_eagle3_taps(target.layers))
     return Eagle3Options(
-        taps=tuple(taps) if settings.use_aux_hidden_state else (target.layers,),
+        taps=taps if settings.use_aux_hidden_state else (target.layers,),
         target_hidden=target.hidden,
         own_embedding=source.has("embed_tokens."),
         draft_vocab=_reduced_vocabulary(source, shape) or shape.vocab * source.has("lm_head."),
@@ -228,9 +249,7 @@ def _eagle3_options(source: Source, shape: Shape, target: Shape) -> Eagle3Option
         norm_before_fc=settings.norm_before_fc,
         fc_norm=settings.fc_norm,
         norm_before_residual=settings.norm_before_residual,
-        # SpecForge gives this key another meaning than everyone else.
-        norm_output=bool(settings.norm_output) and not source.midlayer,
-        norm_before_head=settings.norm_output is not False or not source.midlayer,
+        norm_output=settings.norm_output,
     )
 
 

@@ -65,7 +65,6 @@ class Eagle3Options:
     fc_norm: bool = False
     norm_before_residual: bool = False
     norm_output: bool = False  # the next row's feature is normalised
-    norm_before_head: bool = True
 
 
 class _FusingLayer(Layer):
@@ -104,7 +103,7 @@ class Eagle3(DraftHead):
         return _finish(self.layers, both, residual, context)
 
     def logits(self, states: Tensor) -> Tensor:
-        return self.head(self.norm(states) if self.options.norm_before_head else states)
+        return self.head(self.norm(states))
 
     def next_features(self, states: Tensor) -> Tensor:
         return self.norm(states) if self.options.norm_output else states

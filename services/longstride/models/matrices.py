@@ -13,8 +13,11 @@ from longstride_kernels.fp8 import Matrix, Scaled, pick, quantise, widen
 
 SCALE = "_scale"  # follows the name of an FP8 weight
 _STACK = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)(_scale_inv|_scale)?")
-# Activations are scaled as they come, so scales that were calibrated for them are not needed.
-_CALIBRATED = ("input_scale", "activation_scale", "input_zero_point")
+# Scales that were calibrated for activations and the KV cache. Neither needs them: a row of
+# activations is scaled as it comes, and attention is not quantised.
+CALIBRATED = re.compile(
+    r"[._](input|output|activation|[qkv]|kv|prob)_(global_)?(scale|zero_point)$"
+)
 _SLICE = 2**23  # numbers rounded at a time, since that takes a few copies in float32
 
 
@@ -24,11 +27,11 @@ def standardise(tensors: Mapping[str, Tensor], how: Quantisation | None) -> dict
     for key, tensor in tensors.items():
         if stack := _STACK.fullmatch(key):
             found |= _unstack(stack, tensor, how)
+        elif CALIBRATED.search(key):
+            continue
         elif not how:
             found[key] = tensor
-        elif key.endswith("weight_zero_point") and not tensor.float().any():
-            continue
-        elif not key.endswith(_CALIBRATED):
+        elif not key.endswith("weight_zero_point") or tensor.float().any():
             found[key.replace("weight_scale_inv", "weight" + SCALE)] = tensor  # It multiplies too.
     return found
 

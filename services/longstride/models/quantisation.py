@@ -1,13 +1,17 @@
 """Which matrices are FP8, as a checkpoint's quantization_config says, and how they are scaled."""
 
+import logging
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic import BaseModel, PositiveInt, ValidationError
+from pydantic import BaseModel, PositiveInt
 
 from longstride.errors import SetupError
+from longstride.models.settings import validate
+
+log = logging.getLogger(__name__)
 
 _EVERYTHING, _NOTHING = "", "(?!)"  # as regular expressions
 _BLOCK_WIDTHS = (32, 64, 128)
@@ -71,31 +75,31 @@ class _Numbers(BaseModel):
 
 class _Scheme(BaseModel):
     targets: list[str]
-    weights: _Numbers
+    weights: _Numbers | None
     input_activations: _Numbers | None = None
-    output_activations: _Numbers | None = None
     format: str | None = None
 
 
 class _CompressedTensors(BaseModel):
     format: str | None = None
-    config_groups: dict[str, _Scheme] = {}
+    config_groups: dict[str, _Scheme] | None = None
     ignore: list[str] | None = None
     sparsity_config: dict[str, Any] | None = None
     transform_config: dict[str, Any] | None = None
 
-    def read(self) -> Quantisation:
+    def read(self) -> Quantisation | None:
+        """None if no weights are quantised, but only the KV cache or other activations."""
         if (sparse := (self.sparsity_config or {}).get("format", "dense")) != "dense":
             raise _Unsupported(f"the format {sparse}")
         if self.transform_config:
             raise _Unsupported("transforms")
-        schemes = self.config_groups.values()
-        for scheme in schemes:
+        blocks, targets = set(), []
+        for scheme in (self.config_groups or {}).values():
+            if not scheme.weights:
+                continue
             scheme.weights.check("weights")
             if scheme.input_activations:
                 scheme.input_activations.check("activations")
-            if scheme.output_activations:
-                raise _Unsupported("quantised outputs")
             if (layout := scheme.format or self.format) not in (
                 "float-quantized",
                 "naive-quantized",
@@ -103,11 +107,15 @@ class _CompressedTensors(BaseModel):
                 raise _Unsupported(f"the format {layout}")
             if scheme.weights.strategy not in (None, "tensor", "channel", "block"):
                 raise _Unsupported(f"the strategy {scheme.weights.strategy}")
-        blocks = {scheme.weights.block_structure for scheme in schemes} - {None}
+            if scheme.weights.block_structure:
+                blocks.add(scheme.weights.block_structure)
+            targets += scheme.targets
         if len(blocks) > 1:
             raise _Unsupported("several block sizes")
-        targets = _modules(target for scheme in schemes for target in scheme.targets)
-        return Quantisation(blocks.pop() if blocks else None, targets, _modules(self.ignore or ()))
+        if not targets:
+            return None
+        block = blocks.pop() if blocks else None
+        return Quantisation(block, _modules(targets), _modules(self.ignore or ()))
 
 
 def _modules(names: Iterable[str]) -> str:
@@ -134,19 +142,17 @@ def read_quantisation(settings: dict[str, Any], name: str) -> Quantisation | Non
     refusal = "which is not supported; only FP8 as fp8 or compressed-tensors is"
     if method not in ("fp8", "compressed-tensors"):
         raise SetupError(f"{name} is quantised ({method or 'somehow'}), {refusal}")
+    if section.get("kv_cache_scheme") or section.get("kv_cache_quant_algo"):
+        log.info("%s asks for a quantised KV cache; it is kept in --dtype instead", name)
+    layout: type[_Fp8 | _CompressedTensors] = _Fp8 if method == "fp8" else _CompressedTensors
     try:
-        if section.get("kv_cache_scheme"):
-            raise _Unsupported("a quantised KV cache")
-        found = (_Fp8 if method == "fp8" else _CompressedTensors).model_validate(section).read()
+        if not (found := validate(layout, section, name, "quantization_config").read()):
+            return None
         if found.block and found.block[1] not in _BLOCK_WIDTHS:
             raise _Unsupported(f"blocks of {found.block[1]} columns")
         found.group([])  # Compiles the patterns.
     except _Unsupported as scheme:
         raise SetupError(f"{name} is quantised ({method} with {scheme}), {refusal}") from None
-    except ValidationError as error:
-        first = error.errors()[0]
-        where = ".".join(map(str, ("quantization_config", *first["loc"])))
-        raise SetupError(f"{name} has an invalid {where}: {first['msg']}") from error
     except re.error as error:
         raise SetupError(f"{name} has a bad pattern in quantization_config: {error.msg}") from error
     return found

@@ -2,22 +2,26 @@
 
 import copy
 import json
+import logging
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor
 from transformers import AutoConfig
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from longstride.errors import SetupError
 from longstride.models.quantisation import Quantisation, read_quantisation
+from longstride.models.rope import RopeSettings, context_limits, rope_frequencies, stated_context
+from longstride.models.settings import Unsupported, refuse_unsupported, validate
+
+log = logging.getLogger(__name__)
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
-# The other kinds change their frequencies as a sequence grows, which would spoil cached keys.
-ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+_MAX_POSITIONS = 2**30  # The kernels count positions in 32 bits.
 # transformers would fill in a 7B model's sizes, so these must be stated, each up to a limit.
 _SIZES = {
     "vocab_size": 2**24,
@@ -26,6 +30,41 @@ _SIZES = {
     "num_hidden_layers": 1024,
     "num_attention_heads": 1024,
 }
+# Features that bring tensors of their own are not listed: those are refused as unexpected.
+UNSUPPORTED = {
+    "is_causal": Unsupported("attention that is not causal", True),
+    "rope_is_neox_style": Unsupported("interleaved RoPE", True),
+    "is_neox_style": Unsupported("interleaved RoPE", True),
+    "logit_scale": Unsupported("scaling the logits", 1),
+    "final_logit_softcapping": Unsupported("capping the logits", 0),
+    "per_layer_config": Unsupported("a config for each layer", {}),
+}
+
+
+def _check_dtype(name: str) -> str:
+    if not isinstance(getattr(torch, name, None), torch.dtype):
+        raise ValueError("it should name a type, such as bfloat16")
+    return name
+
+
+class _Settings(RopeSettings):
+    """What is read besides the sizes. transformers gives each family's defaults.
+
+    It also checks types, but only of the keys that the family declares, and never ranges.
+    """
+
+    num_key_value_heads: PositiveInt | None = None
+    head_dim: PositiveInt | None = None
+    max_position_embeddings: PositiveInt | None = Field(None, le=_MAX_POSITIONS)
+    rms_norm_eps: NonNegativeFloat | None = None
+    attention_bias: bool | None = None
+    mlp_bias: bool | None = None
+    layer_types: list[str] | None = None
+    sliding_window: int | None = Field(None, le=_MAX_POSITIONS)
+    num_experts: NonNegativeInt | None = None
+    num_local_experts: NonNegativeInt | None = None
+    dtype: Annotated[str, AfterValidator(_check_dtype)] | None = None
+    torch_dtype: Annotated[str, AfterValidator(_check_dtype)] | None = None
 
 
 @dataclass(frozen=True)
@@ -84,7 +123,9 @@ def read_config(folder: Path) -> dict[str, Any]:
     path = folder / "config.json"
     try:
         settings = json.loads(path.read_bytes())
-    except ValueError as error:
+    except OSError as error:
+        raise SetupError(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
         raise SetupError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(settings, dict):
         raise SetupError(f"{path} does not hold a JSON object")
@@ -100,24 +141,35 @@ def read_shape(settings: dict[str, Any], name: str) -> Shape:
     for key, most in _SIZES.items():
         if type(settings.get(key)) is not int or not 1 <= settings[key] <= most:
             raise SetupError(f"{name} needs {key} in config.json, as an integer from 1 to {most}")
+    refuse_unsupported(UNSUPPORTED, settings, name)
+    checked = validate(_Settings, settings, name)
+    standard = {k: v for k, v in settings.items() if k not in ("rope_theta", "rope_scaling")}
+    standard["rope_parameters"] = checked.standard_rope(name)
     try:
-        return _shape(AutoConfig.for_model(**copy.deepcopy(settings)), quantisation)
+        shape = _shape(AutoConfig.for_model(**copy.deepcopy(standard)), checked, quantisation)
     except Exception as error:  # transformers validates with exception types of its own.
         raise SetupError(
             f"{name} has an unusable config: {' '.join(str(error).split())}"
         ) from error
+    for key, positions in context_limits(checked).items():
+        if positions < shape.max_positions:
+            log.info(
+                "%s has %d positions: more need %s, which is not supported", name, positions, key
+            )
+            shape = replace(shape, max_positions=positions)
+    return shape
 
 
-def _shape(config: Any, quantisation: Quantisation | None) -> Shape:
+def _shape(config: Any, settings: RopeSettings, quantisation: Quantisation | None) -> Shape:
     family, heads, kv_heads = (
         config.model_type,
         config.num_attention_heads,
         config.num_key_value_heads,
     )
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    head_dim = config.head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
     if config.hidden_act != "silu":
         raise ValueError(f"hidden_act is {config.hidden_act!r}; only silu is supported")
-    if kv_heads < 1 or heads % kv_heads:
+    if heads % kv_heads:
         raise ValueError("num_key_value_heads must divide num_attention_heads")
     if head_dim not in range(2, 1025, 2):
         raise ValueError("head_dim must be even, from 2 to 1024")
@@ -126,10 +178,10 @@ def _shape(config: Any, quantisation: Quantisation | None) -> Shape:
     kinds = getattr(config, "layer_types", None) or [uniform] * config.num_hidden_layers
     if other := set(kinds) - {"sliding_attention", "full_attention"}:
         raise ValueError(f"layer type {min(other)!r} is not supported")
-    if type(window) is not int or window < 0:
+    if window < 0:
         raise ValueError("sliding_window must be a positive integer")
     bias = bool(getattr(config, "attention_bias", False))
-    frequencies, gain = _rope(config, head_dim)
+    frequencies, gain = rope_frequencies(config, settings)
     return Shape(
         vocab=config.vocab_size,
         hidden=config.hidden_size,
@@ -144,21 +196,13 @@ def _shape(config: Any, quantisation: Quantisation | None) -> Shape:
         output_bias=bias,
         mlp_bias=bool(getattr(config, "mlp_bias", False)),
         tied=config.tie_word_embeddings,
-        max_positions=_positions(config),
+        max_positions=min(stated_context(config), _MAX_POSITIONS),
         frequencies=tuple(frequencies.tolist()),
         rope_gain=gain,
         dtype=config.dtype,
         mixture=_mixture(config) if family == "qwen3_moe" and config.num_experts else None,
         quantisation=quantisation,
     )
-
-
-def _positions(config: Any) -> int:
-    """YaRN reaches `factor` times its original context, even if the config states fewer."""
-    rope, stated = config.rope_parameters, config.max_position_embeddings
-    if rope["rope_type"] != "yarn" or not rope.get("factor"):
-        return stated
-    return max(stated, int(rope["factor"] * rope["original_max_position_embeddings"]))
 
 
 def _mixture(config: Any) -> Mixture:
@@ -170,15 +214,3 @@ def _mixture(config: Any) -> Mixture:
     stepped = range(step - 1, config.num_hidden_layers, step)
     layers = tuple(layer for layer in stepped if layer not in config.mlp_only_layers)
     return Mixture(layers, experts, top, config.moe_intermediate_size, config.norm_topk_prob)
-
-
-def _rope(config: Any, head_dim: int) -> tuple[Tensor, float]:
-    kind = config.rope_parameters["rope_type"]
-    if kind not in ROPE_TYPES:
-        raise ValueError(f"RoPE type is {kind!r}; supported: {', '.join(ROPE_TYPES)}")
-    if config.rope_parameters.get("partial_rotary_factor", 1) != 1:
-        raise ValueError("partial_rotary_factor is not supported")
-    if kind != "default":
-        return ROPE_INIT_FUNCTIONS[kind](config)
-    exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
-    return 1.0 / config.rope_parameters["rope_theta"] ** exponents, 1.0

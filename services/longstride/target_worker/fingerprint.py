@@ -5,9 +5,45 @@ import hashlib
 import torch
 
 from longstride.models.decoder import Decoder
+from longstride.models.shape import Shape
 from longstride.target_worker.shards import Shards
 
 _WORDS = 512  # of 8 bytes, in each sum
+
+
+def settings_v1(shape: Shape, dtype: torch.dtype) -> str:
+    """Version 1 of the text that is hashed before the weights.
+
+    Replicas of different releases compare fingerprints, so its keys, their order and its spelling
+    are fixed. A new setting is appended only for the models that use it, as `mixture` is.
+    """
+    settings: dict[str, object] = {
+        "vocab": shape.vocab,
+        "hidden": shape.hidden,
+        "intermediate": shape.intermediate,
+        "heads": shape.heads,
+        "kv_heads": shape.kv_heads,
+        "head_dim": shape.head_dim,
+        "windows": shape.windows,
+        "eps": shape.eps,
+        "qk_norm": shape.qk_norm,
+        "qkv_bias": shape.qkv_bias,
+        "output_bias": shape.output_bias,
+        "mlp_bias": shape.mlp_bias,
+        "tied": shape.tied,
+        "max_positions": None,  # It changes no logit.
+        # Processors differ in their last bits.
+        "frequencies": [f"{frequency:.3g}" for frequency in shape.frequencies],
+        "rope_gain": shape.rope_gain,
+        "dtype": None,  # The checkpoint's. The type that is served comes last.
+    }
+    if moe := shape.mixture:
+        settings["mixture"] = (
+            f"Mixture(layers={moe.layers}, experts={moe.experts}, top={moe.top}, "
+            f"width={moe.width}, normalised={moe.normalised})"
+        )
+    listed = ", ".join(f"'{key}': {value}" for key, value in settings.items())
+    return f"({{{listed}}}, {dtype})"
 
 
 def fingerprint(model: Decoder) -> str:
@@ -15,14 +51,7 @@ def fingerprint(model: Decoder) -> str:
 
     Every rank calls this. Rank 0 gets what it would get without the others.
     """
-    whole = model.split.whole
-    # Processors differ in the last bits of RoPE's frequencies, and two settings change no logit.
-    frequencies = [f"{frequency:.3g}" for frequency in whole.frequencies]
-    shape = vars(whole) | {"frequencies": frequencies, "dtype": None, "max_positions": None}
-    del shape["quantisation"]  # The weights show it.
-    if not whole.mixture:
-        del shape["mixture"]  # Replicas of different releases must agree during an upgrade.
-    digest = hashlib.sha256(repr((shape, model.head.dtype)).encode())
+    digest = hashlib.sha256(settings_v1(model.split.whole, model.head.dtype).encode())
     alone = model.ranks.count == 1
     for pieces in ([each] for each in model.parameters()) if alone else Shards(model).gather():
         rest = model.head.new_empty(0, dtype=torch.uint8)
