@@ -175,8 +175,12 @@ def test_tokenizers(target, tmp_path):
 
     model = with_words("model", "abc", ["<|MASK|>"])
     assert opened(model, with_words("renamed", "abc", ["<|pad|>"])).kind == "standalone"
-    refused("different tokenizers", opened, model, with_words("other", "acb", []))
-    (tmp_path / "other" / "tokenizer.json").write_text("{")
-    refused("cannot read .*tokenizer.json", opened, model, tmp_path / "other")
+    file = with_words("other", "acb", []) / "tokenizer.json"
+    file.write_text(file.read_text(), "utf-8-sig")
+    refused("different tokenizers", opened, model, file.parent)
+    file.write_text("{")
+    refused("cannot read .*tokenizer.json", opened, model, file.parent)
     edit_config(write_head(tmp_path, "dflash"), dflash_config={"target_layer_ids": [0, 2]})
     assert opened(model, tmp_path).model.options.mask_token == 3
+    edit_config(tmp_path, mask_token="b")
+    assert opened(model, tmp_path).model.options.mask_token == 1

@@ -8,18 +8,21 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from longstride.errors import SetupError
+from longstride.hub import explain_failure
 from longstride.models.checkpoint import load_pickled
+from longstride.tokenizer import tokenizer_json
 
 _MAX_PADDING = 1024  # rows by which two embedding tables for one tokenizer may differ
 
 
 def read_vocabulary(folder: Path, added_tokens: bool = True) -> dict[str, int]:
-    """Empty if the folder has no tokenizer.json."""
-    path = folder / "tokenizer.json"
+    """Empty if the folder has no tokenizer.json, and no files that can be converted to one."""
     try:
-        return Tokenizer.from_file(str(path)).get_vocab(added_tokens) if path.is_file() else {}
+        return Tokenizer.from_str(tokenizer_json(folder)).get_vocab(added_tokens)
+    except SetupError:
+        return {}
     except Exception as error:  # The tokenizers library raises plain Exceptions.
-        raise SetupError(f"cannot read {path}: {error}") from error
+        raise SetupError(f"cannot read {folder / 'tokenizer.json'}: {error}") from error
 
 
 def check_tokenizers(folders: tuple[Path, Path], sizes: tuple[int, int], name: str) -> None:
@@ -49,7 +52,8 @@ def read_token_map(location: str, vocab: int) -> Tensor:
             path = Path(hf_hub_download(str(path.parent), path.name))
         except Exception as error:  # The Hub's client raises errors of several libraries.
             raise SetupError(
-                f"{name} is not a file and could not be fetched from Hugging Face"
+                f"{name} is not a file and could not be fetched from Hugging Face: "
+                + explain_failure(error, str(path.parent))
             ) from error
     saved = load_pickled(path)
     tokens = saved.tolist() if isinstance(saved, Tensor) else saved
