@@ -1,6 +1,5 @@
 """Python clients for the gRPC API, one blocking and one for asyncio."""
 
-import json
 import os
 from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,6 +9,8 @@ from typing import Any, Generic, Self, TypedDict, TypeVar, Unpack
 
 import grpc
 
+from longstride.conversation import as_json, read_messages, read_tool
+from longstride.json_text import well_formed
 from longstride.rpc.channels import CHANNEL_OPTIONS
 from longstride.rpc.secret import bearer
 from longstride.v1 import inference_pb2 as pb
@@ -191,15 +192,21 @@ def build_request(prompt: Prompt, options: Mapping[str, Any]) -> pb.GenerateRequ
     formats = sorted(fields.keys() & {"json_object", "json_schema", "regex", "grammar"})
     if len(formats) > 1:  # Protobuf would silently keep the last.
         raise ValueError(f"set only one of {', '.join(formats)}")
-    if isinstance(fields.get("stop"), str):
-        fields["stop"] = [fields["stop"]]
+    if "required_tool" in fields and fields.pop("tool_choice", "auto") not in ("auto", "required"):
+        raise ValueError("set only one of required_tool, tool_choice")
+    if "stop" in fields:
+        stop = fields["stop"]
+        fields["stop"] = well_formed([stop] if isinstance(stop, str) else list(stop))
+    fields |= {name: well_formed(text) for name, text in fields.items() if isinstance(text, str)}
     for name in fields.keys() & {"json_schema", "chat_template_kwargs"}:
-        fields[name] = _as_json(fields[name])
-    fields["tools"] = [_tool(tool.get("function", tool)) for tool in fields.get("tools", ())]
+        fields[name] = as_json(fields[name])
+    fields["tools"] = [
+        read_tool(tool, f"tools.{i}") for i, tool in enumerate(fields.get("tools", ()))
+    ]
     if isinstance(prompt, str):
-        fields["prompt"] = prompt
+        fields["prompt"] = well_formed(prompt)
     elif len(prompt) and isinstance(prompt[0], Mapping):
-        fields["messages"] = map(_message, prompt)
+        fields["messages"] = read_messages(prompt)
     else:
         fields["token_ids"] = prompt
     return pb.GenerateRequest(**fields)
@@ -249,30 +256,3 @@ def finishing(call: Any) -> Iterator[Any]:
         raise RequestError(error.code(), error.details() or error.code().name, request_id) from None
     finally:
         call.cancel()
-
-
-def _as_json(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value)
-
-
-def _tool(function: Mapping[str, Any]) -> pb.Tool:
-    return pb.Tool(
-        name=function["name"],
-        description=function.get("description"),
-        parameters=_as_json(function.get("parameters") or ""),
-        strict=function.get("strict", False),
-    )
-
-
-def _message(message: Any) -> pb.Message:
-    calls = [
-        call
-        if isinstance(call, pb.ToolCall)
-        else pb.ToolCall(
-            id=call.get("id"),
-            name=call["function"]["name"],
-            arguments=_as_json(call["function"].get("arguments") or {}),
-        )
-        for call in message.get("tool_calls") or ()
-    ]
-    return pb.Message(**{**message, "tool_calls": calls})

@@ -213,7 +213,7 @@ CALL = {"id": "1", "function": {"name": "f", "arguments": "{}"}}
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
         ({"tool_choice": "sometimes"}, "tool_choice"),
         ({"tool_choice": {"type": "allowed_tools"}}, "tool_choice.type"),
-        ({"messages": [{"role": "assistant", "function_call": {}}]}, "messages.0.function_call"),
+        ({"messages": [{"role": "assistant", "function_call": CALL}]}, "messages.0.function_call"),
     ],
 )
 def test_a_bad_or_unsupported_field_is_named(server, fields, param):
@@ -231,7 +231,7 @@ def test_a_bad_or_unsupported_field_is_named(server, fields, param):
         (b"[]", 400),
         (b"[" * 100_000, 400),
         (b'{"prompt": "\xff"}', 400),
-        (b'{"prompt": "\\ud800"}', 400),
+        (b'{"prompt": "\\ud800"}', 200),
         (b'{"prompt": "a", "top_p": NaN}', 400),
         (b'{"prompt": "a", "top_p": 1e999}', 400),
         (b'{"prompt": []}', 400),

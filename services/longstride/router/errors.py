@@ -2,17 +2,20 @@
 
 import logging
 import traceback
+from collections.abc import Callable
+from decimal import Decimal
 from typing import Any
 
 from grpc import StatusCode
-from pydantic_core import from_json
 
+from longstride import json_text
 from longstride.v1.inference_pb2 import GenerateRequest
 
 _HTTP_STATUS = {
     StatusCode.INVALID_ARGUMENT: 400,
     StatusCode.UNAUTHENTICATED: 401,
     StatusCode.NOT_FOUND: 404,
+    StatusCode.UNIMPLEMENTED: 404,
     StatusCode.DEADLINE_EXCEEDED: 408,
     StatusCode.RESOURCE_EXHAUSTED: 413,
     StatusCode.INTERNAL: 500,
@@ -97,12 +100,16 @@ def internal(error: Exception) -> ApiError:
     return ApiError(StatusCode.INTERNAL, "the router failed; its log has the cause", reason=reason)
 
 
-def json_object(param: str, text: str | bytes) -> dict[str, Any]:
-    """Parses a field that holds a JSON object."""
+def json_object(
+    param: str, text: str | bytes, long_number: Callable[[Decimal], Any] = float
+) -> dict[str, Any]:
+    """Parses a field that holds a JSON object. `long_number` is as in `json_text.loads`."""
     try:
-        value = from_json(text, allow_inf_nan=False)  # Limits nesting, unlike `json`.
+        value = json_text.loads(text.encode() if isinstance(text, str) else text, long_number)
+    except json_text.TooLarge as error:
+        raise refused(param, str(error)) from None
     except ValueError as error:
-        raise invalid(param, f"is not valid JSON: {error}") from None
+        raise invalid(param, f"is not valid JSON: {error}", reason="is not valid JSON") from None
     if not isinstance(value, dict):
-        raise invalid(param, "must be a JSON object")
+        raise refused(param, "must be a JSON object")
     return value

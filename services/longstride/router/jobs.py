@@ -3,16 +3,17 @@
 import hashlib
 import random
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from longstride.config import MAX_STOP_TOKENS
 from longstride.router.chat import Reply
-from longstride.router.errors import invalid
+from longstride.router.errors import refused, too_long
 from longstride.router.grammars import build_grammar, output_format, restricts_calls
-from longstride.router.limits import check_ids, check_request
+from longstride.router.limits import MAX_REPEATED_TOKENS, check_ids, check_request
 from longstride.router.model_files import ModelFiles
+from longstride.router.prediction import Prediction
 from longstride.router.vocabulary import Vocabulary
 from longstride.v1.inference_pb2 import GenerateRequest
 from longstride.v1.job_pb2 import Job, Replica
@@ -35,6 +36,7 @@ class Prepared:
     seed: int  # of the first choice
     reply: Reply
     vocabulary: Vocabulary | None
+    prediction: Prediction
 
     @property
     def scores_only(self) -> bool:
@@ -53,28 +55,52 @@ def prepare(
     replica: Replica,
     default_max_tokens: int | None,
     cache_scope: bytes,
-) -> list[Prepared]:
-    """The request's own prompt, then `more_prompts` under the same options."""
+    choices: int = 1,
+    echo: bool = False,
+) -> Iterator[tuple[int, Prepared]]:
+    """Yields the request's own prompt, which has index 0, and `more_prompts` under its options.
+
+    The longest come first, so that a call is refused before much of it has been tokenised.
+    """
     context = replica.max_model_len
     check_request(request, replica.vocab_size)
-    job, reply, batch = _job(request, files, replica, cache_scope), Reply(), []
-    for given in request.prompt or request.token_ids, *more_prompts:
+    prompts = [request.prompt or request.token_ids, *more_prompts]
+    job, reply = _job(request, files, replica, cache_scope), Reply()
+    if len(job.prediction) * len(prompts) * choices > MAX_REPEATED_TOKENS:
+        raise refused("prediction", f"tokens times choices may be at most {MAX_REPEATED_TOKENS}")
+    prediction = Prediction(job.prediction)
+    repeated = echo or request.HasField("prompt_logprobs")
+    copies, tokens = choices * (1 + request.prompt_logprobs) if repeated else 0, 0
+    prompt: Sequence[int]
+    for index, given in sorted(enumerate(prompts), key=lambda entry: -len(entry[1])):
         if request.messages:
             prompt, reply = _conversation(request, files, context)
         elif isinstance(given, str):
             prompt = _vocabulary(files, "prompt").encode("prompt", given, context, add_special=True)
         else:
-            prompt = list(given)
+            prompt = given
         max_tokens = _max_tokens(request, len(prompt), context, default_max_tokens)
-        check_ids("prompt", prompt, replica.vocab_size)
-        seed = request.seed % 2**64 if request.HasField("seed") else random.getrandbits(64)
+        tokens += len(prompt)
+        if tokens * copies > MAX_REPEATED_TOKENS:
+            rule = "tokens that are echoed or scored, times n, times 1 + logprobs, may be at most"
+            raise refused("prompt", f"{rule} {MAX_REPEATED_TOKENS}")
         ids, text = array("i", prompt), given if isinstance(given, str) else ""
-        batch.append(Prepared(request, job, ids, text, max_tokens, seed, reply, files.vocabulary))
-    if needs_grammar(request):
-        job.grammar, start = build_grammar(request, reply, _vocabulary(files, "a grammar"))
-        if start is not None:
-            job.grammar_start_token = start
-    return batch
+        check_ids("prompt", ids, replica.vocab_size)
+        seed = request.seed % 2**64 if request.HasField("seed") else random.getrandbits(64)
+        yield (
+            index,
+            Prepared(
+                request, job, ids, text, max_tokens, seed, reply, files.vocabulary, prediction
+            ),
+        )
+
+
+def add_grammar(prepared: Prepared, files: ModelFiles) -> None:
+    """Completes the job that the call's prompts share."""
+    job, vocabulary = prepared.job, _vocabulary(files, "a grammar")
+    job.grammar, start = build_grammar(prepared.request, prepared.reply, vocabulary)
+    if start is not None:
+        job.grammar_start_token = start
 
 
 def _job(request: GenerateRequest, files: ModelFiles, replica: Replica, cache_scope: bytes) -> Job:
@@ -102,7 +128,7 @@ def _job(request: GenerateRequest, files: ModelFiles, replica: Replica, cache_sc
 
 def _vocabulary(files: ModelFiles, param: str) -> Vocabulary:
     if files.vocabulary is None:
-        raise invalid(param, "needs a tokenizer, and this model has none: send only token ids")
+        raise refused(param, "needs a tokenizer, and this model has none: send only token ids")
     return files.vocabulary
 
 
@@ -111,26 +137,22 @@ def _conversation(
 ) -> tuple[list[int], Reply]:
     vocabulary = _vocabulary(files, "prompt")
     if files.template is None:
-        raise invalid("messages", "need a chat template; this model has none: see --chat-template")
+        raise refused("messages", "need a chat template; this model has none: see --chat-template")
     return files.template.encode(request, vocabulary, context)
 
 
 def _max_tokens(request: GenerateRequest, length: int, context: int, default: int | None) -> int:
     if length == 0:
-        raise invalid("prompt", "has no tokens")
+        raise refused("prompt", "has no tokens")
     if request.HasField("max_tokens"):
         most = request.max_tokens
     else:
         most = max(min(default or context, context - length), request.min_tokens)
     if request.min_tokens > most:
-        raise invalid("min_tokens", f"must be at most max_tokens, {most}, not {request.min_tokens}")
+        raise refused("min_tokens", f"must be at most max_tokens, {most}", request.min_tokens)
     most = max(most, 1)
     if length + most > context:
-        problem = (
-            f"has {length} tokens; with {most} for the output, that exceeds "
-            f"the maximum context length of {context} tokens"
-        )
-        raise invalid("prompt", problem, "context_length_exceeded")
+        raise too_long("prompt", f"has {length} tokens, and the output needs {most}", context)
     return most
 
 
@@ -149,7 +171,7 @@ def _stop_token_ids(request: GenerateRequest, files: ModelFiles, vocab_size: int
     if not request.ignore_eos:
         ids |= {token for token in files.eos_ids if 0 <= token < vocab_size}
     if len(ids) > MAX_STOP_TOKENS:
-        raise invalid("stop_token_ids", f"and the model's own may be at most {MAX_STOP_TOKENS}")
+        raise refused("stop_token_ids", f"and the model's own may be at most {MAX_STOP_TOKENS}")
     return sorted(ids)
 
 
@@ -157,6 +179,6 @@ def _prediction(request: GenerateRequest, files: ModelFiles, replica: Replica) -
     context = replica.max_model_len
     ids = _vocabulary(files, "prediction").encode("prediction", request.prediction, context)
     if len(ids) > context:
-        raise invalid("prediction", f"has {len(ids)} tokens, more than the context of {context}")
+        raise too_long("prediction", f"has {len(ids)} tokens", context)
     check_ids("prediction", ids, replica.vocab_size)
     return ids

@@ -1,13 +1,26 @@
 """The ranges and sizes that a request must keep to."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
+from longstride import json_text
 from longstride.config import MAX_LOGIT_BIAS, MAX_LOGPROBS, MAX_STOP_TOKENS
-from longstride.router.errors import invalid
+from longstride.router.errors import invalid, refused
 from longstride.v1.inference_pb2 import GenerateRequest
 
 MAX_REQUEST_BYTES = 16 * 2**20
+# A request is refused if the open ones' bytes, with HEADROOM times its own, exceed MAX_HELD_BYTES.
+MAX_HELD_BYTES = 2**30
+HEADROOM = 48
+MAX_FIELDS = 2**17  # Of protobuf, at any depth.
+MAX_TOKEN_IDS = json_text.MAX_VALUES
+MAX_BATCH_TEXT_BYTES = 8 * 2**20
+# Tokens and alternatives that a reply repeats from its request, over all its choices.
+MAX_REPEATED_TOKENS = 2**22
+# Values in all the strings that hold JSON. Templates indent tools, which multiplies their size.
+MAX_EMBEDDED_VALUES = 2**18
+MAX_TOOL_VALUES = 2**16
+MAX_TOOL_CALLS = 10_000
 MAX_SCHEMA_CHARS = 256 * 2**10
 MAX_GRAMMAR_CHARS = 64 * 2**10
 MAX_STOP_CHARS = 256
@@ -41,52 +54,84 @@ ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 def check_request(request: GenerateRequest, vocab_size: int) -> None:
-    """Makes every check that needs no tokenizer."""
+    """Makes every check that needs no tokenizer, and counts entries before it looks at them."""
     if sum(map(bool, (request.prompt, request.messages, request.token_ids))) != 1:
-        raise invalid("prompt", "must be given, and only once: as text, messages or token_ids")
-    for field, value in request.ListFields():
-        if field.name in RANGES:
-            _check_range(field.name, value, *RANGES[field.name])
+        raise refused("prompt", "must be given, and only once: as text, messages or token_ids")
     for name, most in COUNTS.items():
-        if (count := len(getattr(request, name))) > most:
-            raise invalid(name, f"may have at most {most} entries, not {count}")
+        check_count(name, len(getattr(request, name)), most)
+    for name, (low, high) in RANGES.items():
+        if (value := getattr(request, name)) or (low > 0 and request.HasField(name)):
+            _check_range(name, value, low, high)
     for bias in request.logit_bias.values():
         _check_range("logit_bias", bias, -100, 100)
     check_ids("logit_bias", request.logit_bias, vocab_size)
     check_ids("stop_token_ids", request.stop_token_ids, vocab_size)
     if any(len(stop) > MAX_STOP_CHARS for stop in request.stop):
-        raise invalid("stop", f"strings may have at most {MAX_STOP_CHARS} characters")
+        raise refused("stop", f"strings may have at most {MAX_STOP_CHARS} characters")
     if len(request.cache_salt) > MAX_SALT_CHARS:
-        raise invalid("cache_salt", f"may have at most {MAX_SALT_CHARS} characters")
+        raise refused("cache_salt", f"may have at most {MAX_SALT_CHARS} characters")
     for message in request.messages:
         if message.role not in ROLES:
-            raise invalid("messages", f"have the roles {', '.join(ROLES)}, not {message.role!r}")
+            raise refused("messages", f"have the roles {', '.join(ROLES)}", message.role)
+    if (calls := sum(len(message.tool_calls) for message in request.messages)) > MAX_TOOL_CALLS:
+        raise refused("messages", f"may hold at most {MAX_TOOL_CALLS} tool calls", calls)
     _check_tools(request)
+    _check_embedded_json(request)
+
+
+def check_count(name: str, count: int, most: int) -> None:
+    if count > most:
+        raise refused(name, f"may have at most {most} entries", count)
 
 
 def _check_range(name: str, value: float, low: float, high: float) -> None:
     if not low <= value <= high:  # NaN fails too.
-        raise invalid(name, f"must be from {low} to {high}, not {value}")
+        raise refused(name, f"must be from {low} to {high}", value)
 
 
-def check_ids(name: str, ids: Iterable[int], vocab_size: int) -> None:
-    for token in ids:
+def check_ids(name: str, ids: Collection[int], vocab_size: int) -> None:
+    for token in (min(ids), max(ids)) if ids else ():
         if not 0 <= token < vocab_size:
-            raise invalid(name, f"has token id {token}, outside the vocabulary of {vocab_size}")
+            problem = f"has token id {token}, outside the vocabulary of {vocab_size}"
+            raise invalid(name, problem, reason="has a token id outside the vocabulary")
 
 
 def _check_tools(request: GenerateRequest) -> None:
-    names = [tool.name for tool in request.tools]
-    if names and not request.messages:
-        raise invalid("tools", "need chat messages")
-    for name in names:
+    if request.tools and not request.messages:
+        raise refused("tools", "need chat messages")
+    names: set[str] = set()
+    for name in (tool.name for tool in request.tools):
         if not re.fullmatch(r"[\w.:/-]{1,128}", name):
-            raise invalid("tools", f"need names of 1 to 128 letters, digits or _.:/-, not {name!r}")
-        if names.count(name) > 1:
-            raise invalid("tools", f"have the name {name!r} twice")
+            raise refused("tools", "need names of 1 to 128 letters, digits or _.:/-", name)
+        if name in names:
+            raise invalid("tools", f"have the name {name!r} twice", reason="have a name twice")
+        names.add(name)
     if request.tool_choice not in ("", "auto", "none", "required"):
-        raise invalid("tool_choice", f"must be auto, none or required, not {request.tool_choice!r}")
+        raise refused("tool_choice", "must be auto, none or required", request.tool_choice)
     if request.tool_choice == "required" and not names:
-        raise invalid("tool_choice", "requires a call, but there are no tools")
+        raise refused("tool_choice", "requires a call, but there are no tools")
     if request.HasField("required_tool") and request.required_tool not in names:
-        raise invalid("tool_choice", f"names {request.required_tool!r}, which is not in tools")
+        raise refused("tool_choice", "must name one of the tools", request.required_tool)
+
+
+def _check_embedded_json(request: GenerateRequest) -> None:
+    """Bounds the sum, since a request's strings of JSON are all parsed and held together."""
+    calls = (call for message in request.messages for call in message.tool_calls)
+    _check_values("tools", (tool.parameters for tool in request.tools), MAX_TOOL_VALUES)
+    arguments = (call.arguments for call in calls)
+    _check_values("messages", arguments, MAX_EMBEDDED_VALUES, may_be_text=True)
+    for name in ("json_schema", "chat_template_kwargs"):
+        _check_values(name, [getattr(request, name)], MAX_EMBEDDED_VALUES)
+
+
+def _check_values(name: str, texts: Iterable[str], most: int, may_be_text: bool = False) -> None:
+    """A model's broken call must not block its conversation: what is never parsed is text."""
+    values = 0
+    for text in filter(None, texts):
+        try:
+            values += json_text.count_values(text.encode())
+        except json_text.TooLarge as error:
+            if not may_be_text:
+                raise refused(name, str(error)) from None
+        if values > most:
+            raise refused(name, f"may hold at most {most} JSON values")

@@ -1,9 +1,10 @@
 """The request path that both APIs share."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager
+from typing import TypeVar
 
 from grpc import StatusCode
 
@@ -11,7 +12,8 @@ from longstride.config import Config
 from longstride.router import limits, metrics
 from longstride.router.call import Call
 from longstride.router.errors import ApiError, overloaded, unavailable
-from longstride.router.jobs import RawPrompt, needs_grammar, prepare
+from longstride.router.intake import Intake
+from longstride.router.jobs import Prepared, RawPrompt, add_grammar, needs_grammar, prepare
 from longstride.router.model_files import ModelFiles
 from longstride.router.output import Output
 from longstride.router.record import Record
@@ -20,6 +22,10 @@ from longstride.v1.inference_pb2 import GenerateRequest, Model
 from longstride.v1.job_pb2 import Replica
 
 MAX_UNREAD_ROUNDS = 64
+# Up to this many bytes are parsed on the loop, which is quicker than a visit to a thread.
+INLINE_BYTES = 4096
+
+_Parsed = TypeVar("_Parsed")
 
 
 class Router:
@@ -31,8 +37,9 @@ class Router:
         self.idle = asyncio.Event()  # Set while no request is open.
         self.idle.set()
         self._open: set[Record] = set()
-        # Apart from the threads that tokenise, so that slow grammars delay only each other.
-        self._grammar_threads = ThreadPoolExecutor(4, "grammar")
+        self._intake = Intake()
+        # These only wait for the compiler, so each request may have one.
+        self._grammar_threads = ThreadPoolExecutor(config.max_open_requests, "grammar")
 
     @property
     def serving(self) -> bool:
@@ -63,9 +70,20 @@ class Router:
             try:
                 yield
             finally:
+                self._intake.release(record)
                 self._open.remove(record)
                 if not self._open:
                     self.idle.set()
+
+    def hold(self, record: Record, size: int) -> None:
+        """Counts the bytes that have come of an admitted request, until it ends."""
+        self._intake.hold(record, size)
+
+    async def parse(self, record: Record, read: Callable[[bytes], _Parsed], data: bytes) -> _Parsed:
+        self.hold(record, len(data))
+        if len(data) <= INLINE_BYTES:
+            return read(data)
+        return await self._intake.run(record, lambda: read(data))
 
     @asynccontextmanager
     async def call(
@@ -77,17 +95,25 @@ class Router:
         choices: int = 1,
         stream: bool = True,
         default_max_tokens: int | None = None,
+        echo: bool = False,
     ) -> AsyncIterator[Call]:
         """Runs each prompt `choices` times, or none if one is invalid. Leaving cancels them.
 
         `key` identifies the caller's API key. Without `stream`, each output is one response.
+        With `echo`, the caller's reply repeats the prompt in each choice.
         """
         loop, (files, replica) = asyncio.get_running_loop(), self._ready()
         scope = b"" if self.config.share_prefix_cache else key
-        batch = await loop.run_in_executor(
-            self._grammar_threads if needs_grammar(request) else None,
-            lambda: prepare(request, more_prompts, files, replica, default_max_tokens, scope),
+        steps = prepare(
+            request, more_prompts, files, replica, default_max_tokens, scope, choices, echo
         )
+        ready: dict[int, Prepared] = {}
+        while len(ready) <= len(more_prompts):  # One at a time, so that calls take turns.
+            index, prepared = await self._intake.run(record, steps.__next__)
+            ready[index] = prepared
+        batch = [ready[index] for index in range(len(ready))]
+        if needs_grammar(request):
+            await loop.run_in_executor(self._grammar_threads, add_grammar, batch[0], files)
         batch[0].job.request_id = record.id
         reading, unread = asyncio.timeout(None), MAX_UNREAD_ROUNDS if stream else 1
         call = record.call = Call(
