@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from longstride.train.lessons import Lesson
+from longstride.worker.graphs import gc_paused
 
 
 class Replay:
@@ -22,7 +23,7 @@ class Replay:
             self._stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(self._stream):
                 self._step(inputs)
-            with torch.cuda.graph(graph, self._pool, self._stream):
+            with gc_paused(), torch.cuda.graph(graph, self._pool, self._stream):
                 self._graphs[lesson.tokens.shape] = graph, inputs, self._step(inputs)
         graph, inputs, output = self._graphs[lesson.tokens.shape]
         for fixed, part in zip(inputs, lesson, strict=True):

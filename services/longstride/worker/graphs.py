@@ -1,7 +1,9 @@
 """Runs each stage of a round as a CUDA graph, captured once for each bucket of sizes."""
 
 import bisect
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -14,6 +16,18 @@ Stage = Callable[[int], None]
 def live(bound: int, counts: Tensor) -> int:
     """The rows to run. A GPU runs the whole bucket; a CPU can look at the true number for free."""
     return bound if counts.is_cuda else max(int(counts.sum()), 1)
+
+
+@contextmanager
+def gc_paused() -> Iterator[None]:
+    """For a capture, which CUDA abandons if the garbage collector frees another graph meanwhile."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 class Graphs:
@@ -33,7 +47,7 @@ class Graphs:
             return stage
         sizes, graphs = buckets(limit), {}
         self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
+        with torch.cuda.stream(self._stream), gc_paused():
             for size in reversed(sizes):  # Smaller graphs then reuse the largest one's memory.
                 stage(size)
                 if self._enabled:
