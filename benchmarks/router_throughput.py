@@ -55,7 +55,8 @@ class ScriptedReplica(scheduler_pb2_grpc.SchedulerServicer):
         yield Updates(replica=self._replica)
         waiting: list[int] = []
         for message in messages:
-            waiting += [submission.id for submission in message.jobs]
+            prompts = (prompt for each in message.submissions for prompt in each.prompts)
+            waiting += [choice.id for prompt in prompts for choice in prompt.choices]
             if len(waiting) == self._options.streams:
                 yield from self._rounds(waiting)
                 waiting = []

@@ -10,7 +10,11 @@ from longstride.config import Config
 from longstride.scheduler.core import Core
 from longstride.scheduler.request import Request
 from longstride.target_worker.engine import TargetEngine
+from longstride.target_worker.masking import Allowance
 from longstride.v1.job_pb2 import Job
+
+# So that a busy machine cuts no tree short.
+PATIENT = Allowance(each=60, background=60)
 
 
 def job(prompt, max_tokens=24, **settings):
@@ -50,6 +54,7 @@ class Rig:
             self.verifier, self.replica = self.engine.verifier, self.engine.replica
             self.verifier.pool.tensor.fill_(torch.nan)  # No unwritten slot may matter.
             self.verifier.warm_up()
+            self.verifier.masking.allowance = PATIENT
             self.proposer = self._load_proposer() if self.config.speculates else None
         self.core = Core(self.config, self.replica)
         self._plans, self._outcomes = deque(), {}
@@ -62,7 +67,7 @@ class Rig:
         return proposer
 
     def submit(self, job, output=()):
-        request = Request(job, self.replica, output)
+        request = Request.alone(job, self.replica, output)
         self.core.submit(request)
         self._outcomes[request] = Outcome(request)
         return self._outcomes[request]

@@ -166,7 +166,7 @@ def test_a_retraction_at_each_stage_of_a_grammar(tiny_rig, reference, rounds, mi
     outcome = rig.submit(job(prompt(0, 20), grammar=grammar("[a-z]{4}=[0-9]{5}"), **settings))
     while len(outcome.runs) < rounds:
         rig.step()
-    rig.core._retract_newest()
+    rig.core.seating.retract()
     rig.run()
     reference.check(outcome)
 

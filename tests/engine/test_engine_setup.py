@@ -9,7 +9,6 @@ from rig import Rig, job
 from tokenizers import Tokenizer, models
 
 from longstride.errors import SetupError
-from longstride.target_worker.grammar import GrammarError
 from longstride.worker import device
 
 
@@ -59,10 +58,16 @@ def test_a_tokenizer_unfit_for_grammars_costs_only_them(tiny_folder, reference, 
         Tokenizer(models.WordLevel({"a": 0, "b": 1}, "a")).save(str(tmp_path / "tokenizer.json"))
     rig = Rig(tmp_path)
     reference.check(*rig.run(job(prompt(0), 4)))
-    with pytest.raises(GrammarError, match=r"tokenizer\.json"):
-        rig.verifier.masking.compiler.compile(grammar("a+"))
+    (refused,) = rig.run(job(prompt(0), grammar=grammar("a+")))
+    assert refused.runs[-1].invalid and "tokenizer.json" in refused.runs[-1].error
 
 
-def test_a_bad_grammar_is_refused(tiny_rig):
-    with pytest.raises(GrammarError, match=r"cannot be compiled.*nowhere"):
-        tiny_rig().verifier.masking.compiler.compile("start: nowhere")
+def test_a_token_beyond_the_embedding_does_not_stop_grammars(tiny_folder, reference, tmp_path):
+    shutil.copytree(tiny_folder / "target", tmp_path, dirs_exist_ok=True)
+    tokenizer = Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    tokenizer.add_special_tokens(["<pad>"])
+    tokenizer.add_tokens(["abc"])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    rig = Rig(tmp_path)
+    assert tokenizer.get_vocab_size() > rig.replica.vocab_size
+    reference.check(*rig.run(job(prompt(0), 8, grammar=grammar("[a-c]+"))))

@@ -1,15 +1,18 @@
 """Plain rounds pass the drafter by, and it catches up exactly. The workers run on a real link."""
 
+import itertools
 import queue
 import threading
 
 import pytest
 import torch
+from engine_reference import grammar
 from rig import job
 
 from longstride.draft_worker.loading import load_proposer
 from longstride.draft_worker.meter import Meter
 from longstride.draft_worker.rounds import run_rounds
+from longstride.target_worker.masking import Masking
 from longstride.worker.link import GrpcLink
 
 PROMPTS = [list(range(10, 33)), list(range(40, 45)), list(range(50, 90))]
@@ -76,3 +79,21 @@ def test_a_drafter_that_sat_out_ends_with_the_same_kv_and_drafts(tiny_rig, devic
     assert sum(message.post.round <= 100 for message in posts) <= 10
     if kind == "standalone":
         assert max(map(len, runs[0][100:])) >= 3
+
+
+@torch.no_grad()
+def test_rounds_spent_waiting_for_a_mask_leave_no_gap_in_a_streak(tiny_rig, device, monkeypatch):
+    compute, rounds = Masking._compute, itertools.count()
+    monkeypatch.setattr(
+        Masking, "_compute", lambda *given, alone: next(rounds) % 3 and compute(*given, alone)
+    )
+    jobs = [job(PROMPTS[0], 20, grammar=grammar("[a-z]+")), job(PROMPTS[1], 60)]
+    results = []
+    for streaks in False, True:
+        rounds, rig = itertools.count(), tiny_rig("eagle3", device=device)
+        results.append(serve(rig, jobs, lambda round: round > 50, streaks))
+    (runs, kv, _), (late_runs, late_kv, _) = results
+    assert late_runs == runs
+    written = ~late_kv.isnan()
+    assert written[0, 0, :, 0, 0].sum() >= len(PROMPTS[0]) + 19 + len(PROMPTS[1]) + 50
+    torch.testing.assert_close(late_kv[written], kv[written], rtol=1e-3, atol=1e-3)

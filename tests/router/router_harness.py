@@ -8,11 +8,13 @@ import threading
 import time
 import urllib.error
 import urllib.request
+from array import array
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
+from types import SimpleNamespace
 
 import grpc
 import openai
@@ -29,7 +31,7 @@ from longstride.router.service import serve
 from longstride.rpc.channels import PROTOCOL_VERSION, SERVER_OPTIONS
 from longstride.rpc.secret import Guard, Keys
 from longstride.v1 import metrics_pb2_grpc, scheduler_pb2_grpc
-from longstride.v1.job_pb2 import FINISH_ERROR, FINISH_LENGTH, FINISH_STOP, Replica, Run, Score
+from longstride.v1.job_pb2 import FINISH_ERROR, FINISH_LENGTH, FINISH_STOP, Job, Replica, Run, Score
 from longstride.v1.metrics_pb2 import ScrapeResponse
 from longstride.v1.scheduler_pb2 import Update, Updates
 
@@ -68,6 +70,22 @@ def score(token, alternatives):
     return Score(logprob=-token / 1000, top_token_ids=ids, top_logprobs=[-i / 1e4 for i in ids])
 
 
+def whole_jobs(message):
+    for submission in message.submissions:
+        for prompt in submission.prompts:
+            for choice in prompt.choices:
+                job = Job(prompt=array("i", prompt.token_ids), max_tokens=prompt.max_tokens)
+                job.MergeFrom(submission.job)
+                job.seed = choice.seed
+                if choice.output:
+                    job.ClearField("prompt_logprobs")
+                fields = {
+                    "output": choice.output,
+                    "weights_fingerprint": choice.weights_fingerprint,
+                }
+                yield SimpleNamespace(id=choice.id, job=job, **fields)
+
+
 class ScriptedScheduler(health_pb2_grpc.HealthServicer):
     """Answers each job with `runs`, one a message, cut as a target worker would cut them.
 
@@ -90,6 +108,7 @@ class ScriptedScheduler(health_pb2_grpc.HealthServicer):
         )
         self.health, self.thaw = health.HealthServicer(), threading.Event()
         self.thaw.set()
+        self.received_bytes = 0
         self.busy, self.submissions, self._guard = False, [], Guard(Keys(secrets))
         self.runs, self.jobs, self.ids, self.cancelled, self.messages = [], [], [], [], 0
 
@@ -128,7 +147,8 @@ class ScriptedScheduler(health_pb2_grpc.HealthServicer):
         try:
             for message in submissions:
                 self.messages += 1
-                for submission in message.jobs:
+                self.received_bytes += message.ByteSize()
+                for submission in whole_jobs(message):
                     self.ids.append(submission.id)
                     self.jobs.append(submission.job)
                     self.submissions.append(submission)

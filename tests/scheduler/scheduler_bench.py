@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import tempfile
+from array import array
 from collections import defaultdict
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -16,7 +17,7 @@ from longstride.config import Config
 from longstride.rpc.channels import PROTOCOL_VERSION, SERVER_OPTIONS
 from longstride.scheduler import service
 from longstride.v1 import metrics_pb2, metrics_pb2_grpc, worker_pb2, worker_pb2_grpc
-from longstride.v1.scheduler_pb2 import Submission, Submissions
+from longstride.v1.scheduler_pb2 import Choice, Prompt, Submission, Submissions
 from longstride.v1.scheduler_pb2_grpc import SchedulerStub
 
 ENDLESS = 4000
@@ -34,7 +35,7 @@ class FakeWorkers(worker_pb2_grpc.TargetWorkerServicer, worker_pb2_grpc.DraftWor
     def __init__(self):
         self.device = Device(make_replica(pages=4096, weights_fingerprint="ours"))
         self.target_plans, self.draft_plans = [], []
-        self.linked, self.drafting, self.compiled = (asyncio.Event() for _ in range(3))
+        self.linked, self.drafting = asyncio.Event(), asyncio.Event()
         self.linked.set()
         self.drafting.set()
         self.verifying = asyncio.Event()
@@ -59,12 +60,6 @@ class FakeWorkers(worker_pb2_grpc.TargetWorkerServicer, worker_pb2_grpc.DraftWor
             result.runs[0].error = self.padding
             yield result
 
-    async def CompileGrammar(self, request, context):
-        if request.grammar == "bad":
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "unknown rule")
-        await self.compiled.wait()
-        return worker_pb2.CompileGrammarResponse()
-
     async def Rescue(self, request, context):
         if self.held_up:
             self.verifying.set()
@@ -82,14 +77,22 @@ class FakeWorkers(worker_pb2_grpc.TargetWorkerServicer, worker_pb2_grpc.DraftWor
             self.draft_plans.append(plan)
 
 
+def submission(job, ids, **fields):
+    """A call with a choice for each id."""
+    choices = [Choice(id=id, seed=job.seed, **fields) for id in ids]
+    token_ids = array("i", job.prompt).tobytes()
+    prompt = Prompt(token_ids=token_ids, max_tokens=job.max_tokens, choices=choices)
+    return Submission(call=ids[0], job=job, prompts=[prompt])
+
+
 class FakeRouter:
     def __init__(self, channel):
         self.call = SchedulerStub(channel).Serve(wait_for_ready=True)
         self.updates = defaultdict(list)
 
     async def send(self, jobs=None, cancelled=(), **fields):
-        submissions = [Submission(id=id, job=job, **fields) for id, job in (jobs or {}).items()]
-        await self.call.write(Submissions(jobs=submissions, cancelled=cancelled))
+        submissions = [submission(job, [id], **fields) for id, job in (jobs or {}).items()]
+        await self.call.write(Submissions(submissions=submissions, cancelled=cancelled))
 
     async def read(self):
         message = await self.call.read()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from longstride.config import Config
 from longstride.scheduler.core import Core
-from longstride.scheduler.request import Request
+from longstride.scheduler.request import Call, Prompt, Request
 from longstride.v1.job_pb2 import FINISH_ERROR, FINISH_LENGTH, FINISH_STOP, Job, Replica, Run
 from longstride.v1.worker_pb2 import Result
 
@@ -153,7 +153,10 @@ class Device:
             for position in range(start + 1, min(end + 1, len(future.job.prompt))):
                 run.prompt_scores.add(logprob=-position)
         if end == len(future.tokens):
-            self._emit(future, run)
+            late_mask = future.job.grammar and self.rng and self.rng.random() < 0.5
+            if not late_mask:
+                self._emit(future, run)
+            future.prefilled = True
             end = len(future.tokens) - 1
         self._write(future, end)
         return run
@@ -169,7 +172,7 @@ class Device:
                 run.finish = FINISH_LENGTH
             if run.finish:
                 break
-        future.prefilled, future.finished = True, bool(run.finish)
+        future.finished = bool(run.finish)
 
 
 class Rig:
@@ -184,10 +187,19 @@ class Rig:
         self.runs = {}
 
     def submit(self, *args, **fields):
-        request = Request(make_job(*args, **fields), self.replica)
+        request = Request.alone(make_job(*args, **fields), self.replica)
         self.core.submit(request)
         self.runs[request] = []
         return request
+
+    def submit_call(self, prompts, choices, max_tokens=8, **fields):
+        call = Call(make_job([], **fields), self.replica)
+        prompts = [Prompt(call, prompt, max_tokens) for prompt in prompts]
+        requests = [Request(prompt, seed) for prompt in prompts for seed in range(choices)]
+        for request in requests:
+            self.core.submit(request)
+            self.runs[request] = []
+        return requests
 
     def plan(self):
         if plan := self.core.plan():

@@ -116,7 +116,7 @@ class Economy:
         for _ in range(rounds):
             while len(self.core.running) + len(self.core.queue) < self.users:
                 job = make_job([1] * self.context, self.length, cache_salt=b"%d" % len(self.kinds))
-                request = Request(job, self.replica)
+                request = Request.alone(job, self.replica)
                 self.kinds[request] = self.texts(len(self.kinds))
                 self.core.submit(request)
             for plan in iter(self.core.plan, None):
@@ -133,7 +133,7 @@ class Economy:
                     text = self.kinds[request]
                     costs = tree(text, plan.draft_depth)[1][1 : run.drafted + 1]
                     expected += 1 - sum(costs) * text.honest
-                    lengths += milliseconds * len(request.tokens) / len(requests)
+                    lengths += milliseconds * request.length / len(requests)
             nodes = sum(entry.drafts for entry in plan.entries)
             self.choices.append((plan.draft_depth, nodes) if nodes else (0, 0))
             self.depths.append((self.kinds[requests[0]], self.choices[-1][0]))
@@ -153,14 +153,14 @@ class Economy:
                     break
                 path = (*path, step)
             self.slots[request] = done = self.slots.get(request, 0) + entry.chunk
-            left = request.limit - len(request.tokens) if done >= request.prefill_end else 0
+            left = request.limit - request.length if done >= request.prefill_end else 0
             emitted = 0 if request.ended else min(len(path) + 1, left)
             finish = FINISH_LENGTH if emitted and emitted == left else 0
             result.runs.append(Run(token_ids=[1] * emitted, drafted=grown, finish=finish))
             result.accepted_nodes.extend(nodes[path[:depth]] for depth in range(1, emitted))
             result.guessed.append(path[: max(emitted - 1, 0)].count(GUESS))
             rows += 1 + (entry.drafts if self.machine.device == "cuda" else grown)
-            context, pairs = context + len(request.tokens), pairs + grown * len(request.tokens)
+            context, pairs = context + request.length, pairs + grown * request.length
         trees = sum(entry.drafts > 0 for entry in plan.entries)
         time = self.machine.time(rows, context, pairs, plan.draft_depth, trees)
         # A streak's first round waits until the drafter has absorbed the round before it.

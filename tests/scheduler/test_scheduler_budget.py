@@ -15,7 +15,7 @@ from longstride.v1.worker_pb2 import Plan
 
 def drafts(jobs, room=1000, max_nodes=64, max_trees=128, **options):
     replica = make_replica(max_nodes=max_nodes, max_trees=max_trees, draft_depths=[0, 15])
-    requests = [Request(make_job([1], **fields), replica) for fields in jobs]
+    requests = [Request.alone(make_job([1], **fields), replica) for fields in jobs]
     return Budget(Config("model", **options), replica).drafts(requests, room)
 
 
@@ -46,7 +46,7 @@ def test_a_grammar_gets_a_small_tree_unless_the_size_is_fixed():
 def test_only_a_cpu_leaves_out_unlikely_nodes(device, fixed, least, most):
     replica, plan = make_replica(device_type=device), Plan()
     budget = Budget(Config("model", speculative_num_draft_tokens=fixed), replica)
-    budget.drafts([Request(make_job([1]), replica)], 100)
+    budget.drafts([Request.alone(make_job([1]), replica)], 100)
     budget.launch(plan, [])
     assert least <= plan.min_probability <= most
 

@@ -186,7 +186,7 @@ def test_a_crowd_with_one_long_prompt_prefills_it_once_and_holds_up_nobody():
     crowd = [rig.submit(text(201), seed=seed) for seed in range(5)]
     rig.submit(text(10, seed=1))
     rig.drain()
-    assert shape(rig.plans[0]) == [(201, 0), (10, 0)]
+    assert sorted(shape(rig.plans[0])) == [(10, 0), (201, 0)]
     assert [request.cached_tokens for request in crowd] == [0, 200, 200, 200, 200]
 
 

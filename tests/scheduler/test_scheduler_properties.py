@@ -37,15 +37,17 @@ def random_rig(rng, page_size, lookahead):
 def submit_random_job(rig, rng):
     context = rig.replica.max_model_len
     # Most prompts start like an earlier conversation, output included.
-    earlier = list(rng.choice(list(rig.runs)).tokens) if rig.runs else []
+    other = rng.choice(list(rig.runs)) if rig.runs else None
+    earlier = [*other.prompt.tokens, *other.output] if other else []
     shared = earlier[: rng.choice([0, rng.randint(0, len(earlier)), len(earlier)])]
     tail = text(rng.choice([0, 1, rng.randrange(context // 2)]), rng.random())
     prompt = (shared + tail)[: context - 1] or [0]
     room = context - len(prompt)
-    rig.submit(
-        prompt,
+    rig.submit_call(
+        [prompt, prompt[::-1]][: rng.choice([1, 1, 1, 2])],
+        rng.choice([1, 1, 1, 2, 5]),
         rng.choice([1, rng.randint(1, room), room]),
-        seed=rng.randrange(2),
+        grammar=rng.choice(["", "", "slow"]),
         speculation=rng.random() < 0.8,
         stop_token_ids=[rng.randrange(VOCABULARY)] if rng.random() < 0.3 else [],
         prompt_logprobs=0 if rng.random() < 0.2 else None,
@@ -90,9 +92,9 @@ def run_scenario(seed, page_size, lookahead):
     cancelled = {}
     for _ in range(400):
         action = rng.random()
-        if action < 0.08:
+        if action < 0.05:
             submit_random_job(rig, rng)
-        elif action < 0.1 and rig.runs:
+        elif action < 0.07 and rig.runs:
             request = rng.choice(list(rig.core.running or rig.runs) + list(rig.core.queue)[:1])
             rig.core.end(request)
             cancelled.setdefault(request, len(rig.runs[request]))

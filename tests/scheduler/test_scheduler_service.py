@@ -61,22 +61,17 @@ async def test_a_worker_that_fails_to_start_is_a_setup_error():
 
 
 @in_event_loop
-async def test_bad_jobs_are_invalid_and_a_slow_grammar_holds_up_nobody():
+async def test_a_bad_job_is_invalid_and_harms_nobody():
     async with replica() as bench:
         router = await bench.router()
-        slow, bad = make_job([1], grammar="slow"), make_job([1], grammar="bad")
-        await router.send({1: slow, 2: slow, 3: bad, 4: make_job([1], 5000), 5: make_job([1])})
+        await router.send({4: make_job([1], 5000), 5: make_job([1])})
         assert (await router.last(5)).run.finish == FINISH_LENGTH
-        for id, cause in (3, "unknown rule"), (4, "exceed the 4096 tokens"):
-            update = await router.last(id)
-            assert update.invalid and update.run.finish == FINISH_ERROR
-            assert cause in update.run.error
-        await router.send({6: make_job([1])}, cancelled=[2, 5, 99])
+        update = await router.last(4)
+        assert update.invalid and update.run.finish == FINISH_ERROR
+        assert "exceed the 4096 tokens" in update.run.error
+        await router.send({6: make_job([1])}, cancelled=[5, 99])
         await router.last(6)
-        assert not router.updates[1]
-        bench.fake.compiled.set()
-        assert await router.output(1) == expected_output(slow)
-        assert sum(len(plan.admissions) for plan in bench.fake.target_plans) == 3
+        assert sum(len(plan.admissions) for plan in bench.fake.target_plans) == 2
 
 
 @pytest.mark.parametrize("how", ["cancel the job", "close the stream", "hang up"])
@@ -153,8 +148,8 @@ async def test_the_process_fails_every_job_before_it_exits(how, status, cause):
         )
         try:
             router = await bench.router()
-            jobs = {id: make_job([1], ENDLESS, speculation=False) for id in range(10)}
-            await router.send(jobs | {10: make_job([1], grammar="slow")})
+            jobs = {id: make_job([1], ENDLESS, speculation=False) for id in range(11)}
+            await router.send(jobs)
             await router.read()
             process.send_signal(signal.SIGINT) if how == "signal" else bench.fake.dead.add("target")
             for id in range(11):

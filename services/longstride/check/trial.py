@@ -129,7 +129,7 @@ def _decode(engine: TargetEngine, config: Config, jobs: list[Job], seconds: floa
     if proposer:
         proposer.warm_up()
     core = Core(config, engine.replica)
-    answers = {Request(job, engine.replica): Answer(list(job.prompt)) for job in jobs}
+    answers = {Request.alone(job, engine.replica): Answer(list(job.prompt)) for job in jobs}
     for request in answers:
         core.submit(request)
 

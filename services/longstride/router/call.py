@@ -1,6 +1,7 @@
 """One API call's jobs, from submission until their outputs are read or the caller leaves."""
 
 import asyncio
+import itertools
 from collections.abc import AsyncIterator, Callable
 
 from longstride.router.errors import ApiError
@@ -9,16 +10,20 @@ from longstride.router.placement import Placement
 from longstride.router.replicas import Replicas
 from longstride.v1.inference_pb2 import GenerateResponse
 
+_IDS = itertools.count(1)
+BATCH_OUTPUTS = 16  # that are read before other calls get a turn of the event loop
+
 
 class Call:
     """Has one output for each choice of each prompt. The first error ends them all."""
 
     def __init__(self, replicas: Replicas, patience: float, on_end: Callable[[], object]) -> None:
         """`on_end` is called when all that remains is for the caller to read."""
+        self.id = next(_IDS)
         self.outputs: list[Output] = []
         self.placements: list[Placement] = []
         self._replicas, self._patience, self._on_end = replicas, patience, on_end
-        self._readable: set[int] = set()
+        self._readable: dict[int, None] = {}  # an ordered set
         self._running = 0
         self._error: ApiError | None = None
         self._changed = asyncio.Event()
@@ -41,12 +46,16 @@ class Call:
             if not self._readable:
                 await self._wait()
                 continue
-            readable, self._readable = self._readable, set()
+            readable = list(itertools.islice(self._readable, BATCH_OUTPUTS))
+            for index in readable:
+                del self._readable[index]
             yield [
                 (index, self.outputs[index].read())
                 for index in readable
                 for _ in range(len(self.outputs[index].unread))
             ]
+            if self._readable:
+                await asyncio.sleep(0)
 
     async def finished(self) -> None:
         while self._running:
@@ -61,7 +70,7 @@ class Call:
             if not self._running:
                 self._on_end()
         if output.unread:
-            self._readable.add(index)
+            self._readable[index] = None
             self._changed.set()
 
     def fail(self, error: ApiError) -> None:

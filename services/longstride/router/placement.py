@@ -2,6 +2,10 @@
 
 All that depends on the text stays in the Output. A replica rebuilds the rest, such as grammar state
 and penalties, from the job and the tokens so far.
+
+A job may be what brings its replicas down, but everything beside it loses them too. So a job that
+loses two in a row is a suspect, suspects are tried one at a time, and only the one on trial is
+charged for a further loss.
 """
 
 import asyncio
@@ -15,12 +19,14 @@ from longstride.router.replicas import Replicas, choose
 from longstride.router.scheduler_stream import SchedulerStream
 from longstride.v1.scheduler_pb2 import Update
 
-# A job that loses this many replicas may be what brings them down.
-MAX_LOSSES = 4
+SUSPECT_LOSSES, MAX_LOSSES = 2, 4
+CLEARING_ROUNDS = 4  # A job that emits in this many rounds is cleared of its losses so far.
 RETRY_SECONDS = 0.25
 
 
 class Owner(Protocol):
+    id: int
+
     def advance(self, index: int) -> None: ...
 
     def fail(self, error: ApiError) -> None: ...
@@ -30,13 +36,15 @@ class Placement:
     def __init__(
         self, owner: Owner, index: int, output: Output, replicas: Replicas, patience: float
     ) -> None:
+        self.call_id, self.output = owner.id, output
         self.stream: SchedulerStream | None = None  # The last that was tried.
+        self.weights: str | None = None  # Fixed by the first token.
         self.losses = 0
-        self._owner, self._index, self._output = owner, index, output
+        self._owner, self._index = owner, index
         self._replicas, self._patience = replicas, patience
         self._job_id = 0
-        self._weights: str | None = None  # Fixed by the first token.
-        self._emitting = False  # Whether the current replica has given a token.
+        self._rounds = 0  # in which the current replica has given tokens
+        self._charges = 0  # losses since it was last cleared
         self._full: set[SchedulerStream] = set()
         self._deadline = 0.0
         self._cancelled = False
@@ -44,10 +52,14 @@ class Placement:
 
     def place(self, reason: str = "") -> None:
         """A new job is refused at once if no replica takes it. One that lost its replica waits."""
+        if self._cancelled:
+            return
         fitting = [stream for stream in self._replicas.ready if self._fits(stream)]
         if free := [stream for stream in fitting if stream not in self._full]:
-            prepared = self._output.prepared
-            self._submit(choose(free, prepared.job.cache_salt, prepared.prompt))
+            prepared = self.output.prepared
+            self.stream = choose(free, prepared.job.cache_salt, prepared.prompt)
+            self.output.restart()
+            self._job_id, self._rounds = self.stream.submit(self), 0
         elif not self.losses:
             busy = overloaded(f"every replica is full: {reason}")
             self._owner.fail(busy if fitting else unavailable("no replica is ready"))
@@ -64,52 +76,48 @@ class Placement:
             self._retry.cancel()
         if self.stream:
             self.stream.cancel(self._job_id)
+        self._replicas.suspects.leave(self)
 
     def update(self, update: Update) -> None:
         assert self.stream
         if update.busy:
             self._full.add(self.stream)
-            if self._emitting or self.stream.state != "ready":
+            if self._rounds or self.stream.state != "ready":
                 return self.lost(update.run.error)
             return self.place(update.run.error)
         try:
-            self._output.add(update)
+            self.output.add(update)
         except ApiError as error:
             return self._owner.fail(error)
         except Exception as error:  # This runs in the loop that serves every call.
             return self._owner.fail(internal(error))
-        if not self._emitting and update.run.token_ids:
-            self._emitting = True
-            if self._weights is None:
-                self._weights = self.stream.replica.weights_fingerprint
-            metrics.FAILOVERS.inc(self.losses > 0)
+        if self._rounds < CLEARING_ROUNDS and update.run.token_ids:
+            self._rounds += 1
+            if self._rounds == 1:
+                if self.weights is None:
+                    self.weights = self.stream.replica.weights_fingerprint
+                metrics.FAILOVERS.inc(self.losses > 0)
+            elif self._rounds == CLEARING_ROUNDS:
+                self._charges = 0
+                self._replicas.suspects.leave(self)
         self._owner.advance(self._index)
 
     def lost(self, reason: str) -> None:
         if self._cancelled:  # Another choice of the call failed on the same loss.
             return
         self.losses += 1
-        if self.losses == MAX_LOSSES:
+        self._charges += 1
+        if self._charges == MAX_LOSSES:
             message = f"the request lost {MAX_LOSSES} replicas in turn: {reason}"
             return self._owner.fail(unavailable(message))
         self._deadline = time.monotonic() + self._patience
-        self.place(reason)
+        if self._charges < SUSPECT_LOSSES:
+            self.place(reason)
+        else:
+            self._replicas.suspects.join(self, lambda: self.place(reason))
 
     def _fits(self, stream: SchedulerStream) -> bool:
-        prepared, replica = self._output.prepared, stream.replica
+        prepared, replica = self.output.prepared, stream.replica
         length = max(len(prepared.prompt) + prepared.max_tokens, len(prepared.job.prediction))
-        same = self._weights in (None, replica.weights_fingerprint)
+        same = self.weights in (None, replica.weights_fingerprint)
         return same and length <= replica.max_model_len
-
-    def _submit(self, stream: SchedulerStream) -> None:
-        submission = stream.submit(self)
-        self.stream, self._job_id, self._emitting = stream, submission.id, False
-        submission.weights_fingerprint = self._weights or ""
-        output, job = self._output, submission.job
-        output.restart()
-        job.CopyFrom(output.prepared.job)
-        job.prompt.extend(output.prepared.prompt)
-        job.max_tokens, job.seed = output.prepared.max_tokens, output.seed
-        submission.output.extend(output.token_ids)
-        if output.token_ids:  # The prompt's scores all come before the first token.
-            job.ClearField("prompt_logprobs")

@@ -12,6 +12,7 @@ from longstride.config import Config
 from longstride.errors import SetupError
 from longstride.router import metrics
 from longstride.router.scheduler_stream import STATES, SchedulerStream
+from longstride.router.turns import Turns
 from longstride.rpc.secret import bearer, service_secret
 
 log = logging.getLogger(__name__)
@@ -27,6 +28,7 @@ class Replicas:
     def __init__(self, config: Config) -> None:
         self.ready: list[SchedulerStream] = []
         self.changed = asyncio.Event()  # Set whenever `ready` may have.
+        self.suspects = Turns()  # jobs that may be what brings replicas down
         self._secret = bearer(service_secret(config))
         names = [config.scheduler_address] if config.replicas is None else _parse(config.replicas)
         self._addresses: dict[str, list[str] | None] = dict.fromkeys(names)

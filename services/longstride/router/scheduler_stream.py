@@ -11,11 +11,12 @@ import grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
+from longstride.router.output import Output
 from longstride.rpc.channels import CHANNEL_OPTIONS, PROTOCOL_VERSION
 from longstride.rpc.racing import first
 from longstride.rpc.secret import Metadata
 from longstride.v1.job_pb2 import Replica
-from longstride.v1.scheduler_pb2 import Submission, Submissions, Update, Updates
+from longstride.v1.scheduler_pb2 import Prompt, Submission, Submissions, Update, Updates
 from longstride.v1.scheduler_pb2_grpc import SchedulerStub
 
 log = logging.getLogger(__name__)
@@ -24,9 +25,15 @@ STATES = ("ready", "draining", "down", "refused")
 RETRY_SECONDS = 0.2
 CHECK_SECONDS = 1.0  # Between liveness checks.
 SILENT_SECONDS = 5.0  # A scheduler that takes longer to answer one is frozen.
+MESSAGE_BYTES = 2**22
+CHOICE_BYTES = 1024  # A choice takes as long to handle as this much of a prompt.
 
 
 class Listener(Protocol):
+    call_id: int
+    output: Output
+    weights: str | None  # the only ones that may continue the output
+
     def update(self, update: Update) -> None: ...
 
     def lost(self, reason: str) -> None: ...
@@ -41,7 +48,8 @@ class SchedulerStream:
         self._on_change = on_change
         self._foreign_load = 0
         self._ids = itertools.count(1)
-        self._outbox = Submissions()
+        self._unsent: dict[int, Listener] = {}
+        self._cancelled: list[int] = []
         self._has_mail = asyncio.Event()
 
     @property
@@ -49,17 +57,17 @@ class SchedulerStream:
         """Counts this router's jobs at once, so that a burst spreads before any report of it."""
         return self._foreign_load + len(self.listeners)
 
-    def submit(self, listener: Listener) -> Submission:
-        """The caller fills in the result. Jobs of one turn of the event loop share a message."""
-        submission = self._outbox.jobs.add(id=next(self._ids))
-        self.listeners[submission.id] = listener
+    def submit(self, listener: Listener) -> int:
+        """Returns the job's id. Jobs of one turn of the event loop share a message."""
+        job_id = next(self._ids)
+        self.listeners[job_id] = self._unsent[job_id] = listener
         self._has_mail.set()
-        return submission
+        return job_id
 
     def cancel(self, job_id: int) -> None:
         """Does nothing for a job that has ended."""
-        if self.listeners.pop(job_id, None):
-            self._outbox.cancelled.append(job_id)
+        if self.listeners.pop(job_id, None) and not self._unsent.pop(job_id, None):
+            self._cancelled.append(job_id)
             self._has_mail.set()
 
     async def run(self, tokenizer: str, secret: Metadata) -> None:
@@ -86,7 +94,7 @@ class SchedulerStream:
 
     def _drop(self, state: str, reason: str) -> None:
         self._enter(state, reason)
-        listeners, self.listeners, self._outbox = self.listeners, {}, Submissions()
+        listeners, self.listeners, self._unsent, self._cancelled = self.listeners, {}, {}, []
         self._has_mail.clear()
         for listener in listeners.values():
             listener.lost(reason)
@@ -117,8 +125,37 @@ class SchedulerStream:
         with suppress(grpc.RpcError, asyncio.InvalidStateError):  # The reader learns the cause.
             while await self._has_mail.wait():
                 self._has_mail.clear()
-                message, self._outbox = self._outbox, Submissions()
-                await call.write(message)
+                await call.write(self._next_message())
+
+    def _next_message(self) -> Submissions:
+        """Has each call's settings and each prompt once. Calls past its size go in the next."""
+        message, size = Submissions(cancelled=self._cancelled), 0
+        self._cancelled = []
+        calls: dict[int, Submission] = {}
+        prompts: dict[int, Prompt] = {}  # by the identity of their Prepared
+        for job_id, listener in list(self._unsent.items()):
+            output, prepared = listener.output, listener.output.prepared
+            if listener.call_id not in calls:
+                if size > MESSAGE_BYTES:
+                    self._has_mail.set()
+                    break
+                submission = message.submissions.add(call=listener.call_id, job=prepared.job)
+                calls[listener.call_id], size = submission, size + submission.ByteSize()
+            if id(prepared) not in prompts:
+                token_ids = prepared.prompt.tobytes()
+                prompts[id(prepared)] = calls[listener.call_id].prompts.add(
+                    token_ids=token_ids, max_tokens=prepared.max_tokens
+                )
+                size += len(token_ids)
+            prompts[id(prepared)].choices.add(
+                id=job_id,
+                seed=output.seed,
+                output=output.token_ids,
+                weights_fingerprint=listener.weights,
+            )
+            size += CHOICE_BYTES + 4 * len(output.token_ids)
+            del self._unsent[job_id]
+        return message
 
 
 def _mismatch(replica: Replica, tokenizer: str) -> str:

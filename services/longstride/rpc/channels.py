@@ -5,7 +5,7 @@ import grpc
 from longstride.errors import SetupError
 
 # Of the internal messages. Raise it when an older service would misread them.
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 
 _KEEPALIVE = [
     ("grpc.keepalive_time_ms", 30_000),

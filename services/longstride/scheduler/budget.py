@@ -55,7 +55,7 @@ class Budget:
     def drafts(self, decoding: list[Request], room: int) -> list[int]:
         """Draft nodes for each request, roots left out: at most `room` in all."""
         # The target supplies one token itself, so drafts cannot help with the last.
-        helped = [r for r in decoding if r.speculates and r.tokens_left > 1]
+        helped = [r for r in decoding if r.call.speculates and r.tokens_left > 1]
         if not (self.drafting and helped):
             return [0] * len(decoding)
         if self._fixed_nodes:
@@ -77,7 +77,7 @@ class Budget:
         plan.draft_depth = self._replica.draft_depths[self._level]
         plan.min_probability = self._least * self._prunes
         if self._learns:
-            self._flights.append((plan, self._level, [len(r.tokens) for r in requests]))
+            self._flights.append((plan, self._level, [r.length for r in requests]))
             for admission in plan.admissions:
                 self._acceptance.admit(admission.future_index, bool(admission.job.prediction))
             self._rounds_left -= 1
@@ -113,7 +113,7 @@ class Budget:
 
     def _choose(self, decoding: list[Request], helped: list[Request]) -> None:
         """Weighs plain decoding against every depth with every size of round."""
-        roots, context = len(decoding), sum(len(request.tokens) for request in decoding)
+        roots, context = len(decoding), sum(request.length for request in decoding)
         rankings = self._rank(helped)
         most = min(rankings[0].sums[0, -1], self._replica.max_logit_rows - roots)
         steps = np.unique((self._sizes[self._sizes > roots] - roots).clip(max=most))
@@ -147,8 +147,8 @@ class Budget:
         """A ranking for each depth."""
         firsts, whole = self._acceptance.firsts, self._acceptance.sizes
         accepted, grown = self._acceptance.expect([request.future_index for request in helped])
-        limits = np.array([GRAMMAR_DRAFTS if r.has_grammar else firsts[-1] for r in helped])
-        lengths = np.array([len(request.tokens) for request in helped])
+        limits = np.array([GRAMMAR_DRAFTS if r.call.has_grammar else firsts[-1] for r in helped])
+        lengths = np.array([request.length for request in helped])
         rankings = []
         for gains, rows in zip(accepted, grown, strict=True):
             rows = np.broadcast_to(whole, rows.shape) if self._padded else rows

@@ -8,8 +8,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Literal
 
-import grpc
-
 from longstride.config import Config
 from longstride.rpc.racing import first
 from longstride.scheduler import metrics
@@ -40,36 +38,38 @@ class Engine:
         self._config, self._workers = config, workers
         self._paused = False
         self._listeners: dict[Request, Listener] = {}
-        self._compiling: dict[Request, asyncio.Task[None]] = {}
         self._planned_at: deque[float] = deque()
 
     @property
     def load(self) -> int:
         return len(self._listeners)
 
-    def submit(self, request: Request, listener: Listener) -> None:
-        """Takes a request. Call `dispatch` after a batch of these, or of cancellations."""
-        obstacle = self._obstacle(request)
-        self._listeners[request] = listener
-        if obstacle:
-            self._fail(request, obstacle, "busy")
-        elif request.has_grammar:
-            self._compiling[request] = asyncio.create_task(self._compile(request))
-        else:
-            self._enqueue(request)
-        if self._config.request_log:
-            news = f"refused: {obstacle}" if obstacle else f"{len(request.tokens)} tokens known"
-            log.info("request %s: %s", request.job.request_id, news)
+    def submit(self, requests: list[Request], listener: Listener) -> None:
+        """Takes a call's requests. Call `dispatch` after a batch of these, or of cancellations."""
+        obstacle = self._obstacle(len(requests))
+        for request in requests:
+            self._listeners[request] = listener
+            if obstacle:
+                self._fail(request, obstacle, "busy")
+            elif request.weights not in ("", self.core.replica.weights_fingerprint):
+                self._fail(request, "the replica has other weights", "busy")
+            else:
+                try:
+                    self.core.submit(request)
+                except InvalidJob as error:
+                    self._fail(request, str(error), "invalid")
+        if self._config.request_log and requests:
+            known = sum(request.length for request in requests)
+            news = f"refused: {obstacle}" if obstacle else f"{known} tokens known"
+            log.info("request %s: %s", requests[0].call.job.request_id, news)
 
-    def _obstacle(self, request: Request) -> str:
+    def _obstacle(self, choices: int) -> str:
         if self.draining:
             return "the replica is draining"
-        if request.weights not in ("", self.core.replica.weights_fingerprint):
-            return "the replica has other weights"
-        limit = self._config.max_queued_requests
-        if self.load - len(self.core.running) >= limit:
+        queue, limit = self.core.queue, self._config.max_queued_requests
+        if len(queue) >= limit:
             self.dispatch()  # Some may not have to wait.
-            if self.load - len(self.core.running) >= limit:
+            if queue.ahead_of(choices) >= limit:
                 return f"{limit} requests are waiting"
         return ""
 
@@ -82,8 +82,6 @@ class Engine:
 
     def cancel(self, request: Request) -> None:
         self._listeners.pop(request, None)
-        if task := self._compiling.pop(request, None):
-            task.cancel()
         self.core.end(request)
 
     def dispatch(self) -> None:
@@ -115,7 +113,7 @@ class Engine:
             await asyncio.sleep(0)  # lets the plans leave before the updates
             for request, run in news:
                 if listener := self._listeners.get(request):
-                    listener(request, run, None)
+                    listener(request, run, "invalid" if run.invalid else None)
                     if request.ended:
                         del self._listeners[request]
             self._planned_at.popleft()
@@ -166,24 +164,6 @@ class Engine:
             if self.updated and self.core.replica.drafter:
                 log.warning("the drafter has loaded --draft again, from before any weight update")
                 metrics.OUTDATED.set("drafter" in self.updated)
-
-    async def _compile(self, request: Request) -> None:
-        try:
-            await self._workers.compile_grammar(request.job.grammar)
-        except grpc.aio.AioRpcError as error:
-            invalid = error.code() == grpc.StatusCode.INVALID_ARGUMENT
-            cause = "" if invalid else "the target worker could not compile the grammar: "
-            self._fail(request, f"{cause}{error.details()}", "invalid" if invalid else "busy")
-        else:
-            del self._compiling[request]
-            self._enqueue(request)
-            self.dispatch()
-
-    def _enqueue(self, request: Request) -> None:
-        try:
-            self.core.submit(request)
-        except InvalidJob as error:
-            self._fail(request, str(error), "invalid")
 
     def _fail(self, request: Request, error: str, refusal: Refusal) -> None:
         self._listeners[request](request, Run(finish=FINISH_ERROR, error=error), refusal)

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable
+from itertools import takewhile
 
 
 class PagePool:
@@ -31,6 +32,10 @@ class PagePool:
                 break
             pages.append(page)
         return pages
+
+    def unshared(self, pages: list[int]) -> int:
+        """How many of a request's pages nobody else uses. Shared ones always come first."""
+        return sum(1 for _ in takewhile(lambda page: self._users[page] == 1, reversed(pages)))
 
     def share(self, pages: list[int]) -> None:
         for page in pages:

@@ -3,13 +3,15 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator
+from copy import copy
+from weakref import WeakValueDictionary
 
 import grpc
 
 from longstride.scheduler.engine import Engine, Refusal
-from longstride.scheduler.request import Request
+from longstride.scheduler.request import Call, Prompt, Request
 from longstride.v1.job_pb2 import Run
-from longstride.v1.scheduler_pb2 import Submissions, Updates
+from longstride.v1.scheduler_pb2 import Submission, Submissions, Updates
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +27,7 @@ class RouterStream:
         self._context = context
         self._requests: dict[int, Request] = {}
         self._ids: dict[Request, int] = {}
+        self._calls: WeakValueDictionary[int, Call] = WeakValueDictionary()
         self._unsent = Updates(replica=engine.core.replica)
         self._wake = asyncio.Event()
         self._closing = False
@@ -61,19 +64,32 @@ class RouterStream:
 
     async def _read(self, messages: AsyncIterator[Submissions]) -> None:
         async for message in messages:
-            if self._closing:
-                continue
-            for submission in message.jobs:
-                request = Request(submission.job, self._engine.core.replica, submission.output)
-                request.weights = submission.weights_fingerprint
-                self._requests[submission.id] = request
-                self._ids[request] = submission.id
-                self._engine.submit(request, self._report)
+            for submission in message.submissions:
+                if self._take(submission) > 1:
+                    await asyncio.sleep(0)  # Rounds go on between wide calls.
             for job_id in message.cancelled:
                 if cancelled := self._requests.pop(job_id, None):
                     del self._ids[cancelled]
                     self._engine.cancel(cancelled)
             self._engine.dispatch()
+
+    def _take(self, submission: Submission) -> int:
+        """Returns how many requests it holds."""
+        if self._closing:
+            return 0
+        if (call := self._calls.get(submission.call)) is None:
+            job = copy(submission.job)  # A part of a message would keep the whole of it alive.
+            call = self._calls[submission.call] = Call(job, self._engine.core.replica)
+        requests = []
+        for given in submission.prompts:
+            prompt = Prompt(call, given.token_ids, given.max_tokens)
+            for choice in given.choices:
+                request = Request(prompt, choice.seed, choice.output)
+                request.weights = choice.weights_fingerprint
+                self._requests[choice.id], self._ids[request] = request, choice.id
+                requests.append(request)
+        self._engine.submit(requests, self._report)
+        return len(requests)
 
     def _report(self, request: Request, run: Run, refusal: Refusal) -> None:
         job_id, updates = self._ids[request], self._unsent.updates

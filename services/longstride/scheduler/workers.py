@@ -15,7 +15,6 @@ from longstride.rpc.channels import CHANNEL_OPTIONS, PROTOCOL_VERSION
 from longstride.rpc.secret import signed
 from longstride.v1.job_pb2 import Replica
 from longstride.v1.worker_pb2 import (
-    CompileGrammarRequest,
     DescribeRequest,
     DraftReady,
     Plan,
@@ -135,6 +134,3 @@ class Workers:
             plan.link_id = self._link_id
             self.draft.send(plan)
         self.target.send(plan)
-
-    async def compile_grammar(self, grammar: str) -> None:
-        await self._stub.CompileGrammar(CompileGrammarRequest(grammar=grammar))

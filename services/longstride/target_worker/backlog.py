@@ -1,8 +1,10 @@
 """Keeps what a streak of plain rounds commits, and writes it to the exchange as one round."""
 
+import numpy as np
 import torch
 
 from longstride.target_worker.verifier import Verifier
+from longstride.worker.device import upload
 from longstride_kernels.pack import pack
 from longstride_kernels.tables import MAX_RUN
 
@@ -23,12 +25,21 @@ class Backlog:
         requests = self._verifier.requests
         self._length, self._known = requests.length[self._slots], requests.known[self._slots]
         self._kept = self._features[: entries * capacity].unflatten(0, (entries, capacity))
+        self._missed = np.zeros(entries, np.int32)  # rounds in which each waited for its grammar
 
     def keep(self, step: int) -> None:
         """Call this after each round."""
-        if self._verifier.taps:
-            roots = self._verifier.batch.row_starts[: len(self._kept)]
-            self._kept[:, step] = self._verifier.features.index_select(0, roots)
+        verifier, entries = self._verifier, len(self._kept)
+        if not verifier.taps:
+            return
+        features = verifier.features.index_select(0, verifier.batch.row_starts[:entries])
+        if self._missed.any():
+            steps = upload(step - self._missed, self._slots.new_empty(entries))
+            self._kept[self._entries[:entries], steps] = features
+        else:
+            self._kept[:, step] = features
+        if verifier.masking.waiting:
+            self._missed[verifier.masking.waiting] += 1
 
     def write(self) -> None:
         verifier, slots = self._verifier, self._slots

@@ -73,4 +73,5 @@ class TargetEngine:
         scores = verifier.verify(round)
         self.handover.post(round)
         self.stages.end(round)
-        return PendingResult(round, verifier.exchange.results, verifier.trace, scores)
+        problems = verifier.masking.problems
+        return PendingResult(round, verifier.exchange.results, verifier.trace, scores, problems)

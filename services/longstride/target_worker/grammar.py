@@ -1,14 +1,24 @@
-"""Compiles grammars, and follows one request's grammar through its output and its trees."""
+"""Compiles grammars, and follows one request's grammar through its output and its trees.
+
+Any step here can take seconds, so none of it runs on the round's thread: see `masking.py`.
+"""
 
 import enum
 import functools
-from collections.abc import Iterator
+import threading
+import time
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
+from tokenizers import Tokenizer
 
 from longstride.v1.job_pb2 import Job
+
+# One bit for each allowed token, as [ceil(vocab / 32)] uint32. None allows them all.
+Mask = np.ndarray | None
+Consume = Callable[[LLMatcher, int], object]
 
 
 class GrammarError(ValueError):
@@ -18,24 +28,55 @@ class GrammarError(ValueError):
 class Compiler:
     def __init__(self, folder: Path, vocab: int, eos: int | list[int] | None) -> None:
         """Building the vocabulary's trie takes up to a second, so it is done at start-up."""
-        self.tokenizer, self._problem = None, ""
+        self.vocab, self.tokenizer, self._problem = vocab, None, ""
         try:
             text = (folder / "tokenizer.json").read_text("utf-8-sig")
-            self.tokenizer = LLTokenizer(text, n_vocab=vocab, eos_token=eos)
-        except (OSError, ValueError) as error:  # Such a model still serves everything else.
+            # Fine-tuning tools add tokens without giving them rows in the embedding.
+            known = 1 + max(Tokenizer.from_str(text).get_vocab().values())
+            self.tokenizer = LLTokenizer(text, n_vocab=max(vocab, known), eos_token=eos)
+        except Exception as error:  # Such a model still serves everything else.
             self._problem = error.strerror or "" if isinstance(error, OSError) else str(error)
-        self.compile = functools.lru_cache(256)(self._compile)
+        self.grammar = functools.lru_cache(256)(functools.partial(Grammar, self))
 
-    def _compile(self, grammar: str) -> LLMatcher:
+    def compile(self, grammar: str) -> LLMatcher:
         if self.tokenizer is None:
             raise GrammarError(f"grammars cannot use this model's tokenizer.json: {self._problem}")
-        # An optional property takes four items, and the default of 2,000 is soon reached.
-        limits = LLParserLimits(max_items_in_row=20_000, verbose_errors=False)
+        # llguidance's defaults refuse many optional properties, large enums and counted repeats.
+        limits = LLParserLimits(
+            max_items_in_row=20_000,
+            initial_lexer_fuel=5_000_000,
+            step_lexer_fuel=5_000_000,
+            verbose_errors=False,
+        )
         matcher = LLMatcher(self.tokenizer, grammar, log_level=0, limits=limits)
-        matcher.compute_bitmask()  # The first mask builds most of the lexer.
         if matcher.is_error():
-            raise GrammarError(f"the grammar cannot be compiled: {matcher.get_error()}")
+            cause = matcher.get_error().partition("\n")[0][:500]
+            raise GrammarError(f"the grammar cannot be compiled: {cause}")
+        matcher.compute_bitmask()  # The first mask builds most of the lexer.
         return matcher
+
+    def unlocked_consume(self) -> Consume:
+        """Consumes tokens without the GIL, which llguidance releases only for several matchers."""
+        if self.tokenizer is None:
+            return LLMatcher.consume_token
+        executor, idle = LLExecutor(1), LLMatcher(self.tokenizer, "start: /(?s:.*)/", log_level=0)
+        return lambda matcher, token: executor.consume_token_par([(matcher, token), (idle, token)])
+
+
+class Grammar:
+    """Compiled once, by the first thread that needs it."""
+
+    def __init__(self, compiler: Compiler, text: str) -> None:
+        self._compile = functools.cache(functools.partial(compiler.compile, text))
+        self._lock = threading.Lock()
+
+    def matcher(self) -> LLMatcher:
+        with self._lock:
+            return self._compile().deep_copy()
+
+
+def allows(mask: Mask, token: int) -> bool:
+    return mask is None or bool(mask[token // 32] >> token % 32 & 1)
 
 
 class _Phase(enum.Enum):
@@ -45,64 +86,104 @@ class _Phase(enum.Enum):
 
 
 class Follower:
+    """The round's thread calls `feed` and reads the attributes. Other calls need `lock`."""
+
+    _matcher: LLMatcher  # there once `_compiled` is set
+    _compiled: bool
+    _phase: _Phase
+    _read: int  # tokens of the output
+    _consumed: int  # tokens that the matcher has taken
+
     def __init__(self, compiler: Compiler, job: Job) -> None:
-        assert compiler.tokenizer
-        self._compiled = compiler.compile(job.grammar)
-        self._matcher = self._compiled.deep_copy()
-        self._consumed: list[int] = []
+        self.lock = threading.Lock()
         self.known = len(job.prompt)  # tokens of the prompt and the output
+        self.started = False  # False while it has a grammar to compile or old output to read
+        self.root: Mask = None  # the next token's mask, while `ready`
+        self.problem = ""  # why `root` allows nothing
+        self._grammar = compiler.grammar(job.grammar)
+        self._output: list[int] = []
+        self._prompt_length, self._root_at = self.known, -1
         self._start = job.grammar_start_token if job.HasField("grammar_start_token") else None
-        self._phase = _Phase.ACTIVE if self._start is None else _Phase.WAITING
-        self._eos = set(compiler.tokenizer.eos_tokens)
-        self._endings = np.zeros(-(-compiler.tokenizer.vocab_size // 32), np.uint32)
-        for token in (*job.stop_token_ids, *self._eos):
-            self._endings[token // 32] |= 1 << token % 32
+        self._endings = np.zeros(-(-compiler.vocab // 32), np.uint32)
+        self._last_word = np.uint32(2 ** (compiler.vocab % 32 or 32) - 1)
+        eos = compiler.tokenizer.eos_tokens if compiler.tokenizer else ()
+        for token in (*job.stop_token_ids, *eos):
+            if token < compiler.vocab:
+                self._endings[token // 32] |= 1 << token % 32
+        self._restart()
 
-    def advance(self, tokens: list[int]) -> None:
-        self.known += len(tokens)
-        for token in tokens:
-            self._phase = self._step(self._phase, token)
+    @property
+    def ready(self) -> bool:
+        return self._root_at == self.known
 
-    def masks(self, tokens: list[int], parents: list[int]) -> Iterator[tuple[int, np.ndarray]]:
-        """(node, allowed tokens) for each node of a tree that is restricted and can be reached."""
+    def feed(self, tokens: Iterable[int]) -> None:
+        self._output += tokens
+        self.known = self._prompt_length + len(self._output)
+
+    def catch_up(self, consume: Consume, deadline: float) -> None:
+        """Reads what was fed and computes `root`, unless the monotonic `deadline` comes first."""
+        try:
+            if not self._compiled:
+                self._matcher, self._compiled = self._grammar.matcher(), True
+            while self._read < len(self._output):
+                self._phase = self._step(self._phase, self._output[self._read], consume)
+                self._read += 1
+                if self._read < len(self._output) and time.monotonic() > deadline:
+                    return
+            self.root = self._mask(self._phase)
+            self._root_at, self.started = self._prompt_length + self._read, True
+        except GrammarError as error:
+            self.root, self.problem = np.zeros_like(self._endings), str(error)
+            self._root_at = self.known
+
+    def visit(
+        self, tokens: list[int], parents: list[int], masks: dict[int, Mask], deadline: float
+    ) -> None:
+        """Adds the masks of the reachable draft nodes until `deadline`, in thread time."""
         children: list[list[int]] = [[] for _ in tokens]
         for node in range(1, len(tokens)):
             children[parents[node]].append(node)
 
-        def visit(node: int, phase: _Phase) -> Iterator[tuple[int, np.ndarray]]:
-            mask, depth = self._mask(phase), len(self._consumed)
-            if mask is not None:
-                yield node, mask
+        def descend(node: int, phase: _Phase, mask: Mask) -> None:
             for child in children[node]:
-                token = tokens[child]
-                if mask is None or mask[token // 32] >> token % 32 & 1:
-                    yield from visit(child, self._step(phase, token))
-                    self._rewind(depth)
+                if allows(mask, tokens[child]) and time.thread_time() < deadline:
+                    consumed = self._consumed
+                    after = self._step(phase, tokens[child], LLMatcher.consume_token)
+                    masks[child] = self._mask(after)
+                    descend(child, after, masks[child])
+                    if self._consumed > consumed and not self._matcher.rollback(1):
+                        raise GrammarError
+                    self._consumed = consumed
 
-        return visit(0, self._phase)
+        try:
+            descend(0, self._phase, self.root)
+        except GrammarError:  # A draft ran into a dead end, and that must leave no trace.
+            self._restart()
 
-    def _mask(self, phase: _Phase) -> np.ndarray | None:
+    def _restart(self) -> None:
+        """`root` stays valid. The next one is computed from the start of the output."""
+        self.started = self._compiled = False
+        self._read = self._consumed = 0
+        self._phase = _Phase.ACTIVE if self._start is None else _Phase.WAITING
+
+    def _mask(self, phase: _Phase) -> Mask:
         if phase is not _Phase.ACTIVE:
             return self._endings if phase is _Phase.ENDED else None
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)[: len(self._endings)]
-        if self._matcher.is_error():
-            return np.zeros_like(mask)
-        return mask | self._endings if self._matcher.is_accepting() else mask
+        words = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)[: len(self._endings)]
+        mask = words | self._endings if self._matcher.is_accepting() else words.copy()
+        mask[-1] &= self._last_word
+        if self._matcher.is_error() or not mask.any():
+            raise GrammarError(
+                f"the grammar reaches a dead end after {self._read} tokens "
+                "of output: nothing can follow them, or the grammar is too complex at that point"
+            )
+        return mask
 
-    def _step(self, phase: _Phase, token: int) -> _Phase:
+    def _step(self, phase: _Phase, token: int, consume: Consume) -> _Phase:
         if phase is _Phase.WAITING:
             return _Phase.ACTIVE if token == self._start else phase
-        ending = self._endings[token // 32] >> token % 32 & 1
-        if phase is _Phase.ENDED or (ending and self._matcher.is_accepting()):
+        if phase is _Phase.ENDED or (allows(self._endings, token) and self._matcher.is_accepting()):
             return _Phase.ENDED
-        self._consumed.append(token)
-        self._matcher.consume_token(token)
+        self._consumed += 1
+        consume(self._matcher, token)
         return phase
-
-    def _rewind(self, depth: int) -> None:
-        extra = len(self._consumed) - depth
-        del self._consumed[depth:]
-        if extra and not self._matcher.rollback(extra):
-            # A draft ran into one of the parser's limits, and that must leave no trace.
-            self._matcher = self._compiled.deep_copy()
-            self._matcher.consume_tokens(self._consumed)

@@ -1,9 +1,23 @@
-"""Applies grammars in a round. The host computes the masks while the forward pass runs."""
+"""Applies grammars in a round. Other threads compute the masks while the forward pass runs.
+
+A round waits only briefly for them, so a slow grammar costs only its own call. A tree is cut before
+its first node without a mask, and a request without a mask for its root emits nothing in the round.
+"""
+
+import math
+import os
+import threading
+import time
+from collections import defaultdict
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
 
 import numpy as np
+from llguidance import LLMatcher
 from torch import Tensor
 
-from longstride.target_worker.grammar import Compiler, Follower
+from longstride.target_worker.grammar import Compiler, Follower, Mask, allows
 from longstride.v1.worker_pb2 import Admission
 from longstride.worker.device import Milestone, download, upload
 from longstride.worker.exchange import view_runs
@@ -12,52 +26,141 @@ from longstride_kernels.forbid import forbid
 from longstride_kernels.tables import Trees
 
 
+@dataclass(frozen=True)
+class Allowance:
+    """What grammars may take of a round, in seconds."""
+
+    shared: float = 0.004  # of CPU time, divided among the requests
+    each: float = 0.001  # more for each request
+    overrun: float = 0.05  # the wait beyond that for a mask which turns out to be slow
+    background: float = 0.002  # the wait for masks that were begun in the background
+
+
+BACKGROUND_SECONDS = 0.1  # after which background work stops, unless a later round still wants it
+BACKGROUND_NICENESS = 10
+
+
+@dataclass(eq=False)
+class _Call:
+    """The choices of a call share a grammar, so one that is slow speaks for them all."""
+
+    cost: float = 0.0  # a moving average of the seconds that a mask takes
+    background: Future[None] | None = None
+
+    def charge(self, seconds: float) -> None:
+        self.cost += 0.1 * (seconds - self.cost)
+
+
+@dataclass(eq=False)
+class _Seat:
+    follower: Follower
+    call: _Call
+    served: float = 0.0  # when the background last worked for it
+
+
+@dataclass(eq=False)
+class _Tree:
+    seat: _Seat
+    entry: int
+    tokens: list[int]
+    parents: list[int]
+    masks: dict[int, Mask] = field(default_factory=dict)  # of draft nodes, as they are computed
+
+    def cut(self, masks: dict[int, Mask]) -> int:
+        """The nodes before the first that could be accepted but has no mask."""
+        for node, (token, parent) in enumerate(zip(self.tokens, self.parents, strict=True)):
+            if node not in masks and parent in masks and allows(masks[parent], token):
+                return node
+        return len(self.tokens)
+
+
 class Masking:
-    """In a round where `begin` returns True, call `apply` and then `end`."""
+    """In a round where `begin` returns True, call `apply`, `trim` and `end` in turn."""
 
     def __init__(self, compiler: Compiler, trees: Trees) -> None:
         self.compiler, self._trees = compiler, trees
-        self._followers: dict[int, Follower] = {}  # by future index
-        self._active: dict[int, Follower] = {}  # by entry
-        self._unread: tuple[dict[int, Follower], Tensor] | None = None
+        self.allowance = Allowance()
+        # Of the latest round, by entry: who emits nothing for want of a mask, and who fails.
+        self.waiting: list[int] = []
+        self.problems: dict[int, str] = {}
+        self._seats: dict[int, _Seat] = {}  # by future index
+        self._active: dict[int, _Seat] = {}  # by entry
+        self._calls: WeakValueDictionary[int, _Call] = WeakValueDictionary()
+        self._unread: tuple[dict[int, _Seat], Tensor] | None = None
+        # Threads start on demand. A round that leaves one behind in a slow mask takes another.
+        threads = len(trees.chunks)
+        self._foreground = ThreadPoolExecutor(threads, "masks")
+        self._background = ThreadPoolExecutor(threads, "slow", os.nice, (BACKGROUND_NICENESS,))
 
     def admit(self, admission: Admission) -> None:
-        self._followers.pop(admission.future_index, None)
+        self._seats.pop(admission.future_index, None)
         if admission.job.grammar:
             follower = Follower(self.compiler, admission.job)
-            follower.advance(list(admission.output))
-            self._followers[admission.future_index] = follower
+            follower.feed(admission.output)
+            call = self._calls.setdefault(admission.call, _Call())
+            self._seats[admission.future_index] = _Seat(follower, call)
 
     def begin(self, round: Round) -> bool:
         """Start copying the trees, which have just been taken, to the host."""
+        self.waiting, self.problems = [], {}
         self._active = {
-            index: follower
+            index: seat
             for index, entry in enumerate(round.entries)
-            if (follower := self._followers.get(entry.future_index))
+            if (seat := self._seats.get(entry.future_index))
         }
         if self._active:
             trees, count = self._trees, len(round.entries)
             tables = trees.starts, trees.chunks, trees.drafts, trees.tokens, trees.parents
             self._copies = [download(table[:count]) for table in tables]
             self._copied = Milestone(trees.chunks.device)
+            self._begun = self._send_to_background(
+                [seat for seat in self._active.values() if not seat.follower.started]
+            )
         return bool(self._active)
 
     def apply(self, logits: Tensor) -> None:
         self._copied.wait()
         if self._unread:  # Enqueued before the trees, so it has arrived too.
-            followers, runs = self._unread[0], view_runs(self._unread[1])
-            for index, follower in followers.items():
-                follower.advance(runs.tokens[index, : runs.emitted[index]].tolist())
+            seats, runs = self._unread[0], view_runs(self._unread[1])
+            for index, seat in seats.items():
+                seat.follower.feed(runs.tokens[index, : runs.emitted[index]].tolist())
         starts, chunks, drafts, tokens, parents = (copy.tolist() for copy in self._copies)
-        rows = [
-            np.concatenate([np.array([index, node], np.uint32), mask]).view(np.int32)
-            for index, follower in self._active.items()
-            if starts[index] + chunks[index] == follower.known  # Only such a chunk emits.
-            for node, mask in follower.masks(tokens[index][: drafts[index] + 1], parents[index])
+        trees = [
+            _Tree(seat, i, tokens[i][: drafts[i] + 1], parents[i][: drafts[i] + 1])
+            for i, seat in self._active.items()
+            if starts[i] + chunks[i] == seat.follower.known  # Only such a chunk emits.
         ]
+        self._compute(trees, alone=len(trees) == len(chunks))
+
+        rows, sizes = [], np.array([chunks, drafts], np.int32)
+        for tree in trees:
+            follower = tree.seat.follower
+            if not follower.ready:
+                # Short of its last token a chunk emits nothing, and a later round runs that token.
+                self.waiting.append(tree.entry)
+                sizes[:, tree.entry] = chunks[tree.entry] - 1, 0
+                continue
+            if follower.problem:
+                self.problems[tree.entry] = follower.problem
+            masks = {0: follower.root} | tree.masks
+            sizes[1, tree.entry] = tree.cut(masks) - 1
+            rows += [
+                np.concatenate([np.array([tree.entry, node], np.uint32), mask]).view(np.int32)
+                for node, mask in masks.items()
+                if mask is not None
+            ]
+        self._sizes = None if sizes.tolist() == [chunks, drafts] else sizes
         if rows:
-            masks = self._trees.chunks.new_empty(len(rows), len(rows[0]))
-            forbid(logits, self._trees, upload(np.stack(rows), masks))
+            table = self._trees.chunks.new_empty(len(rows), len(rows[0]))
+            forbid(logits, self._trees, upload(np.stack(rows), table))
+
+    def trim(self) -> None:
+        """Hide from the acceptance what has no mask."""
+        if self._sizes is not None:
+            for sizes, table in zip(
+                self._sizes, (self._trees.chunks, self._trees.drafts), strict=True
+            ):
+                upload(sizes, table[: len(sizes)])
 
     def end(self, results: Tensor) -> None:
         """The followers take in this round's runs when they are next needed."""
@@ -65,3 +168,80 @@ class Masking:
 
     def warm_up(self, logits: Tensor) -> None:
         forbid(logits, self._trees, self._trees.chunks.new_zeros(1, 2 + -(-logits.shape[1] // 32)))
+
+    def _compute(self, trees: list[_Tree], alone: bool) -> None:
+        """Quick grammars get their masks now. Slow ones get only their roots', when they can."""
+        allowance = self.allowance
+        share = allowance.each + allowance.shared / max(len(trees), 1)
+        quick, slow = [], []
+        for tree in trees:
+            if tree.seat.follower.started and tree.seat.call.cost < share:
+                quick.append(tree)
+            else:
+                slow.append(tree.seat)
+        begun = self._begun + self._send_to_background(slow)
+        began = time.monotonic()
+        if quick:
+            late = threading.Event()
+            work = self._foreground.submit(_mask_trees, quick, share, late)
+            try:
+                work.result(allowance.overrun + share * len(quick))
+            except TimeoutError:
+                late.set()
+                for tree in quick:
+                    if tree.seat.follower.lock.locked():
+                        tree.seat.call.charge(allowance.overrun)
+        if not all(seat.follower.ready for seat in slow):
+            wait(begun, began + allowance.background - time.monotonic())
+            if alone and not any(tree.seat.follower.ready for tree in trees):  # Nobody is held up.
+                wait(
+                    {seat.call.background for seat in slow if seat.call.background},
+                    allowance.overrun,
+                )
+
+    def _send_to_background(self, seats: list[_Seat]) -> list[Future[None]]:
+        """A call has one thread at a time. Returns the work that this begins."""
+        behind = defaultdict(list)
+        for seat in sorted(seats, key=lambda seat: seat.served):
+            if not seat.follower.ready:
+                behind[seat.call].append(seat)
+        begun = []
+        for call, own in behind.items():
+            if call.background:
+                if not call.background.done():
+                    continue
+                call.background.result()
+            call.background = self._background.submit(_mask_roots, self.compiler, own)
+            begun.append(call.background)
+        return begun
+
+
+def _mask_trees(trees: list[_Tree], share: float, late: threading.Event) -> None:
+    for tree in trees:
+        follower, call = tree.seat.follower, tree.seat.call
+        if late.is_set() or call.cost >= share or not follower.lock.acquire(blocking=False):
+            continue
+        try:
+            began = time.thread_time()
+            if not follower.started:
+                continue
+            if not follower.ready:
+                follower.catch_up(LLMatcher.consume_token, math.inf)
+            follower.visit(tree.tokens, tree.parents, tree.masks, began + share)
+            call.charge((time.thread_time() - began) / (1 + len(tree.masks)))
+        finally:
+            follower.lock.release()
+
+
+def _mask_roots(compiler: Compiler, seats: list[_Seat]) -> None:
+    consume, deadline = compiler.unlocked_consume(), time.monotonic() + BACKGROUND_SECONDS
+    for seat in seats:
+        with seat.follower.lock:
+            began, started = time.thread_time(), seat.follower.started
+            if not seat.follower.ready:
+                seat.follower.catch_up(consume, deadline)
+                if started:  # Compiling says nothing of the masks to come.
+                    seat.call.charge(time.thread_time() - began)
+        seat.served = time.monotonic()
+        if seat.served > deadline:
+            return

@@ -10,15 +10,25 @@ from longstride.worker.device import Milestone, download
 from longstride.worker.exchange import view_runs
 from longstride.worker.future_map import Round
 
+_NO_TOKEN = "no token can follow: all are barred, or the logits are not finite"
+
 
 class PendingResult:
     """Made right after a round is enqueued, and collected from any thread."""
 
     def __init__(
-        self, round: Round, results: Tensor, trace: Tensor, scores: list[PendingScores]
+        self,
+        round: Round,
+        results: Tensor,
+        trace: Tensor,
+        scores: list[PendingScores],
+        problems: dict[int, str],
     ) -> None:
-        """`trace` holds the accepted paths, then suffix matching's guesses."""
-        self._round, self._scores = round, scores
+        """`trace` holds the accepted paths, then suffix matching's guesses.
+
+        `problems` say, by entry, why a request's grammar allows no token.
+        """
+        self._round, self._scores, self._problems = round, scores, problems
         self._runs = download(results)
         self._trace = download(trace) if round.drafting else None
         self._copied = Milestone(results.device)
@@ -33,12 +43,10 @@ class PendingResult:
         ]
         for scores in self._scores:
             scores.add_to(runs)
-        for run in runs:
+        for entry, run in enumerate(runs):
             if run.finish == FINISH_ERROR:
-                run.error = (
-                    "no token can follow: all are barred, the grammar is too complex at this "
-                    "point, or the logits are not finite"
-                )
+                run.invalid = entry in self._problems
+                run.error = self._problems.get(entry, _NO_TOKEN)
         places = self._round.places
         result = Result(round=self._round.number, runs=[runs[i] for i in places])
         if self._trace is not None:

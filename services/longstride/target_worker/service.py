@@ -16,7 +16,6 @@ from longstride.config import Config
 from longstride.process import abandon
 from longstride.rpc.metrics import REGISTRY
 from longstride.target_worker.engine import TargetEngine
-from longstride.target_worker.grammar import GrammarError
 from longstride.target_worker.linking import offer_link
 from longstride.target_worker.results import PendingResult
 from longstride.target_worker.team import Team
@@ -24,8 +23,6 @@ from longstride.target_worker.weights import TargetWeights
 from longstride.v1 import worker_pb2_grpc
 from longstride.v1.job_pb2 import Replica
 from longstride.v1.worker_pb2 import (
-    CompileGrammarRequest,
-    CompileGrammarResponse,
     DescribeRequest,
     Linked,
     LinkMessage,
@@ -75,15 +72,6 @@ class TargetWorker(worker_pb2_grpc.TargetWorkerServicer):
         yield Result(round=0)
         for pending in iter(self.pending.get, None):
             yield pending.collect()
-
-    def CompileGrammar(
-        self, request: CompileGrammarRequest, context: grpc.ServicerContext
-    ) -> CompileGrammarResponse:
-        try:
-            self.engine.verifier.masking.compiler.compile(request.grammar)
-        except GrammarError as error:
-            context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:1000])
-        return CompileGrammarResponse()
 
     def Link(
         self, messages: Iterator[LinkMessage], context: grpc.ServicerContext

@@ -157,6 +157,8 @@ class Verifier(Rank):
         if masked:
             self.masking.apply(logits)
         self.controls.apply(logits, steps, len(slots))
+        if masked:
+            self.masking.trim()
         self._run_decide(round.nodes)
         if masked:
             self.masking.end(self.exchange.results)

@@ -116,12 +116,12 @@ class Writer:
             seed=self._random.getrandbits(64),
             stop_token_ids=self._stops,
         )
-        request = Request(job, self._engine.replica)
+        request = Request.alone(job, self._engine.replica)
         core.submit(request)
         return request
 
     def _keep(self, request: Request, task: _Task) -> None:
-        if len(request.tokens) > len(task.prompt) + 1:
+        if request.length > len(task.prompt) + 1:
             tokens = np.array(request.tokens, np.int32)
             self.answers.append(Answer(tokens, len(task.prompt), task.temperature, task.held_out))
 
@@ -174,4 +174,4 @@ class Writer:
 
 def _usable(item: tuple[Request, _Task]) -> bool:
     request, task = item
-    return not task.asks and len(request.tokens) >= len(task.prompt) + 32
+    return not task.asks and request.length >= len(task.prompt) + 32

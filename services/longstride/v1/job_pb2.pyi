@@ -81,20 +81,22 @@ class Score(_message.Message):
     def __init__(self, logprob: _Optional[float] = ..., top_token_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Run(_message.Message):
-    __slots__ = ("token_ids", "drafted", "finish", "error", "scores", "prompt_scores")
+    __slots__ = ("token_ids", "drafted", "finish", "error", "scores", "prompt_scores", "invalid")
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     DRAFTED_FIELD_NUMBER: _ClassVar[int]
     FINISH_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     SCORES_FIELD_NUMBER: _ClassVar[int]
     PROMPT_SCORES_FIELD_NUMBER: _ClassVar[int]
+    INVALID_FIELD_NUMBER: _ClassVar[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     drafted: int
     finish: Finish
     error: str
     scores: _containers.RepeatedCompositeFieldContainer[Score]
     prompt_scores: _containers.RepeatedCompositeFieldContainer[Score]
-    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., drafted: _Optional[int] = ..., finish: _Optional[_Union[Finish, str]] = ..., error: _Optional[str] = ..., scores: _Optional[_Iterable[_Union[Score, _Mapping]]] = ..., prompt_scores: _Optional[_Iterable[_Union[Score, _Mapping]]] = ...) -> None: ...
+    invalid: bool
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., drafted: _Optional[int] = ..., finish: _Optional[_Union[Finish, str]] = ..., error: _Optional[str] = ..., scores: _Optional[_Iterable[_Union[Score, _Mapping]]] = ..., prompt_scores: _Optional[_Iterable[_Union[Score, _Mapping]]] = ..., invalid: bool = ...) -> None: ...
 
 class Replica(_message.Message):
     __slots__ = ("max_model_len", "vocab_size", "pages", "page_size", "max_running_requests", "max_rows", "max_logit_rows", "max_nodes", "max_run", "lookahead", "device_type", "device_name", "dtype", "drafter", "protocol_version", "tokenizer_fingerprint", "weights_fingerprint", "draft_depths", "max_trees")

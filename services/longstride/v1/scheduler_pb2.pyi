@@ -7,24 +7,44 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Submissions(_message.Message):
-    __slots__ = ("jobs", "cancelled")
-    JOBS_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("submissions", "cancelled")
+    SUBMISSIONS_FIELD_NUMBER: _ClassVar[int]
     CANCELLED_FIELD_NUMBER: _ClassVar[int]
-    jobs: _containers.RepeatedCompositeFieldContainer[Submission]
+    submissions: _containers.RepeatedCompositeFieldContainer[Submission]
     cancelled: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, jobs: _Optional[_Iterable[_Union[Submission, _Mapping]]] = ..., cancelled: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, submissions: _Optional[_Iterable[_Union[Submission, _Mapping]]] = ..., cancelled: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Submission(_message.Message):
-    __slots__ = ("id", "job", "output", "weights_fingerprint")
-    ID_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("call", "job", "prompts")
+    CALL_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
+    PROMPTS_FIELD_NUMBER: _ClassVar[int]
+    call: int
+    job: _job_pb2.Job
+    prompts: _containers.RepeatedCompositeFieldContainer[Prompt]
+    def __init__(self, call: _Optional[int] = ..., job: _Optional[_Union[_job_pb2.Job, _Mapping]] = ..., prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ...) -> None: ...
+
+class Prompt(_message.Message):
+    __slots__ = ("token_ids", "max_tokens", "choices")
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CHOICES_FIELD_NUMBER: _ClassVar[int]
+    token_ids: bytes
+    max_tokens: int
+    choices: _containers.RepeatedCompositeFieldContainer[Choice]
+    def __init__(self, token_ids: _Optional[bytes] = ..., max_tokens: _Optional[int] = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ...) -> None: ...
+
+class Choice(_message.Message):
+    __slots__ = ("id", "seed", "output", "weights_fingerprint")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     id: int
-    job: _job_pb2.Job
+    seed: int
     output: _containers.RepeatedScalarFieldContainer[int]
     weights_fingerprint: str
-    def __init__(self, id: _Optional[int] = ..., job: _Optional[_Union[_job_pb2.Job, _Mapping]] = ..., output: _Optional[_Iterable[int]] = ..., weights_fingerprint: _Optional[str] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., seed: _Optional[int] = ..., output: _Optional[_Iterable[int]] = ..., weights_fingerprint: _Optional[str] = ...) -> None: ...
 
 class Updates(_message.Message):
     __slots__ = ("replica", "updates", "load", "draining")

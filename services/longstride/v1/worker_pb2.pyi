@@ -10,16 +10,6 @@ class DescribeRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
-class CompileGrammarRequest(_message.Message):
-    __slots__ = ("grammar",)
-    GRAMMAR_FIELD_NUMBER: _ClassVar[int]
-    grammar: str
-    def __init__(self, grammar: _Optional[str] = ...) -> None: ...
-
-class CompileGrammarResponse(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
-
 class RescueRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
@@ -57,16 +47,18 @@ class Plan(_message.Message):
     def __init__(self, round: _Optional[int] = ..., admissions: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ..., entries: _Optional[_Iterable[_Union[Entry, _Mapping]]] = ..., min_probability: _Optional[float] = ..., link_id: _Optional[int] = ..., draft_depth: _Optional[int] = ...) -> None: ...
 
 class Admission(_message.Message):
-    __slots__ = ("future_index", "job", "output", "cached_pages")
+    __slots__ = ("future_index", "job", "output", "cached_pages", "call")
     FUTURE_INDEX_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_FIELD_NUMBER: _ClassVar[int]
     CACHED_PAGES_FIELD_NUMBER: _ClassVar[int]
+    CALL_FIELD_NUMBER: _ClassVar[int]
     future_index: int
     job: _job_pb2.Job
     output: _containers.RepeatedScalarFieldContainer[int]
     cached_pages: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, future_index: _Optional[int] = ..., job: _Optional[_Union[_job_pb2.Job, _Mapping]] = ..., output: _Optional[_Iterable[int]] = ..., cached_pages: _Optional[_Iterable[int]] = ...) -> None: ...
+    call: int
+    def __init__(self, future_index: _Optional[int] = ..., job: _Optional[_Union[_job_pb2.Job, _Mapping]] = ..., output: _Optional[_Iterable[int]] = ..., cached_pages: _Optional[_Iterable[int]] = ..., call: _Optional[int] = ...) -> None: ...
 
 class Entry(_message.Message):
     __slots__ = ("future_index", "new_pages", "chunk", "drafts")

@@ -46,11 +46,6 @@ class TargetWorkerStub(object):
                 request_serializer=longstride_dot_v1_dot_worker__pb2.Plan.SerializeToString,
                 response_deserializer=longstride_dot_v1_dot_worker__pb2.Result.FromString,
                 _registered_method=True)
-        self.CompileGrammar = channel.unary_unary(
-                '/longstride.v1.TargetWorker/CompileGrammar',
-                request_serializer=longstride_dot_v1_dot_worker__pb2.CompileGrammarRequest.SerializeToString,
-                response_deserializer=longstride_dot_v1_dot_worker__pb2.CompileGrammarResponse.FromString,
-                _registered_method=True)
         self.Link = channel.stream_stream(
                 '/longstride.v1.TargetWorker/Link',
                 request_serializer=longstride_dot_v1_dot_worker__pb2.LinkMessage.SerializeToString,
@@ -76,13 +71,6 @@ class TargetWorkerServicer(object):
 
     def Verify(self, request_iterator, context):
         """Runs rounds: one Result for each Plan, in order. The first Result is round 0, sent unasked when the worker is warm.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
-    def CompileGrammar(self, request, context):
-        """Compiles a grammar outside the round loop, so that admitting its job stalls nothing. INVALID_ARGUMENT if it is bad.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -114,11 +102,6 @@ def add_TargetWorkerServicer_to_server(servicer, server):
                     servicer.Verify,
                     request_deserializer=longstride_dot_v1_dot_worker__pb2.Plan.FromString,
                     response_serializer=longstride_dot_v1_dot_worker__pb2.Result.SerializeToString,
-            ),
-            'CompileGrammar': grpc.unary_unary_rpc_method_handler(
-                    servicer.CompileGrammar,
-                    request_deserializer=longstride_dot_v1_dot_worker__pb2.CompileGrammarRequest.FromString,
-                    response_serializer=longstride_dot_v1_dot_worker__pb2.CompileGrammarResponse.SerializeToString,
             ),
             'Link': grpc.stream_stream_rpc_method_handler(
                     servicer.Link,
@@ -186,33 +169,6 @@ class TargetWorker(object):
             '/longstride.v1.TargetWorker/Verify',
             longstride_dot_v1_dot_worker__pb2.Plan.SerializeToString,
             longstride_dot_v1_dot_worker__pb2.Result.FromString,
-            options,
-            channel_credentials,
-            insecure,
-            call_credentials,
-            compression,
-            wait_for_ready,
-            timeout,
-            metadata,
-            _registered_method=True)
-
-    @staticmethod
-    def CompileGrammar(request,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.unary_unary(
-            request,
-            target,
-            '/longstride.v1.TargetWorker/CompileGrammar',
-            longstride_dot_v1_dot_worker__pb2.CompileGrammarRequest.SerializeToString,
-            longstride_dot_v1_dot_worker__pb2.CompileGrammarResponse.FromString,
             options,
             channel_credentials,
             insecure,
