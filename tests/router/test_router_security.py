@@ -1,9 +1,7 @@
 """Keys, TLS, the services' secret, limits on callers, and what the log holds."""
 
 import json
-import logging
 import socket
-import subprocess
 from asyncio import Event
 
 import pytest
@@ -39,21 +37,6 @@ def bare(tmp_path):
 def keys(tmp_path):
     (tmp_path / "keys").write_text("# Team A\r\n first-key \r\n\r\nsecond=", "utf-8-sig")
     return str(tmp_path / "keys")
-
-
-@pytest.fixture
-def tls(tmp_path):
-    cert, key = str(tmp_path / "cert.pem"), str(tmp_path / "key.pem")
-    command = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=test"
-    files = ["-addext", "subjectAltName=IP:127.0.0.1", "-out", cert, "-keyout", key]
-    subprocess.run([*command.split(), *files], check=True, capture_output=True)
-    return {"tls_cert_file": cert, "tls_key_file": key}
-
-
-@pytest.fixture
-def lines(caplog):
-    caplog.set_level(logging.INFO, "longstride")
-    return lambda: [json.loads(r.message) for r in caplog.records if r.name.endswith("requests")]
 
 
 def test_key_files(keys, tmp_path):

@@ -22,15 +22,16 @@ class ConnectionLimit:
         files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         own = 64 + files // 16  # For replicas, scraping, DNS, grammar compilers and the libraries.
         self.most = max(2, int((files - own) * _SHARES[api]))
-        self._api, self._most_busy = api, self.most * 5 // 6
+        self.most_busy = self.most * 5 // 6
+        self._api = api
         self._calls: Counter[Hashable] = Counter()
         self._next_warning = 0.0
 
     @contextmanager
     def calling(self, connection: Hashable) -> Iterator[None]:
         """Counts `connection` as busy with a call, or refuses the call if too many are."""
-        if connection not in self._calls and len(self._calls) >= self._most_busy:
-            message = f"the limit on open files allows calls on {self._most_busy} {self._api}"
+        if connection not in self._calls and len(self._calls) >= self.most_busy:
+            message = f"the limit on open files allows calls on {self.most_busy} {self._api}"
             error = overloaded(f"{message} connections, and all are busy")
             if time.monotonic() >= self._next_warning:
                 self._next_warning = time.monotonic() + WARNING_SECONDS

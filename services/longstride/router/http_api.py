@@ -3,6 +3,8 @@
 import asyncio
 import time
 from contextlib import suppress
+from functools import partial
+from typing import cast
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -13,22 +15,20 @@ from pydantic_core import to_json
 from longstride.router import limits
 from longstride.router.call import Call
 from longstride.router.errors import ApiError, unauthorized
-from longstride.router.limits import MAX_REQUEST_BYTES
+from longstride.router.http_body import read_body
+from longstride.router.http_errors import error_body, error_response
+from longstride.router.http_port import Connection
 from longstride.router.metrics import metrics_page
 from longstride.router.openai_requests import Body, ChatBody, CompletionBody
 from longstride.router.openai_responses import Completion, Json
+from longstride.router.pacing import in_slices
 from longstride.router.record import ID_HEADER, Record
 from longstride.router.router import Router
 from longstride.rpc.secret import Keys
-from longstride.v1.inference_pb2 import GenerateRequest
 
 COMPLETION_MAX_TOKENS = 16  # OpenAI's default for /v1/completions.
+WHOLE_BYTES = 2**20  # A longer reply is sent while it is made, so it has no Content-Length.
 _OPEN_PATHS = ("/health", "/live", "/metrics")
-_ERROR_HEADERS = {
-    401: {"WWW-Authenticate": "Bearer"},
-    429: {"Retry-After": "1"},
-    503: {"Retry-After": "1"},
-}
 _EVENT_HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
     "Cache-Control": "no-cache",
@@ -38,7 +38,7 @@ _EVENT_HEADERS = {
 
 def http_app(router: Router, keys: Keys) -> web.Application:
     api = _Api(router, keys)
-    app = web.Application(client_max_size=MAX_REQUEST_BYTES, middlewares=[api.guard])
+    app = web.Application(middlewares=[api.guard])
     app.add_routes(
         [
             web.get("/health", api.health),
@@ -62,18 +62,15 @@ class _Api:
     @web.middleware
     async def guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         """Checks the key, and gives every error OpenAI's shape."""
-        key, record = request.headers.get("Authorization", ""), None
+        connection = _connection(request)
+        probe, key = request.path in _OPEN_PATHS, request.headers.get("Authorization", "")
         try:
-            if request.path not in _OPEN_PATHS and not self._keys.accept(key):
-                with (record := self._record(request)).tracking():
+            with connection.serving(request):
+                if not probe and not self._keys.accept(key):
                     raise unauthorized()
-            return await handler(request)
+                return await handler(request)
         except ApiError as error:
-            return _error_response(error, record)
-        except web.HTTPClientError as error:
-            message = f"{error.reason}: {request.method} {request.raw_path}"
-            body = _error(ApiError(StatusCode.NOT_FOUND, message))
-            return web.json_response(body, status=error.status)
+            return error_response(error) if probe else connection.refuse(request, error)
 
     async def live(self, _: web.Request) -> web.Response:
         return web.json_response({"status": "ok"})
@@ -99,9 +96,6 @@ class _Api:
     async def completions(self, http: web.Request) -> web.StreamResponse:
         return await self._generate(http, CompletionBody, COMPLETION_MAX_TOKENS)
 
-    def _record(self, http: web.Request) -> Record:
-        return Record("http", http.headers.get(ID_HEADER, ""), self._router.config.request_log)
-
     def _model(self) -> Json:
         return {
             "id": self._name,
@@ -119,92 +113,99 @@ class _Api:
     async def _generate(
         self, http: web.Request, kind: type[Body], default_max_tokens: int | None
     ) -> web.StreamResponse:
-        record = self._record(http)
-        events = web.StreamResponse(headers=_EVENT_HEADERS | {ID_HEADER: record.id})
+        connection = _connection(http)
+        record = connection.record(http)
+        reply = web.StreamResponse(headers={ID_HEADER: record.id})
         try:
-            with self._router.admit(record):
-                body, request = await asyncio.to_thread(_parse, kind, await _read(http))
+            with self._router.admit(record), connection.calling():
+                body = await self._body(http, kind, record)
                 self._check_model(body.model)
                 key = self._keys.identify(http.headers.get("Authorization", ""))
                 running = self._router.call(
                     record,
                     key,
-                    request,
+                    body.request(),
                     body.more_prompts(),
                     body.n,
                     body.stream,
                     default_max_tokens,
+                    body.echo,
                 )
                 async with running as call:
-                    jobs = [output.prepared for output in call.outputs]
-                    completion = Completion(body, self._name, jobs, record.id)
-                    if not body.stream:
-                        return await _whole(http, call, completion, record.id)
-                    await _stream(http, events, call, completion, body)
+                    completion = await self._completion(body, call, record.id)
+                    if body.stream:
+                        await _stream(http, reply, call, completion, body)
+                    else:
+                        await _whole(http, reply, call, completion)
         except ApiError as error:
-            if error.status == StatusCode.DEADLINE_EXCEEDED and record.call and http.transport:
-                http.transport.abort()  # The caller does not read, so no error would reach it.
-            if not events.prepared:
-                return _error_response(error, record)
-            with suppress(ConnectionError):
-                await events.write_eof(_event(_error(error)))
+            if error.status == StatusCode.DEADLINE_EXCEEDED and record.call:
+                connection.abort()  # The caller does not read, so no error would reach it.
+            if not reply.prepared:
+                return error_response(error, record)
+            await _break_off(connection, reply, error)
         except ConnectionError:
             pass  # The caller has left.
-        return events
+        return reply
+
+    async def _body(self, http: web.Request, kind: type[Body], record: Record) -> Body:
+        data = await read_body(http, partial(self._router.hold, record))
+        _connection(http).watch()
+        return await self._router.parse(record, kind.parse, data)
+
+    async def _completion(self, body: Body, call: Call, request_id: str) -> Completion:
+        arguments = body, self._name, [output.prepared for output in call.outputs], request_id
+        if body.echo:
+            return await asyncio.to_thread(Completion, *arguments)
+        return Completion(*arguments)
 
 
-async def _read(http: web.Request) -> bytes:
-    try:
-        return await asyncio.wait_for(http.read(), limits.SEND_SECONDS)
-    except TimeoutError:
-        message = f"the body must arrive within {limits.SEND_SECONDS:g} s"
-        raise ApiError(StatusCode.DEADLINE_EXCEEDED, message) from None
-    except web.HTTPRequestEntityTooLarge:
-        message = f"the body may have at most {MAX_REQUEST_BYTES} bytes"
-        raise ApiError(StatusCode.RESOURCE_EXHAUSTED, message) from None
-
-
-def _parse(kind: type[Body], data: bytes) -> tuple[Body, GenerateRequest]:
-    body = kind.parse(data)
-    return body, body.request()
+def _connection(http: web.Request) -> Connection:
+    return cast(Connection, http.protocol)
 
 
 async def _whole(
-    http: web.Request, call: Call, completion: Completion, request_id: str
-) -> web.Response:
+    http: web.Request, reply: web.StreamResponse, call: Call, completion: Completion
+) -> None:
     await call.finished()
-    responses = (output.read() for output in call.outputs)
-    body = await asyncio.to_thread(lambda: to_json(completion.whole(responses)))
-    response = web.Response(body=body, content_type="application/json")
-    response.headers[ID_HEADER] = request_id
-    await response.prepare(http)  # Here, so that the request stays open until it has been read.
-    await response.write_eof()
-    return response
+    outputs = ((output.read() for _ in range(len(output.unread))) for output in call.outputs)
+    reply.content_type, unsent = "application/json", bytearray()
+    async for parts in in_slices(completion.whole(outputs)):
+        unsent += b"".join(parts)
+        if len(unsent) > WHOLE_BYTES:
+            await reply.prepare(http)
+            await reply.write(unsent)
+            unsent = bytearray()
+    if not reply.prepared:
+        reply.content_length = len(unsent)
+        await reply.prepare(http)
+    await reply.write_eof(bytes(unsent))  # Here, so that the request is open until it is read.
 
 
 async def _stream(
-    http: web.Request, events: web.StreamResponse, call: Call, completion: Completion, body: Body
+    http: web.Request, reply: web.StreamResponse, call: Call, completion: Completion, body: Body
 ) -> None:
     async for responses in call.stream():
-        if not events.prepared:  # Not earlier, so that a job that fails at once gets its status.
-            await events.prepare(http)
-            await events.write(b"".join(map(_event, completion.opening())))
-        await events.write(b"".join([_event(completion.chunk(*each)) for each in responses]))
-    usage = _event(completion.whole([])) if body.stream_options.include_usage else b""
-    await events.write_eof(usage + b"data: [DONE]\n\n")
+        if not reply.prepared:  # Not earlier, so that a job that fails at once gets its status.
+            reply.headers.update(_EVENT_HEADERS)
+            await reply.prepare(http)
+            await reply.write(b"".join(map(_event, completion.opening())))
+        if len(responses) == 1:  # As in most rounds, which slicing would only slow down.
+            await reply.write(_event(completion.chunk(*responses[0])))
+            continue
+        async for events in in_slices(_event(completion.chunk(*each)) for each in responses):
+            await reply.write(b"".join(events))
+    usage = _event(completion.usage_chunk()) if body.stream_options.include_usage else b""
+    await reply.write_eof(usage + b"data: [DONE]\n\n")
+
+
+async def _break_off(connection: Connection, reply: web.StreamResponse, error: ApiError) -> None:
+    """Ends a reply that has begun: a stream with an error event, any other without its end."""
+    if reply.content_type == "text/event-stream":
+        with suppress(ConnectionError, TimeoutError):
+            async with asyncio.timeout(limits.SEND_SECONDS):
+                return await reply.write_eof(_event(error_body(error)))
+    connection.abort()
 
 
 def _event(data: Json) -> bytes:
     return b"data: %b\n\n" % to_json(data, ensure_ascii=True)  # Some readers split at U+2028.
-
-
-def _error(error: ApiError) -> Json:
-    kind = "invalid_request_error" if error.http_status < 500 else "server_error"
-    details = {"message": str(error), "type": kind, "param": error.param, "code": error.code}
-    return {"error": details}
-
-
-def _error_response(error: ApiError, record: Record | None = None) -> web.Response:
-    status = error.http_status
-    headers = _ERROR_HEADERS.get(status, {}) | ({ID_HEADER: record.id} if record else {})
-    return web.json_response(_error(error), status=status, headers=headers)

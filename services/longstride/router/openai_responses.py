@@ -2,14 +2,19 @@
 
 import codecs
 import time
-from collections.abc import Collection, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import groupby
 from typing import Any
+
+from pydantic_core import to_json
 
 from longstride.router.jobs import Prepared
 from longstride.router.openai_requests import Body, ChatBody, CompletionBody
 from longstride.v1.inference_pb2 import GenerateResponse, Logprob, ToolCall, Usage
 
 Json = dict[str, Any]
+Columns = dict[str, list[Any]]  # Lists that have an item for each token.
 
 
 class ChatChoice:
@@ -29,10 +34,12 @@ class ChatChoice:
             message["tool_calls"] = [self._call(call) for call in response.tool_calls]
         if not response.text and (response.tool_calls or response.reasoning_content):
             message["content"] = None
-        logprobs = None
-        if self._body.logprobs:
-            logprobs = {"content": [_chat_logprob(entry) for entry in response.logprobs]}
-        return {"delta" if self._body.stream else "message": message, "logprobs": logprobs}
+        return {"delta" if self._body.stream else "message": message}
+
+    def logprobs(self, response: GenerateResponse) -> Columns | None:
+        if not self._body.logprobs:
+            return None
+        return {"content": [_chat_logprob(entry) for entry in response.logprobs]}
 
     def _call(self, call: ToolCall) -> Json:
         part: Json = {"index": call.index} if self._body.stream else {}
@@ -43,47 +50,56 @@ class ChatChoice:
         return part
 
 
+class Echo:
+    """A prompt as its choices repeat it. This takes long, so make it in a thread."""
+
+    def __init__(self, prepared: Prepared) -> None:
+        self.text, self.offset = prepared.text, 0
+        self.first_token: Logprob | None = None
+        if vocabulary := prepared.vocabulary:
+            ids = prepared.prompt.tolist()
+            # Unlike `decode`, this releases the GIL.
+            self.text = self.text or vocabulary.backend.decode_batch([ids], False)[0]
+            if prepared.job.HasField("prompt_logprobs"):
+                spellings = list(map(vocabulary.token_bytes, ids))
+                self.first_token = Logprob(token=spellings[0])
+                # The tokenizer may have put a token before the caller's text.
+                self.offset = len(self.text) - len(b"".join(spellings).decode(errors="replace"))
+
+
 class TextChoice:
     """One choice of a text completion."""
 
-    def __init__(self, body: CompletionBody, prepared: Prepared) -> None:
+    def __init__(self, body: CompletionBody, echo: Echo | None) -> None:
         self._scored = body.logprobs is not None
-        self._echo = prepared if body.echo else None  # Until the prompt has been written.
-        self._offset = 0
+        # These two are kept until they have been written.
+        self._prompt = echo.text if echo else ""
+        self._first_token = echo.first_token if echo else None
+        self._offset = echo.offset if echo else 0
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
 
     def write(self, response: GenerateResponse) -> Json:
-        text, entries = response.text, list(response.logprobs)
-        echo, self._echo = self._echo, None
-        if echo and echo.vocabulary:
-            vocabulary, ids = echo.vocabulary, list(echo.prompt)
-            prompt = echo.text or vocabulary.backend.decode(ids, False)
-            text = prompt + text
-            if self._scored:
-                first = Logprob(token=vocabulary.token_bytes(ids[0]))
-                prefix = [first, *response.prompt_logprobs]
-                # The tokenizer may have put a token before the caller's text.
-                spelled = b"".join(entry.token for entry in prefix).decode(errors="replace")
-                self._offset = len(prompt) - len(spelled)
-                entries = prefix + entries
-        if not self._scored:
-            return {"text": text, "logprobs": None}
-        logprobs = self._logprobs(entries)
-        if echo:  # Nothing predicts the first token.
-            logprobs["token_logprobs"][0] = logprobs["top_logprobs"][0] = None
-        return {"text": text, "logprobs": logprobs}
+        prompt, self._prompt = self._prompt, ""
+        return {"text": prompt + response.text}
 
-    def _logprobs(self, entries: Sequence[Logprob]) -> Json:
+    def logprobs(self, response: GenerateResponse) -> Columns | None:
+        if not self._scored:
+            return None
+        first, self._first_token = self._first_token, None
+        entries = [*([first] if first else []), *response.prompt_logprobs, *response.logprobs]
         offsets = []
         for entry in entries:
             offsets.append(max(0, self._offset))
             self._offset += len(self._utf8.decode(entry.token))
-        return {
+        columns: Columns = {
             "tokens": [_token_text(entry) for entry in entries],
             "token_logprobs": [entry.logprob for entry in entries],
             "top_logprobs": [_by_text([*entry.top, entry]) for entry in entries],
             "text_offset": offsets,
         }
+        if first:  # Nothing predicts it.
+            columns["token_logprobs"][0] = columns["top_logprobs"][0] = None
+        return columns
 
 
 class Completion:
@@ -98,7 +114,8 @@ class Completion:
         else:
             assert isinstance(body, CompletionBody)
             prefix, kind = "cmpl", "text_completion"
-            self._choices += [TextChoice(body, prepared) for prepared in jobs]
+            echoes = [Echo(prepared) if body.echo else None for prepared in jobs[:: body.n]]
+            self._choices += [TextChoice(body, echo) for echo in echoes for _ in range(body.n)]
         self._usages: dict[int, Usage] = {}
         self._head = {
             "id": f"{prefix}-{request_id}",
@@ -116,12 +133,38 @@ class Completion:
         ]
 
     def chunk(self, index: int, response: GenerateResponse) -> Json:
-        return {**self._head, "choices": [self._choice(index, response)]}
+        choice = self._choice(index, response)
+        choice["logprobs"] = self._choices[index].logprobs(response)
+        return {**self._head, "choices": [choice]}
 
-    def whole(self, responses: Iterable[GenerateResponse]) -> Json:
-        """With no responses, the chunk that ends a stream with its usage."""
-        choices = [self._choice(index, response) for index, response in enumerate(responses)]
-        return {**self._head, "choices": choices, "usage": self._usage()}
+    def usage_chunk(self) -> Json:
+        return {**self._head, "choices": [], "usage": self._usage()}
+
+    def whole(self, outputs: Iterable[Iterable[GenerateResponse]]) -> Iterator[bytes]:
+        """The JSON of a reply that is not streamed, in parts that are each quick to make."""
+        yield _unclosed(self._head) + b',"choices":['
+        for index, responses in enumerate(outputs):
+            if index:
+                yield b","
+            yield from self._whole_choice(index, responses)
+        yield b'],"usage":%b}' % to_json(self._usage())
+
+    def _whole_choice(self, index: int, responses: Iterable[GenerateResponse]) -> Iterator[bytes]:
+        read = []
+        columns: dict[str, list[bytes]] = defaultdict(list)  # The JSON between each's brackets.
+        for response in responses:
+            read.append(response)
+            for name, items in (self._choices[index].logprobs(response) or {}).items():
+                parts = columns[name]
+                if items:
+                    parts.append((b"," if parts else b"") + to_json(items)[1:-1])
+            yield b""  # There is nothing to send yet, but other calls may take a turn.
+        yield _unclosed(self._choice(index, _joined(read))) + b',"logprobs":'
+        for number, (name, parts) in enumerate(columns.items()):
+            yield b"%b%b:[" % (b"," if number else b"{", to_json(name))
+            yield from parts
+            yield b"]"
+        yield b"}}" if columns else b"null}"
 
     def _choice(self, index: int, response: GenerateResponse) -> Json:
         choice = self._choices[index].write(response)
@@ -147,6 +190,27 @@ class Completion:
                 [usage.speculation for usage in usages], "rounds", "drafted", "accepted"
             ),
         }
+
+
+def _unclosed(fields: Json) -> bytes:
+    """An object's JSON without its last brace, for more fields to follow."""
+    return to_json(fields)[:-1]
+
+
+def _joined(responses: Sequence[GenerateResponse]) -> GenerateResponse:
+    """What a choice writes of a finished output, other than its log-probabilities."""
+    joined = GenerateResponse(
+        text="".join(response.text for response in responses),
+        reasoning_content="".join(response.reasoning_content for response in responses),
+        finish_reason=responses[-1].finish_reason,
+        usage=responses[-1].usage,
+    )
+    parts = (part for response in responses for part in response.tool_calls)
+    for index, group in groupby(parts, lambda part: part.index):
+        call = list(group)
+        arguments = "".join(part.arguments for part in call)
+        joined.tool_calls.add(index=index, id=call[0].id, name=call[0].name, arguments=arguments)
+    return joined
 
 
 def _sums(messages: Collection[object], *names: str) -> Json:

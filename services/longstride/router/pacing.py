@@ -10,6 +10,7 @@ from functools import cache
 from typing import TypeVar
 
 SLICE_SECONDS = 0.005
+SLICE_ITEMS = 128  # What was quick to make may still be long to send.
 
 _Item = TypeVar("_Item")
 
@@ -19,7 +20,7 @@ async def in_slices(items: Iterable[_Item]) -> AsyncIterator[list[_Item]]:
     made, end = [], time.monotonic() + SLICE_SECONDS
     for item in items:
         made.append(item)
-        if time.monotonic() >= end:
+        if len(made) == SLICE_ITEMS or time.monotonic() >= end:
             yield made
             async with _turns(asyncio.get_running_loop()):
                 await asyncio.sleep(0)

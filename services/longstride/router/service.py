@@ -9,7 +9,6 @@ from contextlib import AsyncExitStack
 
 import uvloop
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
 from grpc_health.v1 import health
 from grpc_health.v1.health_pb2 import HealthCheckResponse
 
@@ -20,6 +19,7 @@ from longstride.router.descriptors import raise_file_limit
 from longstride.router.errors import unavailable
 from longstride.router.grpc_api import INFERENCE, grpc_server
 from longstride.router.http_api import http_app
+from longstride.router.http_port import HttpPort, listeners
 from longstride.router.model_files import ModelFiles, load_model_files
 from longstride.router.router import Router
 from longstride.router.tls import load_tls
@@ -33,13 +33,7 @@ log = logging.getLogger(__name__)
 def run(config: Config) -> None:
     record.log.addHandler(logging.StreamHandler())  # No prefix, so that each line is JSON.
     record.log.propagate = False
-    logging.getLogger("aiohttp.server").addFilter(_is_not_a_quote)
     uvloop.run(_run_until_signal(config))
-
-
-def _is_not_a_quote(entry: logging.LogRecord) -> bool:
-    """aiohttp logs a malformed request with its bytes, which may hold a prompt or a key."""
-    return not (entry.exc_info and isinstance(entry.exc_info[1], HttpProcessingError))
 
 
 async def _run_until_signal(config: Config) -> None:
@@ -87,14 +81,15 @@ async def _listen(router: Router, checks: health.aio.HealthServicer, stack: Asyn
     config = router.config
     host = f"[{config.host}]" if ":" in config.host else config.host
     keys, tls = _api_keys(config, f"{host}:{config.port}"), load_tls(config)
-    runner = web.AppRunner(
-        http_app(router, keys), handler_cancellation=True, access_log=None, shutdown_timeout=1
-    )
+    runner = web.AppRunner(http_app(router, keys), handler_cancellation=True, shutdown_timeout=1)
     await runner.setup()
+    assert runner.server
+    port = HttpPort(runner.server, tls.http, config.request_log)
+    stack.callback(port.close)
     stack.push_async_callback(runner.cleanup)
-    site = web.TCPSite(runner, config.host, config.port, ssl_context=tls.http, backlog=1024)
     try:
-        await site.start()
+        for listener in listeners(config.host, config.port):
+            stack.callback(asyncio.create_task(port.accept(stack.enter_context(listener))).cancel)
     except OSError as error:
         address = f"{host}:{config.port}"
         raise SetupError(f"cannot listen on {address}: it is in use or not local") from error
