@@ -41,7 +41,6 @@ ENVIRONMENT = {
     "GRPC_VERBOSITY": "ERROR",  # Or gRPC logs every connection that closes.
 }
 RESTARTS_FILE = "restarts.json"
-UPDATED_FILE = "target.updated"  # exists once the target's weights may differ from MODEL's
 STOP_SECONDS = 3.0  # from SIGINT to SIGKILL
 CHECK_SECONDS = 1.0  # between health checks, and for the answer to one
 SILENT_SECONDS = 30.0  # without an answer, after which a service is killed, or --stall-seconds
@@ -152,11 +151,11 @@ class ServiceProcess:
     def close(self) -> None:
         self._kill()
 
-    def metrics(self) -> str:
+    def metrics(self) -> bytes:
         """Nothing, if it does not answer in time."""
         with suppress(grpc.RpcError, ValueError):  # The latter after `hang_up`.
-            return MetricsStub(self._channel).Scrape(ScrapeRequest(), CHECK_SECONDS).text.decode()
-        return ""
+            return MetricsStub(self._channel).Scrape(ScrapeRequest(), CHECK_SECONDS).text
+        return b""
 
     def _kill(self) -> None:
         """Ends it and whatever it started, such as a compiler."""
@@ -191,12 +190,6 @@ class _Restarts(Collector):
         for name, count in json.loads(self._file.read_text()).items():
             family.add_metric([name], count)
         yield family
-
-
-def report_update() -> None:
-    """Tells the supervisor, if there is one, that a restart would bring back old weights."""
-    if _supervisors_folder:
-        (_supervisors_folder / UPDATED_FILE).touch()
 
 
 def die_with(parent: int) -> None:

@@ -20,14 +20,9 @@ from prometheus_client.registry import Collector
 from longstride.config import Config
 from longstride.errors import SetupError
 from longstride.ports import bind
-from longstride.process import (
-    RESTARTS_FILE,
-    STOP_SECONDS,
-    UPDATED_FILE,
-    ServiceProcess,
-    write_whole,
-)
-from longstride.rpc.metrics import serve_metrics
+from longstride.process import RESTARTS_FILE, STOP_SECONDS, ServiceProcess, write_whole
+from longstride.rpc.metrics import join_pages, serve_metrics
+from longstride.state import TargetState
 
 log = logging.getLogger(__name__)
 
@@ -133,11 +128,11 @@ class Supervisor:
         delay = leader.back_off()
         for service in [culprit] if alone else self._named(SCHEDULER, DRAFTER, TARGET):
             service.restart(delay)  # This ends it, so no update can follow the check below.
-        if not alone and (self._folder / UPDATED_FILE).exists():
-            raise SetupError(
-                f"{reason}; not restarting, since that would undo a weight update: "
-                "start again from the new weights"
-            )
+        if not alone:
+            try:
+                TargetState.read(self.config)
+            except SetupError as error:
+                raise SetupError(f"{reason}; {error}") from error
         if leader.name != DRAFTER and leader.failed_starts == MAX_FAILED_STARTS:
             self._serving = False  # No call can finish now.
             raise SetupError(f"giving up after {MAX_FAILED_STARTS} failed starts: {reason}")
@@ -154,8 +149,8 @@ class _JoinedMetrics(Collector):
         self._services = services
 
     def collect(self) -> Iterator[Metric]:
-        for service in self._services:
-            yield from text_string_to_metric_families(service.metrics())
+        page = join_pages(service.metrics() for service in self._services)
+        yield from text_string_to_metric_families(page.decode())
 
 
 def public_addresses(config: Config) -> tuple[str, str]:
@@ -181,6 +176,7 @@ def supervise(settings: dict[str, Any], routed: bool = True) -> Iterator[Supervi
             f"{name}_address": settings.get(f"{name}_address", f"unix:{folder}/{name}")
             for name in ["target", "draft"] + ["scheduler"] * routed
         }
+        private["state_dir"] = config.state_dir or folder
         if config.tls_cert_file:  # The certificate need not be valid for a local address.
             private["router_socket"] = config.router_socket or f"unix:{folder}/router"
         supervisor = Supervisor(replace(config, metrics_port=None, **private), Path(folder), routed)

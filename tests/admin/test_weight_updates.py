@@ -12,7 +12,7 @@ import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
-from serving_probes import wait_until
+from serving_probes import kill_in_mid_stream, metrics, wait_until
 from tiny_models import write_head, write_target
 from updatable_pair import (
     GREEDY,
@@ -226,13 +226,37 @@ def test_the_command_works_on_the_admin_address_only(client, admin, old, new, ca
     assert new.wrote(PROMPT, answer(client).token_ids)
 
 
-def test_an_updated_replica_stops_rather_than_restart_with_old_weights(client, admin, new, caplog):
+def weights_on_the_page(client):
+    """Each service's fingerprint, from longstride_info."""
+    return {name.split()[2]: name.split()[4:] for name in metrics(client) if name[:5] == "info "}
+
+
+def test_restarts_keep_the_updates_of_both_workers(client, admin, old, new, tmp_path):
+    first = weights_on_the_page(client)
+    admin.update_weights({NORM: torch.ones(32)}, timeout=60)  # The folder makes up for it.
+    (tmp_path / "latest").symlink_to(new.target)
+    admin.update_weights(tmp_path / "latest", timeout=60)
+    (tmp_path / "latest").unlink()
+    admin.update_weights(new.draft_tensors, drafter=True, timeout=60)
+    updated = weights_on_the_page(client)
+    assert updated["scheduler"] == updated["target-worker"] != first["target-worker"]
+    assert updated["router"] == updated["draft-worker"] == []
+
+    stream = kill_in_mid_stream(client, "target-worker", PROMPT, max_tokens=400, **GREEDY)
+    assert len(stream.token_ids) == 400 and new.wrote(PROMPT, stream.token_ids)
+    assert metrics(client)["restarts_total target-worker"] == 1
+    assert served_rounds(client) == fresh_rounds(new.target, new.draft)
+    assert weights_on_the_page(client) == updated
+
+
+def test_streamed_tensors_stop_a_replica_that_would_restart(client, admin, new, caplog):
     """It comes last, since it ends the server."""
     admin.update_weights(new.target, timeout=60)
+    admin.update_weights({NORM: torch.full([32], 2.0)}, timeout=60)
     pids = client.pids
-    os.kill(pids["target-worker"], signal.SIGKILL)
+    os.kill(pids["scheduler"], signal.SIGKILL)
     wait_until(lambda: not any(map(psutil.pid_exists, pids.values())))
-    assert "signal 9 (Killed); not restarting, since that would undo a weight update" in caplog.text
+    assert "signal 9 (Killed); not restarting, since that would undo an update by" in caplog.text
     assert client.pids == pids
     with pytest.raises(RequestError) as refusal:
         answer(client)

@@ -1,4 +1,4 @@
-"""One `longstride serve` goes through an update, the loss of its drafter, and SIGTERM."""
+"""One `longstride serve` goes through the loss of its drafter, and SIGTERM."""
 
 import re
 
@@ -54,14 +54,9 @@ def stall_the_drafter(server):
         server.process.resume()
 
 
-def test_a_restart_that_undoes_an_update_of_the_drafter_is_reported(server, tiny):
-    with longstride.AdminClient(server.config.scheduler_address) as admin:
-        admin.update_weights(tiny[0], drafter=True, timeout=PATIENCE)
-        stall_the_drafter(server)
-        wait_until(lambda: server.metrics().get("drafter_outdated"))
-        assert "from before any weight update" in server.log()
-        admin.update_weights(tiny[0], drafter=True, timeout=PATIENCE)
-    assert not server.metrics()["drafter_outdated"]
+def test_a_stalled_drafter_leaves_and_is_replaced(server):
+    stall_the_drafter(server)
+    wait_until(lambda: server.log().count("the draft worker is on the grpc link") == 2)
 
 
 def test_sigterm_to_every_process_at_once_drains(server):

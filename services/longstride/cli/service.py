@@ -20,6 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from longstride.process import die_with, supervised
+    from longstride.rpc.metrics import introduce
+    from longstride.worker.allocator import choose_shareable_allocator
 
     if args.rank:
         rank, parent, *files = args.rank
@@ -30,4 +32,7 @@ def run(args: argparse.Namespace) -> None:
     name, folder = args.command, args.supervisor_folder
     with supervised(name, folder) if folder else nullcontext():
         config = Config(**given_settings(args))
+        introduce(name, config)
+        if name == "target-worker":
+            choose_shareable_allocator(config)
         import_module(f"longstride.{name.replace('-', '_')}.service").run(config)

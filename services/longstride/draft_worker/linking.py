@@ -24,12 +24,11 @@ def join_link(
     """The link, the target's tensors by name (mapped if memory is shared), and the link's id."""
     if config.link == "cuda-ipc" or (config.link == "auto" and device.type == "cuda"):
         send(LinkMessage(join=Join(cuda_ipc=True)))
+        offer = next(messages).offer
         try:
-            shared = _map_offer(next(messages).offer, device)
+            shared = _map_offer(offer, device)
         except (CudaError, OSError) as error:
-            if config.link == "cuda-ipc":
-                raise SetupError(f"the workers cannot share GPU memory: {error}") from error
-            log.warning("the workers cannot share GPU memory (%s); using the slower link", error)
+            _allow_fall_back(config, device, offer, error)
         else:
             send(LinkMessage(linked=Linked()))
             return *shared, next(messages).linked.id
@@ -42,6 +41,22 @@ def join_link(
         for name, tensor in join_parts(iter(parts)).items()
     }
     return GrpcLink(send), tensors, message.linked.id
+
+
+def _allow_fall_back(
+    config: Config, device: torch.device, offer: IpcOffer, error: CudaError | OSError
+) -> None:
+    """A target that could make an offer has planned no room on its GPU for copies of it."""
+    cause = f"the workers cannot share GPU memory: {error}"
+    if not offer.error:
+        cause += "; for that they need one GPU, one container and one /dev/shm"
+    same_gpu = device.index == int(config.device.partition(":")[2] or 0)
+    if config.link == "cuda-ipc" or (same_gpu and "embedding" in offer.tensors):
+        raise SetupError(
+            f"{cause}. --link grpc is slower, but needs no sharing and plans room for the "
+            "drafter's copy of the embedding and head"
+        ) from error
+    log.warning("%s. Using the slower grpc link", cause)
 
 
 def _map_offer(offer: IpcOffer, device: torch.device) -> tuple[Link, dict[str, Tensor]]:

@@ -66,9 +66,12 @@ def run(config: Config) -> None:
         in_background(lambda: link.follow(messages), unlink)
         try:
             proposer = load_proposer(config, replica, device, shared)
+            if proposer.draft:
+                weights = DraftWeights(proposer, shared)
+                weights.restore()
+                host.updater.weights = weights
             proposer.warm_up()
             log.info("linked to the target by %s", link.name)
-            host.updater.weights = DraftWeights(proposer, shared) if proposer.draft else None
             plans = host.plans()
             rounded = proposer.draft and proposer.draft.taps and proposer.draft.fp8_head
             copies = (link.name == "grpc" and shared) or config.speculative_token_map or rounded

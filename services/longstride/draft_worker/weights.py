@@ -1,11 +1,13 @@
 """The drafter's side of a weight update."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 from torch import Tensor
 
 from longstride.draft_worker.proposer import Proposer
+from longstride.draft_worker.state import DrafterState
 from longstride.errors import SetupError
 from longstride.models.checkpoint import checkpoint_views, match_tensors
 from longstride.models.dflash import DFlash
@@ -13,6 +15,7 @@ from longstride.models.draft_head import DraftHead, offsets_to_tokens
 from longstride.models.drafts import open_draft, target_shape
 from longstride.models.eagle import Eagle, Eagle3
 from longstride.models.vocabularies import check_tokens
+from longstride.worker.staging import Staging
 from longstride.worker.updates import Weights, check_same
 from longstride_kernels.fp8 import Matrix
 
@@ -25,6 +28,20 @@ class DraftWeights(Weights):
         super().__init__(proposer.config, proposer.draft.model, borrowed)
         self._draft, self._vocabulary = proposer.draft, proposer.drafter.vocabulary
         self._target, self._device = target_shape(proposer.config), proposer.drafter.device
+        folder = self.config.state_dir
+        self._state = DrafterState(self.config, folder, self.model) if folder else None
+
+    def restore(self) -> None:
+        """Brings a drafter that has loaded --draft to where the one before it was."""
+        if self._state and self._state.restore(self.staging):
+            self.refresh()
+
+    def recording(
+        self, staging: Staging, folder: str | None
+    ) -> AbstractContextManager[Callable[[], object]]:
+        if self._state:
+            return self._state.preparing(staging.matrices)
+        return nullcontext(lambda: None)
 
     def read(self, folder: str) -> Iterator[tuple[str, Matrix]]:
         name = f"drafter {folder!r}"

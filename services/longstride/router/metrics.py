@@ -7,7 +7,7 @@ from prometheus_client import Counter, Gauge, Histogram, generate_latest
 
 from longstride.config import Config
 from longstride.rpc.channels import CHANNEL_OPTIONS
-from longstride.rpc.metrics import REGISTRY
+from longstride.rpc.metrics import REGISTRY, join_pages
 from longstride.v1.metrics_pb2 import ScrapeRequest
 from longstride.v1.metrics_pb2_grpc import MetricsStub
 
@@ -40,7 +40,7 @@ async def metrics_page(config: Config) -> bytes:
     addresses = [config.scheduler_address, config.target_address]
     if config.speculates:
         addresses.append(config.draft_address)
-    return b"".join([generate_latest(REGISTRY), *await asyncio.gather(*map(_scrape, addresses))])
+    return join_pages([generate_latest(REGISTRY), *await asyncio.gather(*map(_scrape, addresses))])
 
 
 async def _scrape(address: str) -> bytes:

@@ -1,5 +1,9 @@
 """Exports a process's Prometheus metrics over gRPC and, when asked, over HTTP."""
 
+import re
+from collections.abc import Iterable
+from importlib import metadata
+
 import grpc
 import prometheus_client
 
@@ -7,10 +11,38 @@ from longstride.config import Config
 from longstride.errors import SetupError
 from longstride.v1 import metrics_pb2, metrics_pb2_grpc
 
-# Holds only longstride_* metrics. Each name belongs to one service, so that the four services'
-# texts can be joined into one page.
+# Holds only longstride_* metrics. Each series belongs to one service, so that the four services'
+# pages can be joined.
 REGISTRY = prometheus_client.CollectorRegistry()
 prometheus_client.disable_created_metrics()
+
+_INFO = prometheus_client.Info("longstride", "What a service serves", registry=REGISTRY)
+_info_labels: dict[str, str] = {}
+
+
+def introduce(service: str, config: Config) -> None:
+    """Says on this process's page which service, model and version it is about."""
+    try:
+        version = metadata.version("longstride")
+    except metadata.PackageNotFoundError:  # It runs from a checkout.
+        version = "unknown"
+    set_info(service=service, model=config.model_name, version=version)
+
+
+def set_info(**labels: str) -> None:
+    """Sets labels of longstride_info, and leaves the others."""
+    _info_labels.update(labels)
+    _INFO.info(_info_labels)
+
+
+def join_pages(pages: Iterable[bytes]) -> bytes:
+    """The text format wants a metric's samples together, under one HELP and TYPE."""
+    samples: dict[bytes, bytes] = {}
+    for header, lines in re.findall(
+        rb"(?m)^(# HELP .*\n# TYPE .*\n)((?:\w.*\n)*)", b"".join(pages)
+    ):
+        samples[header] = samples.get(header, b"") + lines
+    return b"".join(header + lines for header, lines in samples.items())
 
 
 class _Scraper(metrics_pb2_grpc.MetricsServicer):

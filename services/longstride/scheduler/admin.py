@@ -9,8 +9,7 @@ from typing import Any
 import grpc
 
 from longstride.errors import SetupError
-from longstride.process import report_update
-from longstride.scheduler import metrics
+from longstride.rpc.metrics import set_info
 from longstride.scheduler.engine import POLL_SECONDS, Engine
 from longstride.scheduler.workers import Workers
 from longstride.v1 import admin_pb2_grpc
@@ -76,19 +75,15 @@ class Admin(admin_pb2_grpc.AdminServicer):
         while not engine.core.drained:
             await asyncio.sleep(POLL_SECONDS)
         engine.core.pool.flush()
-        if not request.drafter:
-            report_update()
         commit = asyncio.create_task(_commit(call, borrower))
         try:
             await asyncio.shield(commit)
         finally:
             # It is too late to cancel: no round may see half of the new weights.
             committed = await commit
-            engine.updated.add(owner)
-            if request.drafter:
-                metrics.OUTDATED.set(0)
-            else:
+            if not request.drafter:
                 engine.set_weights(committed.weights_fingerprint)
+                set_info(weights=committed.weights_fingerprint)
                 self._announce()
             log.info("replaced %d of the %s's tensors", reply.tensors, owner)
         return UpdateWeightsResponse(tensors=reply.tensors)

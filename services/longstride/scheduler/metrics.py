@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from prometheus_client import Counter, Gauge, Histogram
+from prometheus_client import Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from longstride.rpc.metrics import REGISTRY
+from longstride.v1.worker_pb2 import Plan, Result
 
 if TYPE_CHECKING:
     from longstride.scheduler.core import Core
@@ -39,10 +40,30 @@ _BY_DRAFTER = Counter(
 )
 BY_MODEL, BY_SUFFIX = _BY_DRAFTER.labels("model"), _BY_DRAFTER.labels("suffix")
 RETRACTIONS = _counter("retractions", "Running requests put back in the queue.")
-OUTDATED = Gauge(
-    "longstride_drafter_outdated", "1 if a restart undid the drafter's update.", registry=REGISTRY
+_TREES = Counter(
+    "longstride_trees", "Trees verified, by their drafter.", ["drafter"], registry=REGISTRY
 )
+_HITS = Counter(
+    "longstride_tree_hits",
+    "Trees whose likeliest draft was accepted.",
+    ["drafter"],
+    registry=REGISTRY,
+)
+_TREES_AND_HITS = {name: (_TREES.labels(name), _HITS.labels(name)) for name in ("model", "suffix")}
+# A draft model with no guess this likely has missed. Above it, an empty tree is the budget's doing.
+_HOPELESS = 0.25
 RUN_LENGTHS: defaultdict[int, int] = defaultdict(int)  # decoding rounds, by the tokens emitted
+
+
+def count_trees(plan: Plan, result: Result) -> None:
+    """A tree's likeliest draft is the same at any size, so load does not move its hit rate."""
+    trees, hits = _TREES_AND_HITS["model" if plan.draft_depth else "suffix"]
+    if plan.draft_depth and plan.min_probability <= _HOPELESS:
+        pairs = zip(plan.entries, result.runs, strict=True)
+        trees.inc(sum(1 for entry, run in pairs if entry.drafts and run.token_ids))
+    else:
+        trees.inc(sum(1 for run in result.runs if run.drafted))
+    hits.inc(result.accepted_nodes[:].count(1))
 
 
 @dataclass(eq=False)

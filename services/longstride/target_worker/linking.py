@@ -1,17 +1,55 @@
 """The target's side of setting up a link."""
 
+import functools
 import mmap
 import secrets
 import tempfile
 from collections.abc import Callable, Generator, Iterator
+from dataclasses import replace
+from typing import IO
 
 import torch
 from torch import Tensor
 
+from longstride.config import Config
 from longstride.target_worker.verifier import Verifier
 from longstride.v1.worker_pb2 import IpcOffer, LinkMessage
 from longstride.worker.cuda_ipc import DRAFTED, VERIFIED, CudaError, IpcLink, export_tensor
+from longstride.worker.device import choose_device
 from longstride.worker.link import GrpcLink, Link, tensor_parts
+
+
+def plan_link(config: Config) -> Config:
+    """Settles on the grpc link if the target cannot share memory, before the KV pool is sized.
+
+    That link's copies of the embedding and head are then part of the memory plan.
+    """
+    if not config.speculates or config.link == "grpc":
+        return config
+    return replace(config, link="grpc") if _obstacle(choose_device(config.device)) else config
+
+
+@functools.cache
+def _obstacle(device: torch.device) -> str:
+    """Why this process cannot share memory on `device`, if a trial fails."""
+    if device.type != "cuda":
+        return "the target runs on a CPU"
+    try:
+        with torch.cuda.device(device), _counters_file() as counters:
+            export_tensor(torch.ones(1, device=device))
+            IpcLink(counters, VERIFIED, DRAFTED)
+    except CudaError as error:
+        return f"the driver refuses CUDA IPC here ({error})"
+    except OSError as error:
+        return f"the target cannot write to /dev/shm ({error.strerror})"
+    return ""
+
+
+def _counters_file() -> IO[bytes]:
+    """One page of shared memory, whose name goes when the file is closed."""
+    file = tempfile.NamedTemporaryFile(buffering=0, dir="/dev/shm", prefix="longstride-")  # noqa: SIM115
+    file.write(bytes(mmap.PAGESIZE))
+    return file
 
 
 def offer_link(
@@ -40,19 +78,16 @@ def _offer_ipc(
     exchange, challenge = verifier.exchange, 1 + secrets.randbelow(2**30)
     probe = exchange.nodes[0, 0, 0]  # A root's token, which no round uses.
     shared = {name: tensor for name, tensor in (vars(exchange) | lent).items() if tensor.numel()}
-    # The file is removed once both workers have mapped it.
-    with tempfile.NamedTemporaryFile(dir="/dev/shm", prefix="longstride-") as counters:
-        try:
-            if not probe.is_cuda:
-                raise CudaError("the target runs on a CPU")
-            with torch.cuda.device(probe.device):
-                probe.fill_(challenge).item()
-                counters.truncate(mmap.PAGESIZE)
-                link = IpcLink(counters, VERIFIED, DRAFTED)
-                tensors = {name: export_tensor(tensor) for name, tensor in shared.items()}
-            offer = IpcOffer(tensors=tensors, counters_path=counters.name, challenge=challenge)
-        except CudaError as error:
-            offer = IpcOffer(error=str(error))
+    if obstacle := _obstacle(probe.device):
+        yield LinkMessage(offer=IpcOffer(error=obstacle))
+        next(messages, None)  # The second Join.
+        return None
+    with _counters_file() as counters:
+        with torch.cuda.device(probe.device):
+            probe.fill_(challenge).item()
+            link = IpcLink(counters, VERIFIED, DRAFTED)
+            tensors = {name: export_tensor(tensor) for name, tensor in shared.items()}
+        offer = IpcOffer(tensors=tensors, counters_path=counters.name, challenge=challenge)
         yield LinkMessage(offer=offer)
         if not next(messages, LinkMessage()).HasField("linked"):
             return None

@@ -1,12 +1,15 @@
 """The target's side of a weight update."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from torch import Tensor
 
 from longstride.models.checkpoint import match_tensors, open_tensors, outline, unstacked
 from longstride.models.drafts import target_shape
+from longstride.rpc.metrics import set_info
+from longstride.state import TargetState
 from longstride.target_worker.engine import TargetEngine
 from longstride.target_worker.fingerprint import fingerprint
 from longstride.target_worker.shards import Shards
@@ -23,11 +26,22 @@ class TargetWeights(Weights):
         self._engine = engine
         if engine.team:  # Rank 0 stages and checks it all, so no other rank can refuse a part.
             self.whole = outline(engine.verifier.model)
+        set_info(weights=self.fingerprint())
 
     def read(self, folder: str) -> Iterator[tuple[str, Matrix]]:
         name, config = f"model {folder!r}", replace(self.config, model=folder, revision=None)
         check_same(self.whole.shape, target_shape(config), name)
         return match_tensors(self.whole, open_tensors(folder, None), name)
+
+    @contextmanager
+    def recording(self, staging: Staging, folder: str | None) -> Iterator[Callable[[], object]]:
+        before = self.fingerprint()
+
+        def record() -> None:
+            if folder or self.fingerprint() != before:
+                TargetState(folder, self.fingerprint()).write(self.config)
+
+        yield record
 
     def commit(self, staging: Staging) -> None:
         if not (team := self._engine.team):
@@ -38,6 +52,7 @@ class TargetWeights(Weights):
 
     def refresh(self) -> None:
         self._engine.replica.weights_fingerprint = fingerprint(self._engine.verifier.model)
+        set_info(weights=self.fingerprint())
 
     def fingerprint(self) -> str:
         return self._engine.replica.weights_fingerprint

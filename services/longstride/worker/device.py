@@ -1,5 +1,6 @@
 """Chooses the device and the dtype, and moves host values there without waiting."""
 
+import ctypes
 import glob
 import os
 import platform
@@ -31,10 +32,8 @@ def choose_device(name: str) -> torch.device:
     if device.type != "cuda":
         raise SetupError(f"unknown device {name!r}; use auto, cpu, cuda or cuda:N")
     if not torch.cuda.is_available():
-        cause = "finds no working driver or GPU" if torch.version.cuda else "is a CPU build"
         raise SetupError(
-            f"cannot use the GPU: torch {torch.__version__} {cause}. "
-            "Install a CUDA build that fits the driver, or pass --device cpu"
+            f"cannot use the GPU: torch {torch.__version__} {_why_no_gpu()}, or pass --device cpu"
         )
     index = device.index or 0
     if index >= torch.cuda.device_count():
@@ -48,13 +47,47 @@ def choose_device(name: str) -> torch.device:
         torch.cuda.mem_get_info(index)
     except RuntimeError as error:  # Such as a card so full that no context fits.
         raise SetupError(f"cannot use cuda:{index}: {str(error).splitlines()[0]}") from error
+    _start_triton()
+    return torch.device("cuda", index)
+
+
+def _why_no_gpu() -> str:
+    """The cause and its remedy."""
+    if not torch.version.cuda:
+        return "is a CPU build. Install a CUDA build that fits the driver"
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError as error:
+        return (
+            f"cannot load NVIDIA's driver ({error}). Install the driver, give a container the GPU "
+            "through NVIDIA's runtime, add the library's folder to LD_LIBRARY_PATH"
+        )
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:  # Unlike is_available, this says why.
+        cause = f" ({str(error).splitlines()[0]})"
+    else:
+        cause = ""
+    return (
+        f"finds no working driver or GPU{cause}. Check CUDA_VISIBLE_DEVICES, install a CUDA build "
+        "that fits the driver"
+    )
+
+
+def _start_triton() -> None:
+    """Triton compiles a small module, and links it to the driver's library."""
     try:
         triton.runtime.driver.active.get_current_device()
-    except (RuntimeError, OSError, subprocess.CalledProcessError) as error:
+    except AssertionError as error:  # Its search for that library ends in one.
         raise SetupError(
-            f"Triton cannot start; it needs a C compiler and Python's headers: {str(error)[:200]}"
+            "Triton cannot find libcuda.so.1, NVIDIA's driver library: run ldconfig, or name the "
+            "library's folder in TRITON_LIBCUDA_PATH"
         ) from error
-    return torch.device("cuda", index)
+    except (RuntimeError, ImportError, OSError, subprocess.CalledProcessError) as error:
+        raise SetupError(
+            f"Triton cannot start: {error}. It needs a C compiler, Python's headers, libcuda.so.1 "
+            "(see TRITON_LIBCUDA_PATH), and a TRITON_CACHE_DIR that it can write and run code from"
+        ) from error
 
 
 def _gpu_is_visible() -> bool:

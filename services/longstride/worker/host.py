@@ -47,9 +47,10 @@ def naming_memory_errors() -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError as error:
+        figures = str(error).partition(" Including ")[0]  # What follows is about torch's allocator.
         raise SetupError(
             "the GPU ran out of memory; lower --gpu-memory-utilization, --kv-tokens or "
-            f"--max-batch-tokens, or stop what else uses it ({str(error).split('. ')[1]})"
+            f"--max-batch-tokens, or stop what else uses it ({figures})"
         ) from error
 
 

@@ -3,6 +3,7 @@
 import abc
 import os
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -39,9 +40,22 @@ class Weights(abc.ABC):
     def read(self, folder: str) -> Iterator[tuple[str, Matrix]]:
         """A whole checkpoint of the same shape."""
 
+    @abc.abstractmethod
+    def recording(
+        self, staging: Staging, folder: str | None
+    ) -> AbstractContextManager[Callable[[], object]]:
+        """Yields the function that, after the commit, makes the update outlast a restart.
+
+        `folder` is the one that was staged, unless the tensors were streamed.
+        """
+
     def lend(self, staged: dict[str, Tensor]) -> dict[str, Tensor]:
         """Those of the staged tensors that the other worker holds a copy of."""
         return {}
+
+    def staging(self) -> Staging:
+        places = dict(checkpoint_views(self.whole)) | expert_stacks(self.whole)
+        return Staging(places | self.shared())
 
     def commit(self, staging: Staging) -> None:
         staging.commit()
@@ -95,29 +109,36 @@ class Updater(worker_pb2_grpc.WeightsServicer):
         try:
             if self.weights is None:
                 raise SetupError("this worker has no model")
-            yield from self._replace(self.weights, steps, context)
+            with ExitStack() as cleanup:
+                yield from self._replace(self.weights, steps, context, cleanup)
         except SetupError as error:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:1000])
 
     def _replace(
-        self, weights: Weights, steps: Iterator[WeightStep], context: grpc.ServicerContext
+        self,
+        weights: Weights,
+        steps: Iterator[WeightStep],
+        context: grpc.ServicerContext,
+        cleanup: ExitStack,
     ) -> Iterator[WeightReply]:
-        places = dict(checkpoint_views(weights.whole)) | expert_stacks(weights.whole)
-        own = Staging(places | weights.shared())
-        lent = Staging(weights.borrowed)
+        own, lent, folder = weights.staging(), Staging(weights.borrowed), None
+        record: Callable[[], object] | None = None  # A drafter that is only lent tensors has none.
 
         def commit() -> None:
             weights.commit(own)
             lent.commit()
             weights.refresh()
             Milestone(next(weights.model.parameters()).device).wait()
+            if record:
+                record()  # If this fails the worker ends, and restarts on the weights before.
 
         for step in steps:
             match step.WhichOneof("kind"):
                 case "folder":
                     if not os.path.isdir(step.folder):
                         raise SetupError(f"the worker sees no folder {step.folder!r}")
-                    for name, tensor in weights.read(step.folder):
+                    folder = os.path.realpath(step.folder)  # A link such as `latest` can move.
+                    for name, tensor in weights.read(folder):
                         own.add(name, tensor)
                 case "tensor":
                     own.add_part(step.tensor)
@@ -126,6 +147,7 @@ class Updater(worker_pb2_grpc.WeightsServicer):
                 case "end":
                     own.check_complete()
                     weights.check(own.tensors)
+                    record = cleanup.enter_context(weights.recording(own, folder))
                     for name, tensor in weights.lend(own.tensors).items():
                         yield from (WeightReply(lent=part) for part in tensor_parts(name, tensor))
                 case "commit":

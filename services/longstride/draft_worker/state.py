@@ -1,0 +1,87 @@
+"""Keeps a copy of the drafter's updates, from which a restart brings them back."""
+
+import logging
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import IO, Any
+
+import torch
+
+from longstride.config import Config
+from longstride.errors import SetupError
+from longstride.models.checkpoint import load_pickled
+from longstride.models.decoder import Decoder
+from longstride.models.draft_head import DraftHead
+from longstride.models.linear import Linear
+from longstride.state import StateFile
+from longstride.worker.staging import Staging
+from longstride_kernels.fp8 import Matrix, Scaled
+
+log = logging.getLogger(__name__)
+
+
+class DrafterState:
+    """The file holds each tensor that was replaced, and the names of the tables that are borrowed.
+
+    A head borrows a table if its own equals the target's. The target may have been updated since
+    the first start, so a later one cannot decide that again.
+    """
+
+    def __init__(self, config: Config, folder: str, model: Decoder | DraftHead) -> None:
+        self._file = StateFile(folder, "drafter", config.draft, config.draft_revision)
+        self._model = model
+
+    def restore(self, stage: Callable[[], Staging]) -> bool:
+        """Returns whether there was a drafter before this one. If not, it starts the file."""
+        self._file.sweep()
+        if not self._file.path.exists():
+            with self.preparing({}) as swap:
+                swap()
+            return False
+        try:
+            saved = load_pickled(self._file.path)
+            if isinstance(self._model, DraftHead):
+                _borrow_only(self._model, saved["borrowed"])
+            staging = stage()
+            for name, kept in saved["tensors"].items():
+                staging.add(name, Scaled(*kept) if isinstance(kept, tuple) else kept)
+        except SetupError as error:
+            raise SetupError(
+                f"the drafter's updates cannot come back: {error}; "
+                f"remove {self._file.path} to start from --draft"
+            ) from error
+        staging.commit()
+        if staging:
+            log.info("restored %d updated tensors", len(staging))
+        return True
+
+    def preparing(
+        self, update: Mapping[str, Matrix]
+    ) -> AbstractContextManager[Callable[[], object]]:
+        """Yields the function that adds `update` to the file."""
+        earlier = load_pickled(self._file.path)["tensors"] if self._file.path.exists() else {}
+        # The latest go last, since a stack of experts overlaps the single ones.
+        tensors = {name: kept for name, kept in earlier.items() if name not in update}
+        for name, matrix in update.items():
+            tensors[name] = matrix[:3] if isinstance(matrix, Scaled) else matrix
+        borrowed = [name for name in ("embed_tokens", "lm_head") if not getattr(self._model, name)]
+        saved = {"tensors": tensors, "borrowed": borrowed}
+        return self._file.preparing(lambda file: _save(saved, file))
+
+
+def _save(saved: dict[str, Any], file: IO[bytes]) -> None:
+    try:
+        torch.save(saved, file)
+    except RuntimeError as error:  # torch hides a failed write behind an error of its own.
+        raise error.__context__ or error from None
+
+
+def _borrow_only(head: DraftHead, names: list[str]) -> None:
+    for name, table in zip(("embed_tokens", "lm_head"), head.borrowed, strict=True):
+        if name in names:
+            setattr(head, name, None)
+        elif not getattr(head, name):  # Its own has come to equal the target's.
+            with torch.device("meta"):
+                own = Linear(table.shape[1], table.shape[0])
+            own.weight = torch.nn.Parameter(table.clone(), requires_grad=False)
+            setattr(head, name, own)

@@ -1,0 +1,40 @@
+"""Where a starting target reads its weights: MODEL, or what the replica served before a restart."""
+
+from torch import Tensor
+
+from longstride.config import Config
+from longstride.errors import SetupError
+from longstride.hub import locate
+from longstride.models.checkpoint import open_tensors
+from longstride.state import START_AFRESH, TargetState
+
+
+class WeightSource:
+    def __init__(self, config: Config) -> None:
+        self._config, self._before = config, TargetState.read(config)
+        self.name = f"model {self._before.folder if self._before else config.model!r}"
+
+    def open(self) -> dict[str, Tensor] | None:
+        """None stands for random weights."""
+        config, before = self._config, self._before
+        if not (before and before.folder):
+            return None if config.random_weights else open_tensors(config.model, config.revision)
+        try:
+            return open_tensors(before.folder, None)
+        except SetupError as error:
+            raise SetupError(
+                f"the weights that were served cannot come back: {error}; "
+                f"put them back, or {START_AFRESH}"
+            ) from error
+
+    def confirm(self, fingerprint: str) -> None:
+        """Records the weights of a first start, and holds a later start to the record."""
+        config, before = self._config, self._before
+        if before and before.fingerprint != fingerprint:
+            raise SetupError(
+                f"{self.name} no longer holds the weights that were served; "
+                f"put them back, or {START_AFRESH}"
+            )
+        if config.state_dir and not (before or config.random_weights):
+            folder = locate(config.model, config.revision).resolve()  # A branch or a link can move.
+            TargetState(str(folder), fingerprint).write(config)
