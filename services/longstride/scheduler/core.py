@@ -28,6 +28,7 @@ class Core:
         self._round = 0
         # For each entry of each unreported round: its request and prompt chunk, 0 if decoding.
         self._flights: deque[list[tuple[Request, int]]] = deque()
+        self._plans: deque[Plan] = deque()  # of the same rounds
 
     def submit(self, request: Request) -> None:
         context = min(self.replica.max_model_len, self.pool.size * self.replica.page_size)
@@ -98,6 +99,7 @@ class Core:
             request.emitting += request.prefill_planned == request.prefill_end
         self.budget.launch(plan, [request for request, _ in flight])
         self._flights.append(flight)
+        self._plans.append(plan)
         self._round += 1
         return plan
 
@@ -106,6 +108,7 @@ class Core:
         if not self._flights or result.round != self._round - len(self._flights) + 1:
             raise ValueError(f"the target worker reported round {result.round} out of turn")
         self.budget.observe(result, seconds)
+        metrics.count_trees(self._plans.popleft(), result)
         news = []
         generated = decoded = drafted = accepted = 0
         for (request, chunk), run in zip(self._flights.popleft(), result.runs, strict=True):

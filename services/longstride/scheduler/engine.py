@@ -34,7 +34,6 @@ class Engine:
         self.core = Core(config, workers.replica)
         self.draining = False
         self.turn = asyncio.Lock()  # held by a weight update, or while a drafter joins
-        self.updated: set[str] = set()  # "target" and "drafter", once their weights are replaced
         self._config, self._workers = config, workers
         self._paused = False
         self._listeners: dict[Request, Listener] = {}
@@ -161,9 +160,6 @@ class Engine:
             self._workers.adopt(stream, ready)
             self.core.budget.drafting, self._paused = True, False
             self.dispatch()
-            if self.updated and self.core.replica.drafter:
-                log.warning("the drafter has loaded --draft again, from before any weight update")
-                metrics.OUTDATED.set("drafter" in self.updated)
 
     def _fail(self, request: Request, error: str, refusal: Refusal) -> None:
         self._listeners[request](request, Run(finish=FINISH_ERROR, error=error), refusal)

@@ -7,7 +7,7 @@ import torch
 from longstride.config import Config
 from longstride.errors import SetupError
 from longstride.hub import locate
-from longstride.models.checkpoint import materialise, open_tensors, size_in_bytes
+from longstride.models.checkpoint import materialise, size_in_bytes
 from longstride.models.decoder import Decoder
 from longstride.models.drafts import open_draft, target_shape
 from longstride.models.ranks import Ranks
@@ -17,6 +17,7 @@ from longstride.target_worker.grammar import Compiler
 from longstride.target_worker.handover import Handover
 from longstride.target_worker.results import PendingResult
 from longstride.target_worker.sizing import GIB, size_replica
+from longstride.target_worker.source import WeightSource
 from longstride.target_worker.stages import StageTimes
 from longstride.target_worker.team import Team
 from longstride.target_worker.verifier import Verifier
@@ -34,7 +35,8 @@ class TargetEngine:
         if config.tp > 1 and not team:
             raise SetupError("--tp is only for serving: this command runs in one process")
         self.team = team
-        name = f"model {config.model!r}"
+        source = WeightSource(config)
+        name = source.name
         self.device = choose_device(config.device)
         folder = locate(config.model, config.revision)
         settings = read_config(folder)
@@ -48,13 +50,14 @@ class TargetEngine:
         self.replica = size_replica(config, model, draft, self.device, dtype, others)
         size = size_in_bytes(model, dtype) / GIB
         log.info("loading %s on %s: %.1f GiB of %s", name, self.device, size, dtype_name(dtype))
-        tensors = None if config.random_weights else open_tensors(config.model, config.revision)
+        tensors = source.open()
         if team:  # Only now, so that the files are downloaded once.
             team.order(RankOrder(replica=self.replica))
         materialise(model, tensors, name, self.device, dtype)
         if team:
             team.join()
         self.replica.weights_fingerprint = fingerprint(model)
+        source.confirm(self.replica.weights_fingerprint)
         compiler = Compiler(folder, shape.vocab, settings.get("eos_token_id"))
         self.verifier = Verifier(config, self.replica, model, draft.taps if draft else (), compiler)
         self.links: dict[int, Link] = {}  # the one in use, if any, under its id

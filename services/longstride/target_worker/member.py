@@ -11,7 +11,7 @@ import torch
 
 from longstride.config import Config
 from longstride.errors import SetupError
-from longstride.models.checkpoint import materialise, open_tensors
+from longstride.models.checkpoint import materialise
 from longstride.models.decoder import Decoder
 from longstride.models.drafts import target_shape
 from longstride.models.ranks import Ranks
@@ -19,6 +19,7 @@ from longstride.process import CHECK_SECONDS
 from longstride.target_worker.fingerprint import fingerprint
 from longstride.target_worker.shards import Shards
 from longstride.target_worker.sizing import measure_supply
+from longstride.target_worker.source import WeightSource
 from longstride.target_worker.team import awaiting_the_cause
 from longstride.target_worker.verifier import Rank
 from longstride.v1.rank_pb2 import RankOrder, RankReport
@@ -67,9 +68,8 @@ def _serve(config: Config, ranks: Ranks, leader: _Leader, rendezvous: int) -> No
     shape = target_shape(config)
     with torch.device("meta"):
         model = Decoder(shape, ranks)
-    tensors = None if config.random_weights else open_tensors(config.model, config.revision)
-    materialise(model, tensors, f"model {config.model!r}", device, getattr(torch, replica.dtype))
-    del tensors
+    source = WeightSource(config)
+    materialise(model, source.open(), source.name, device, getattr(torch, replica.dtype))
     leader.report(RankReport(loaded=Done()))
     ranks.join(rendezvous, device)
     fingerprint(model)

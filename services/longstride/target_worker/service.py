@@ -16,7 +16,7 @@ from longstride.config import Config
 from longstride.process import abandon
 from longstride.rpc.metrics import REGISTRY
 from longstride.target_worker.engine import TargetEngine
-from longstride.target_worker.linking import offer_link
+from longstride.target_worker.linking import offer_link, plan_link
 from longstride.target_worker.results import PendingResult
 from longstride.target_worker.team import Team
 from longstride.target_worker.weights import TargetWeights
@@ -113,7 +113,7 @@ def run(config: Config) -> None:
         ),
         ExitStack() as stack,
     ):
-        team = None
+        config, team = plan_link(config), None
         if config.tp > 1:
             stack.callback(signal.alarm, EXIT_SECONDS)  # NCCL can hold up an exit for ever.
             team = stack.enter_context(Team(config, abandon).running())
