@@ -1,9 +1,15 @@
 # After a change, run `make dashboard`, and `promtool test rules alerts_test.yaml`.
+# Each model has a namespace, so every rule keeps that label. A local server has none.
 groups:
   - name: longstride
     rules:
       - alert: LongstrideAbsent
-        expr: absent(longstride_open_requests)
+        # A namespace counts while it has a scrape target, and for a day after its last router.
+        expr: |
+          (
+            count by (namespace) (up{job="longstride"} or last_over_time(longstride_open_requests[1d]))
+              unless on (namespace) longstride_open_requests
+          ) or on () absent(longstride_open_requests)
         for: 5m
         labels: {severity: critical}
         annotations: {summary: No router reports metrics.}
@@ -28,7 +34,7 @@ groups:
       - alert: LongstrideInstanceDown
         expr: |
           up{job="longstride"}
-            unless on (instance) (longstride_open_requests or longstride_requests_queued)
+            unless on (namespace, instance) (longstride_open_requests or longstride_requests_queued)
         for: 30m
         labels: {severity: warning}
         annotations: {summary: A router or replica is unreachable or never finishes loading.}
@@ -65,3 +71,18 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations: {summary: A replica has lost its draft worker and decodes plainly.}
+      - alert: LongstrideAcceptanceFell
+        # Of each tree's likeliest draft, whose chance does not depend on how many nodes the budget
+        # allows. A replica is held to half of its namespace's usual rate, and a draft model to 10%.
+        expr: |
+          (
+            increase(longstride_tree_hits_total[30m]) / increase(longstride_trees_total[30m])
+              < on (namespace, drafter) group_left () 0.5
+                * sum by (namespace, drafter) (increase(longstride_tree_hits_total[1d] offset 30m))
+                / sum by (namespace, drafter) (increase(longstride_trees_total[1d] offset 30m))
+            or increase(longstride_tree_hits_total{drafter="model"}[30m])
+              / increase(longstride_trees_total{drafter="model"}[30m]) < 0.1
+          ) and increase(longstride_trees_total[30m]) > 100
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: A replica accepts far fewer of its drafts than usual.}

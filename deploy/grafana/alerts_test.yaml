@@ -14,6 +14,37 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical}
             exp_annotations: {summary: No router reports metrics.}
+  - name: one model's pods vanish, and another's routers never come up
+    interval: 1m
+    input_series:
+      - series: longstride_open_requests{namespace="healthy"}
+        values: "0x30"
+      - series: longstride_open_requests{namespace="gone"}
+        values: "0x10 stale"
+      - series: up{job="longstride", namespace="new"}
+        values: "_x10 0x20"
+      - series: up{job="other", namespace="other"}
+        values: "0x30"
+    alert_rule_test:
+      - {alertname: LongstrideAbsent, eval_time: 10m}
+      - alertname: LongstrideAbsent
+        eval_time: 17m
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: gone}
+            exp_annotations: {summary: No router reports metrics.}
+          - exp_labels: {severity: critical, namespace: new}
+            exp_annotations: {summary: No router reports metrics.}
+  - name: nothing is scraped at all
+    interval: 1m
+    input_series:
+      - series: up{job="other"}
+        values: "1x10"
+    alert_rule_test:
+      - alertname: LongstrideAbsent
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations: {summary: No router reports metrics.}
   - name: one router without replicas is not enough
     interval: 1m
     input_series:
@@ -21,6 +52,8 @@ tests:
         values: "0x20"
       - series: longstride_replicas{namespace="a", instance="b", state="ready"}
         values: "2x10 0x10"
+      - series: longstride_replicas{namespace="b", instance="a", state="ready"}
+        values: "2x20"
     alert_rule_test:
       - {alertname: LongstrideNoReplica, eval_time: 10m}
       - alertname: LongstrideNoReplica
@@ -37,6 +70,8 @@ tests:
         values: "0+9000x30"
       - series: longstride_requests_total{namespace="a", outcome="error"}
         values: "0+1x15 35+20x15"
+      - series: longstride_requests_total{namespace="b", outcome="ok"}
+        values: "0+9000x30"
     alert_rule_test:
       - {alertname: LongstrideErrors, eval_time: 15m}
       - alertname: LongstrideErrors
@@ -79,6 +114,21 @@ tests:
         eval_time: 35m
         exp_alerts:
           - exp_labels: {severity: warning, job: longstride, instance: a}
+            exp_annotations: {summary: A router or replica is unreachable or never finishes loading.}
+  - name: another namespace has an instance of the same name
+    interval: 1m
+    input_series:
+      - series: up{job="longstride", namespace="a", instance="replica-0"}
+        values: "0x40"
+      - series: up{job="longstride", namespace="b", instance="replica-0"}
+        values: "1x40"
+      - series: longstride_requests_queued{job="longstride", namespace="b", instance="replica-0"}
+        values: "0x40"
+    alert_rule_test:
+      - alertname: LongstrideInstanceDown
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: longstride, namespace: a, instance: replica-0}
             exp_annotations: {summary: A router or replica is unreachable or never finishes loading.}
   - name: a mismatch outlasts a rollout
     interval: 1m
@@ -170,3 +220,75 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: a}
             exp_annotations: {summary: A replica has lost its draft worker and decodes plainly.}
+  - name: one replica's acceptance falls, beside a sound one and a model that is always low
+    interval: 1m
+    input_series:
+      - series: longstride_trees_total{namespace="a", instance="fell", drafter="model"}
+        values: "0+100x180"
+      - series: longstride_tree_hits_total{namespace="a", instance="fell", drafter="model"}
+        values: "0+70x120 8420+20x59"
+      - series: longstride_trees_total{namespace="a", instance="sound", drafter="model"}
+        values: "0+900x180"
+      - series: longstride_tree_hits_total{namespace="a", instance="sound", drafter="model"}
+        values: "0+630x180"
+      - series: longstride_trees_total{namespace="b", instance="low", drafter="model"}
+        values: "0+900x180"
+      - series: longstride_tree_hits_total{namespace="b", instance="low", drafter="model"}
+        values: "0+180x180"
+    alert_rule_test:
+      - {alertname: LongstrideAcceptanceFell, eval_time: 125m}
+      - alertname: LongstrideAcceptanceFell
+        eval_time: 165m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: a, instance: fell, drafter: model}
+            exp_annotations: {summary: A replica accepts far fewer of its drafts than usual.}
+  - name: a local server's acceptance falls, and the budget leaves only trials
+    interval: 1m
+    input_series:
+      - series: longstride_trees_total{drafter="model"}
+        values: "0+1000x120 120010+10x59"
+      - series: longstride_tree_hits_total{drafter="model"}
+        values: "0+700x120 84002+2x59"
+    alert_rule_test:
+      - {alertname: LongstrideAcceptanceFell, eval_time: 125m}
+      - alertname: LongstrideAcceptanceFell
+        eval_time: 165m
+        exp_alerts:
+          - exp_labels: {severity: warning, drafter: model}
+            exp_annotations: {summary: A replica accepts far fewer of its drafts than usual.}
+  - name: load turns drafts off or leaves only suffix matching, or traffic ends
+    interval: 1m
+    input_series:
+      - series: longstride_trees_total{instance="loaded", drafter="model"}
+        values: "0+1000x120 120010+10x59"
+      - series: longstride_tree_hits_total{instance="loaded", drafter="model"}
+        values: "0+700x120 84007+7x59"
+      - series: longstride_trees_total{instance="loaded", drafter="suffix"}
+        values: "0x120 900+900x59"
+      - series: longstride_tree_hits_total{instance="loaded", drafter="suffix"}
+        values: "0x120 45+45x59"
+      - series: longstride_trees_total{instance="idle", drafter="model"}
+        values: "0+1000x120 120000x59"
+      - series: longstride_tree_hits_total{instance="idle", drafter="model"}
+        values: "0+700x120 84000x59"
+      - series: longstride_trees_total{instance="few", drafter="model"}
+        values: "0+1000x120 120001+1x59"
+      - series: longstride_tree_hits_total{instance="few", drafter="model"}
+        values: "0+700x120 84000x59"
+    alert_rule_test:
+      - {alertname: LongstrideAcceptanceFell, eval_time: 140m}
+      - {alertname: LongstrideAcceptanceFell, eval_time: 155m}
+      - {alertname: LongstrideAcceptanceFell, eval_time: 175m}
+  - name: a draft model is wrong from the start
+    interval: 1m
+    input_series:
+      - series: longstride_trees_total{drafter="model"}
+        values: "0+50x30"
+      - series: longstride_tree_hits_total{drafter="model"}
+        values: "0+1x30"
+    alert_rule_test:
+      - alertname: LongstrideAcceptanceFell
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, drafter: model}
+            exp_annotations: {summary: A replica accepts far fewer of its drafts than usual.}

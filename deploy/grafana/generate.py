@@ -65,6 +65,24 @@ def panel(title: str, unit: str, description: str, queries: dict[str, str]) -> t
     )
 
 
+def model() -> list[timeseries.Panel]:
+    info, weighed = series("info"), series("info", 'service="target-worker"')
+    return [
+        panel(
+            "Model and version",
+            "short",
+            "Services, by the model's name and Longstride's version.",
+            {"{{model}} {{version}}": f"count by (model, version) ({info})"},
+        ).span(12),
+        panel(
+            "Weights",
+            "short",
+            "Replicas, by fingerprint. A request fails over only between equal ones.",
+            {"{{weights}}": f"count by (weights) ({weighed})"},
+        ).span(12),
+    ]
+
+
 def traffic() -> list[timeseries.Panel]:
     failed = rate("requests_total", labels='outcome=~"error|unavailable|overloaded"')
     return [
@@ -138,12 +156,19 @@ def capacity() -> list[timeseries.Panel]:
 
 def speculation() -> list[timeseries.Panel]:
     rounds = rate("speculation_rounds_total")
+    hits, trees = rate("tree_hits_total", "drafter"), rate("trees_total", "drafter")
     return [
         panel(
             "Tokens a round",
             "short",
             "For each request, with the round's own token. Plain decoding gives 1.",
             {"tokens": f"1 + {rate('speculation_accepted_total')} / {rounds}"},
+        ),
+        panel(
+            "Likeliest draft accepted",
+            "percentunit",
+            "The share of trees. Unlike the other panels, it does not fall with the node budget.",
+            {"{{drafter}}": f"{hits} / {trees}"},
         ),
         panel(
             "Acceptance by depth",
@@ -221,14 +246,13 @@ def faults() -> list[timeseries.Panel]:
 
 
 def dashboard_json() -> str:
+    # One at a time, so that no panel sums over models. Empty, it matches a local server.
     namespace = (
         dashboard.QueryVariable("namespace")
         .label("Namespace")
         .datasource(SOURCE)
-        .query("label_values(longstride_open_requests, namespace)")
+        .query("label_values(longstride_info, namespace)")
         .refresh(VariableRefresh.ON_TIME_RANGE_CHANGED)
-        .include_all(True)
-        .all_value(".*")  # Also matches a local server, which has no namespace.
     )
     board = (
         dashboard.Dashboard("Longstride")
@@ -242,7 +266,7 @@ def dashboard_json() -> str:
         .with_variable(namespace)
     )
     ids = count(1)
-    for row in traffic, latency, capacity, speculation, rounds, faults:
+    for row in traffic, latency, capacity, speculation, rounds, faults, model:
         board.with_row(dashboard.Row(row.__name__.capitalize()).id(next(ids)))
         for each in row():
             board.with_panel(each.id(next(ids)))

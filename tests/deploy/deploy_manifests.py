@@ -48,12 +48,12 @@ def free_address():
 
 
 @functools.cache
-def render(overlay, components=()):
+def render(overlay, components=(), namespace="longstride"):
     """The overlay's objects, once its lines for `components` are uncommented."""
     with tempfile.TemporaryDirectory() as copy:
         shutil.copytree(ROOT / "deploy", copy, dirs_exist_ok=True)
         file = Path(copy, "k8s/overlays", overlay, "kustomization.yaml")
-        text = file.read_text()
+        text = file.read_text().replace("namespace: longstride", f"namespace: {namespace}")
         for name in components:
             for line in ("components:", f"  - ../../components/{name}"):
                 assert line in text

@@ -1,10 +1,12 @@
 """The monitoring files, without a server."""
 
 import json
+import re
 import runpy
 
+import pytest
 import yaml
-from deploy_manifests import COMPONENTS, GRAFANA, of_kind, render, run
+from deploy_manifests import COMPONENTS, GRAFANA, OVERLAYS, of_kind, render, run
 
 from longstride.config import Config
 
@@ -32,6 +34,13 @@ def test_promtool_passes_a_test_of_every_alert():
 def test_the_operator_gets_the_same_alerts():
     (rules,) = of_kind(render("gpu", COMPONENTS), "PrometheusRule").values()
     assert rules["spec"] == load("alerts.yaml")
+
+
+@pytest.mark.parametrize("overlay", OVERLAYS)
+def test_keda_scales_on_the_queues_of_its_own_namespace(overlay):
+    (scaled,) = of_kind(render(overlay, ("keda",), "qwen"), "ScaledObject").values()
+    queries = " ".join(trigger["metadata"]["query"] for trigger in scaled["spec"]["triggers"])
+    assert re.findall(r"\{.*?\}", queries) == ['{namespace="qwen"}'] * 2
 
 
 def test_compose_joins_grafana_prometheus_and_a_default_server_on_loopback():

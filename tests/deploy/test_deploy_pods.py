@@ -8,6 +8,7 @@ import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from importlib.metadata import version
 from pathlib import Path
 from urllib.error import HTTPError
 from urllib.parse import urlencode
@@ -118,7 +119,7 @@ def unanswered(pods, targets, tmp_path_factory):
     (folder / "settings").write_text(yaml.safe_dump(settings))
 
     def has_data(query):
-        query = query.replace("$namespace", ".*").replace("$__rate_interval", "5m")
+        query = query.replace("$namespace", "longstride").replace("$__rate_interval", "5m")
         reply = json.loads(fetch(f"http://{address}/api/v1/query?{urlencode({'query': query})}"))
         return any(math.isfinite(float(each["value"][1])) for each in reply["data"]["result"])
 
@@ -176,11 +177,31 @@ def test_alerts_read_series_that_exist(unanswered):
 
 def test_promtool_accepts_the_metrics_and_the_docs_list_them_all(targets, unanswered):
     assert unanswered(["longstride_round_stage_seconds_count"]) == []  # It has no series at first.
-    pages = "".join(fetch(f"http://{target}/metrics") for target in targets)
-    run("promtool", "check", "metrics", stdin=pages)
-    section = (ROOT / "docs/monitoring.md").read_text().partition("\n### Router\n")[2]
+    pages = [fetch(f"http://{target}/metrics") for target in targets]
+    for page in pages:
+        run("promtool", "check", "metrics", stdin=page)
+    section = (ROOT / "docs/monitoring.md").read_text().partition("\n### Every service\n")[2]
     listed = re.findall(r"(?m)^\| `(\w+)", section)
-    assert sorted(listed) == sorted(re.findall(r"(?m)^# TYPE longstride_(\w+)", pages))
+    assert sorted(listed) == sorted({*re.findall(r"(?m)^# TYPE longstride_(\w+)", "".join(pages))})
+
+
+def test_each_page_names_the_model_and_version_of_its_services(pods, targets):
+    replica, router = (
+        sorted(re.findall(r"(?m)^longstride_info\{(.*)\} 1.0", fetch(f"http://{target}/metrics")))
+        for target in targets
+    )
+
+    def labels(service):
+        model = pods["router"].variables["MODEL"]
+        return f'model="{model}",service="{service}",version="{version("longstride")}"'
+
+    weights = re.search(r',weights="[0-9a-f]{16}"', replica[-1])[0]
+    assert router == [labels("router")]
+    assert replica == [
+        labels("draft-worker"),
+        labels("scheduler") + weights,
+        labels("target-worker") + weights,
+    ]
 
 
 def test_liveness_probes_notice_a_frozen_loop(pods):

@@ -36,7 +36,7 @@ spec:
           volumeMounts:
             - {name: keys, mountPath: /keys, readOnly: true}
             - {name: models, mountPath: /models}
-            - {name: tmp, mountPath: /tmp}  # Unix sockets and Triton's cache
+            - {name: tmp, mountPath: /tmp}  # Unix sockets, Triton's cache and --state-dir
       volumes:
         - {name: models, emptyDir: {}}
-        - {name: tmp, emptyDir: {sizeLimit: 4Gi}}
+        - {name: tmp, emptyDir: {sizeLimit: 16Gi}}

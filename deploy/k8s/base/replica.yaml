@@ -37,6 +37,7 @@ spec:
             - --scheduler-address=0.0.0.0:50052
             - --service-secret-file=/keys/service-secret
             - --drain-seconds=60
+            - --state-dir=/tmp/state  # A restarted container keeps its weight updates.
           ports:
             - {name: scheduler, containerPort: 50052}
             - {name: metrics, containerPort: 9090}

@@ -22,7 +22,7 @@ spec:
       type: prometheus
       metadata:
         serverAddress: &prometheus http://prometheus-operated.monitoring.svc:9090
-        query: sum(avg_over_time(longstride_requests_queued{namespace="longstride"}[1m]))
+        query: sum(avg_over_time(longstride_requests_queued{namespace="$(NAMESPACE)"}[1m]))
         threshold: "4"
         ignoreNullValues: "false"  # Missing metrics must not read as an empty queue.
     # Keeps the replicas that have just emptied the queue.
@@ -30,6 +30,6 @@ spec:
       type: prometheus
       metadata:
         serverAddress: *prometheus
-        query: sum(avg_over_time(longstride_requests_running{namespace="longstride"}[1m]))
+        query: sum(avg_over_time(longstride_requests_running{namespace="$(NAMESPACE)"}[1m]))
         threshold: "24"
         ignoreNullValues: "false"
