@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 TARGET, DRAFTER, SCHEDULER, ROUTER = "target-worker", "draft-worker", "scheduler", "router"
 POLL_SECONDS = 0.05
 SETTLE_SECONDS = 0.3  # A service's peers can notice its end before we do.
+MAX_SOCKET_PATH = 107  # bytes
 MAX_FAILED_STARTS = 3  # in a row, of any service but the drafter
 
 
@@ -172,6 +173,8 @@ def supervise(settings: dict[str, Any], routed: bool = True) -> Iterator[Supervi
         with bind(config.host, config.port), bind(config.host, config.grpc_port):
             pass  # A port in use is reported now, not after a model has loaded.
     with tempfile.TemporaryDirectory(prefix="longstride-") as folder, ExitStack() as stack:
+        if len(os.fsencode(f"{folder}/scheduler")) > MAX_SOCKET_PATH:
+            raise SetupError(f"{folder} is too long a path for Unix sockets; set a shorter TMPDIR")
         private: dict[str, Any] = {
             f"{name}_address": settings.get(f"{name}_address", f"unix:{folder}/{name}")
             for name in ["target", "draft"] + ["scheduler"] * routed

@@ -156,6 +156,8 @@ def test_wrong_weights_change_nothing(client, admin, old, new, tmp_path):
     write_target(tmp_path / "rope", seed=2, rope_theta=500.0)
     shard = min(shutil.copytree(new.target, tmp_path / "cut").glob("*.safetensors"))
     shard.write_bytes(shard.read_bytes()[:-9])
+    tokenizer = shutil.copytree(new.target, tmp_path / "words") / "tokenizer.json"
+    tokenizer.write_text(tokenizer.read_text().replace('"a":', '"ä":'))
     config = shutil.copytree(old.draft, tmp_path / "taps") / "config.json"
     taps = {"eagle_aux_hidden_state_layer_ids": [0, 1, 2]}
     config.write_text(json.dumps(json.loads(config.read_text()) | taps))
@@ -172,6 +174,7 @@ def test_wrong_weights_change_nothing(client, admin, old, new, tmp_path):
         (False, tmp_path / "wider", r"intermediate \(64, not 48\)"),
         (False, tmp_path / "rope", "frequencies"),
         (False, tmp_path / "cut", "cannot read"),
+        (False, tmp_path / "words", "different tokenizers"),
         (False, old.draft, "is a draft head"),
         (True, write_head(tmp_path / "dflash", "dflash"), "is dflash, but eagle3 is served"),
         (True, tmp_path / "taps", "taps"),

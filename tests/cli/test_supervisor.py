@@ -166,3 +166,10 @@ def test_a_port_in_use_is_named(scratch, option):
             longstride.launch("{}", **{option: port}),
         ):
             pass
+
+
+def test_a_temporary_folder_too_deep_for_sockets_is_named(tmp_path, monkeypatch):
+    (deep := tmp_path / ("d" * 100)).mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(deep))
+    with pytest.raises(longstride.SetupError, match="shorter TMPDIR"), longstride.launch("{}"):
+        pass

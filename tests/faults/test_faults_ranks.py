@@ -49,11 +49,14 @@ def lone_target(folder, *options):
 
 def test_a_request_outlives_a_ranks_death_and_no_rank_outlives_rank_0(model, tmp_path, caplog):
     options = {"tp": 2, "device": "cpu", "kv_tokens": 256, "speculation": "off"}
+    updated = write_target(tmp_path / "updated", seed=2)
     with longstride.launch(tmp_path / "model", **options) as client:
+        with longstride.AdminClient(client.admin_address) as admin:
+            admin.update_weights(tmp_path / "updated", timeout=PATIENCE)
         stream = client.stream(PROMPT, max_tokens=60, timeout=PATIENCE, **GREEDY)
         chunks = [next(stream)]
         other_rank(client.pids["target-worker"]).kill()
-        assert join([*chunks, *stream]).token_ids == greedy(model, PROMPT, 60)
+        assert join([*chunks, *stream]).token_ids == greedy(updated, PROMPT, 60)
         assert metrics(client)["restarts_total target-worker"] == 1
         assert "rank 1 of the target was ended by signal 9" in caplog.text
 

@@ -3,6 +3,7 @@
 import pytest
 from prometheus_client import CollectorRegistry, Gauge, Info, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
+from simulated_economy import CHAT, HOPELESS, Economy
 
 from longstride.rpc.metrics import REGISTRY, join_pages
 from longstride.scheduler.metrics import count_trees
@@ -39,6 +40,20 @@ def test_trees_and_hits(depth, least, drafter, trees):
     before = counts(drafter)
     count_trees(plan, result)
     assert counts(drafter) == [before[0] + trees, before[1] + 1]
+
+
+@pytest.mark.parametrize("machine", ["eagle", "cpu"])
+def test_the_hit_rate_falls_with_the_drafter_and_not_with_load(machine):
+    def hit_rate(text, users, rounds):
+        before = counts("model")
+        Economy(machine, lambda _: text, users).run(rounds)
+        trees, hits = (now - then for now, then in zip(counts("model"), before, strict=True))
+        return hits / trees
+
+    alone = hit_rate(CHAT, 1, 300)
+    assert 0.45 < alone < 0.65  # The likeliest draft is right 54 times in 100.
+    assert hit_rate(CHAT, 64, 100) == pytest.approx(alone, abs=0.1)
+    assert hit_rate(HOPELESS, 1, 100) == 0
 
 
 def test_a_joined_page_has_each_metric_once_and_keeps_labels_as_text():

@@ -3,11 +3,14 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 
 from torch import Tensor
 
+from longstride.hub import locate, tokenizer_fingerprint
 from longstride.models.checkpoint import match_tensors, open_tensors, outline, unstacked
 from longstride.models.drafts import target_shape
+from longstride.models.vocabularies import check_tokenizers
 from longstride.rpc.metrics import set_info
 from longstride.state import TargetState
 from longstride.target_worker.engine import TargetEngine
@@ -31,7 +34,15 @@ class TargetWeights(Weights):
     def read(self, folder: str) -> Iterator[tuple[str, Matrix]]:
         name, config = f"model {folder!r}", replace(self.config, model=folder, revision=None)
         check_same(self.whole.shape, target_shape(config), name)
+        self._check_tokenizer(Path(folder), name)
         return match_tensors(self.whole, open_tensors(folder, None), name)
+
+    def _check_tokenizer(self, folder: Path, name: str) -> None:
+        """The routers keep MODEL's, so weights trained with another would give nonsense."""
+        served, vocab = locate(self.config.model, self.config.revision), self.whole.shape.vocab
+        has_one = (folder / "tokenizer.json").is_file()
+        if has_one and tokenizer_fingerprint(folder) != tokenizer_fingerprint(served):
+            check_tokenizers((folder, served), (vocab, vocab), name)
 
     @contextmanager
     def recording(self, staging: Staging, folder: str | None) -> Iterator[Callable[[], object]]:

@@ -1,6 +1,7 @@
 """Serves weight updates. A call's thread stages them, and the main thread copies them in."""
 
 import abc
+import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack
@@ -22,6 +23,8 @@ from longstride.worker.device import Milestone
 from longstride.worker.link import tensor_parts
 from longstride.worker.staging import Staging
 from longstride_kernels.fp8 import Matrix
+
+log = logging.getLogger(__name__)
 
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 
@@ -148,6 +151,8 @@ class Updater(worker_pb2_grpc.WeightsServicer):
                     own.check_complete()
                     weights.check(own.tensors)
                     record = cleanup.enter_context(weights.recording(own, folder))
+                    if not weights.config.state_dir:  # A supervisor always gives one.
+                        log.warning("give this worker a --state-dir, or its update ends with it")
                     for name, tensor in weights.lend(own.tensors).items():
                         yield from (WeightReply(lent=part) for part in tensor_parts(name, tensor))
                 case "commit":
