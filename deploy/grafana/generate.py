@@ -234,7 +234,7 @@ def faults() -> list[timeseries.Panel]:
             "Interrupted requests",
             "short",
             "Moved to another replica, or put back in the queue. The caller sees a pause.",
-            {"failovers": events("failovers_total"), "retractions": events("retractions_total")},
+            {name: events(f"{name}_total") for name in ("failovers", "retractions", "preemptions")},
         ),
         panel(
             "Draft faults",

@@ -9,7 +9,6 @@ from typing import Any
 import grpc
 
 from longstride.errors import SetupError
-from longstride.rpc.metrics import set_info
 from longstride.scheduler.engine import POLL_SECONDS, Engine
 from longstride.scheduler.workers import Workers
 from longstride.v1 import admin_pb2_grpc
@@ -83,7 +82,6 @@ class Admin(admin_pb2_grpc.AdminServicer):
             committed = await commit
             if not request.drafter:
                 engine.set_weights(committed.weights_fingerprint)
-                set_info(weights=committed.weights_fingerprint)
                 self._announce()
             log.info("replaced %d of the %s's tensors", reply.tensors, owner)
         return UpdateWeightsResponse(tensors=reply.tensors)

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Literal
 
 from longstride.config import Config
+from longstride.rpc.metrics import set_info
 from longstride.rpc.racing import first
 from longstride.scheduler import metrics
 from longstride.scheduler.core import Core, InvalidJob
@@ -38,6 +39,7 @@ class Engine:
         self._paused = False
         self._listeners: dict[Request, Listener] = {}
         self._planned_at: deque[float] = deque()
+        set_info(weights=workers.replica.weights_fingerprint)
 
     @property
     def load(self) -> int:
@@ -75,6 +77,7 @@ class Engine:
     def set_weights(self, fingerprint: str) -> None:
         """Gives up the waiting requests that other weights began."""
         self.core.replica.weights_fingerprint = fingerprint
+        set_info(weights=fingerprint)
         for request in list(self._listeners):
             if request.weights not in ("", fingerprint):
                 self._fail(request, "the replica's weights were replaced", "busy")

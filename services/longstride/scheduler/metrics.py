@@ -40,6 +40,7 @@ _BY_DRAFTER = Counter(
 )
 BY_MODEL, BY_SUFFIX = _BY_DRAFTER.labels("model"), _BY_DRAFTER.labels("suffix")
 RETRACTIONS = _counter("retractions", "Running requests put back in the queue.")
+PREEMPTIONS = _counter("preemptions", "Choices of a wide call that gave their seat to another.")
 _TREES = Counter(
     "longstride_trees", "Trees verified, by their drafter.", ["drafter"], registry=REGISTRY
 )

@@ -197,4 +197,5 @@ class Seating:
             return 0
         freed = self.pool.unshared(victim.pages)
         self.unseat(victim)
+        metrics.PREEMPTIONS.inc()
         return max(freed, 1)
