@@ -12,7 +12,7 @@ import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
-from serving_probes import kill_in_mid_stream, metrics, wait_until
+from serving_probes import is_serving, kill_in_mid_stream, metrics, wait_until
 from tiny_models import write_head, write_target
 from updatable_pair import (
     GREEDY,
@@ -94,6 +94,12 @@ def test_updated_weights_serve_as_fresh_ones_over_cuda_ipc(old, new, tmp_path):
         longstride.AdminClient(client.admin_address) as admin,
     ):
         switch_and_compare(client, admin, old, new, tmp_path)
+        admin.update_weights(new.target)
+        admin.update_weights(new.draft, drafter=True)
+        os.kill(client.pids["target-worker"], signal.SIGKILL)
+        wait_until(lambda: metrics(client).get("restarts_total target-worker"))
+        wait_until(lambda: is_serving(client.admin_address) and is_serving(client.address))
+        assert served_rounds(client) == fresh_rounds(new.target, new.draft)
 
 
 def test_some_tensors_can_be_replaced_in_parts(client, admin, old, tmp_path, monkeypatch):

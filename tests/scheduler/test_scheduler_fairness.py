@@ -7,6 +7,7 @@ from scheduler_bench import ENDLESS, in_event_loop, replica, submission
 from simulated_device import Rig, expected_output, make_job, text
 
 from longstride.config import Config
+from longstride.rpc.metrics import REGISTRY
 from longstride.scheduler import request as request_module
 from longstride.scheduler import seating
 from longstride.v1.scheduler_pb2 import Submissions
@@ -37,10 +38,13 @@ def finish(rig):
 
 def test_a_short_request_takes_a_seat_from_a_wide_call():
     rig = Rig(PLAIN, max_running_requests=32)
+    names = "longstride_preemptions_total", "longstride_retractions_total"
+    preemptions, retractions = map(REGISTRY.get_sample_value, names)
     rig.submit_call([text(10)], 32, 100)
     step(rig, 5)
     short = rig.submit(text(10, seed=1))
     assert rounds_until(rig, lambda: short.output) <= 4
+    assert list(map(REGISTRY.get_sample_value, names)) == [preemptions + 1, retractions]
     finish(rig)
     assert sum(len(plan.admissions) for plan in rig.plans) == 32 + 1 + 1  # One choice came back.
 
