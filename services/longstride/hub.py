@@ -56,7 +56,7 @@ def _what_instead(folder: Path) -> str:
 @functools.cache
 def _download(name: str, revision: str | None, files: tuple[str, ...]) -> Path:
     # Only chat templates are read from a subfolder, additional_chat_templates.
-    nested = [f"*/{pattern}" for pattern in files if pattern != "*.jinja"]
+    nested = [f"*/*{Path(pattern).suffix}" for pattern in files if pattern != "*.jinja"]
     try:
         return Path(
             snapshot_download(

@@ -1,22 +1,49 @@
 """Chat prompts for measuring and training: read from a file, or built in."""
 
-import json
+import logging
 import re
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from longstride.errors import SetupError
+from longstride.prompt_rows import DECODER, Row
 
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant"}
-_ROLES = ("system", "developer", "user", "assistant", "tool")
-_TOOL_FIELDS = ("name", "tool_calls", "tool_call_id")
+log = logging.getLogger(__name__)
+
+_GAP = re.compile(r"[\s\ufeff]*")  # Files that were joined have a BOM in the middle.
+_LINE = re.compile(".*")
+_JSON_START = re.compile(r"""\[\s*"|(\[\s*){0,2}\{\s*["']""")
+_MOST_REMARKS = 20
 
 
 @dataclass(frozen=True)
 class ChatPrompt:
-    messages: list[dict[str, Any]]  # As OpenAI writes them. The last is the user's.
+    messages: list[dict[str, Any]]  # As OpenAI writes them. The last is not the assistant's.
     category: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)  # tools, and template variables
+    place: str = field(default="", compare=False)  # in its file, such as "line 3"
+
+
+class Remarks:
+    """Counts the prompts that were left out or changed, for each reason."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._first: dict[str, str] = {}
+
+    def add(self, remark: str, place: str) -> None:
+        self._counts[remark] += 1
+        self._first.setdefault(remark, place)
+
+    def log(self) -> None:
+        for remark, count in self._counts.most_common(_MOST_REMARKS):
+            rows = "1 row" if count == 1 else f"{count} rows, such as"
+            log.warning("%s: %s at %s", remark, rows, self._first[remark])
+        if len(self._counts) > _MOST_REMARKS:
+            log.warning("and %d rarer remarks on rows", len(self._counts) - _MOST_REMARKS)
 
 
 def ask(text: str, category: str | None = None) -> ChatPrompt:
@@ -24,66 +51,84 @@ def ask(text: str, category: str | None = None) -> ChatPrompt:
 
 
 def read_prompts(path: Path | None) -> list[ChatPrompt]:
-    """The prompts in a file, or the built-in ones for None.
-
-    A file has one prompt a line: plain text, or JSON with `messages` or ShareGPT's `conversations`.
-    """
+    """The prompts in a file, or the built-in ones for None. Logs what it leaves out."""
     if path is None:
         return [ask(text, category) for category, texts in _BUILT_IN.items() for text in texts]
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise SetupError(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise SetupError(f"{path} is not UTF-8 text") from error
-    is_json = path.suffix.lower() in (".json", ".jsonl") or re.match(r'[\s\[]*\{\s*"', text)
-    prompts = []
-    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
+    prompts, remarks = [], Remarks()
+    for place, value in _rows(path):
         try:
-            if line:
-                prompts.append(_parse(line) if is_json else ask(line))
-        except ValueError as error:
-            raise SetupError(f"{path}, line {number}: {error}") from error
+            row = Row(_columns(value))
+        except (ValueError, RecursionError) as error:
+            raise SetupError(f"{path}, {place}: {error}") from error
+        if row.messages:
+            prompts.append(ChatPrompt(row.messages, row.category, row.options, place))
+        for remark in sorted(row.remarks):
+            remarks.add(remark, place)
+    remarks.log()
     if not prompts:
         raise SetupError(f"{path} has no prompts")
     return prompts
 
 
-def _parse(line: str) -> ChatPrompt:
+def _read_text(path: Path) -> str:
+    remedy = "save it as JSON, JSON Lines or one prompt a line, in UTF-8"
+    if path.suffix.lower() in (".csv", ".tsv", ".parquet", ".arrow"):
+        raise SetupError(f"{path} is a table; {remedy}")
     try:
-        record = json.loads(line)
-    except (json.JSONDecodeError, RecursionError):
-        record = None
-    if not isinstance(record, dict):
-        raise ValueError("each line must be one whole JSON object")
-    turns = record.get("messages") or record.get("conversations")
-    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
-        raise ValueError('expected a list of turns under "messages" or "conversations"')
-    messages = [_message(turn) for turn in turns]
-    while messages and messages[-1]["role"] != "user":  # The model gives its own answer.
-        messages.pop()
-    if not messages:
-        raise ValueError("no turn is the user's")
-    category = record.get("category")
-    return ChatPrompt(messages, None if category is None else str(category))
+        text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise SetupError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise SetupError(f"{path} is not UTF-8 text; {remedy}") from error
+    if "\0" in text:
+        raise SetupError(f"{path} is not UTF-8 text; {remedy}")
+    return text
 
 
-def _message(turn: dict[str, Any]) -> dict[str, Any]:
-    role = str(turn.get("role", turn.get("from"))).lower()
-    role = _SHAREGPT_ROLES.get(role, role)
-    if role not in _ROLES:
-        raise ValueError(f"a turn's role must be one of {', '.join(_ROLES)}, not {role!r}")
-    content = turn.get("content", turn.get("value"))
-    if content is None and turn.get("tool_calls"):
-        content = ""
-    if isinstance(content, list):
-        texts: list[Any] = [part.get("text") if isinstance(part, dict) else 0 for part in content]
-        content = "\n".join(texts) if all(isinstance(text, str) for text in texts) else None
-    if not isinstance(content, str):
-        raise ValueError(f"a {role} turn's content must be text")
-    content.encode()  # JSON can spell half a surrogate pair, which no tokenizer takes.
-    extra = {name: turn[name] for name in _TOOL_FIELDS if turn.get(name)}
-    return {"role": role, "content": content, **extra}
+def _rows(path: Path) -> Iterator[tuple[str, Any]]:
+    """Each plain line, JSON value or item of a JSON array, and its place. JSON may span lines."""
+    text, line, previous = _read_text(path), 1, 0
+    only_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
+    start = _after(_GAP, text, 0)
+    while start < len(text):
+        line += text.count("\n", previous, start)
+        # After JSON, a line that is anything else is more likely damaged than a prompt.
+        only_json = only_json or bool(_JSON_START.match(text, start))
+        if only_json:
+            try:
+                value, end = DECODER.raw_decode(text, start)
+            except (ValueError, ArithmeticError, RecursionError) as error:
+                problem = f"expected one whole JSON object or array ({error})"
+                remedy = "in a file with JSON, write plain text as a JSON string"
+                raise SetupError(f"{path}, line {line}: {problem}; {remedy}") from error
+        else:
+            end = _after(_LINE, text, start)
+            value = text[start:end].strip()
+        if isinstance(value, list) and not _is_conversation(value):
+            for number, item in enumerate(value, 1):
+                yield f"item {number} of the array on line {line}", item
+        else:
+            yield f"line {line}", value
+        previous, start = start, _after(_GAP, text, end)
+
+
+def _after(pattern: re.Pattern[str], text: str, start: int) -> int:
+    match = pattern.match(text, start)
+    return match.end() if match else start
+
+
+def _is_conversation(items: list[Any]) -> bool:
+    return bool(items) and isinstance(items[0], dict) and bool(items[0].keys() & {"role", "from"})
+
+
+def _columns(value: Any) -> dict[str, Any]:
+    if isinstance(value, str):
+        return {"prompt": value}
+    if isinstance(value, list):
+        return {"messages": value}
+    if not isinstance(value, dict):
+        raise ValueError("expected one whole JSON object, a list of turns or a string")
+    return value
 
 
 _BUILT_IN = {

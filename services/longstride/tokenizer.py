@@ -15,9 +15,9 @@ from longstride.errors import SetupError
 log = logging.getLogger(__name__)
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "tiktoken.model", "vocab.json")
-_TEXTS = (
-    "config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
-    "added_tokens.json", "vocab.json", "merges.txt", "chat_template.json", "chat_template.jinja",
+_FILES = (
+    *_VOCABULARIES, "merges.txt", "config.json", "tokenizer_config.json", "special_tokens_map.json",
+    "added_tokens.json", "chat_template.json", "chat_template.jinja",
     "additional_chat_templates/*.jinja",
 )  # fmt: skip
 # Tokenizers of different families split this text differently.
@@ -69,20 +69,20 @@ def _why_no_tokenizer(folder: Path) -> str:
 
 
 def _mirror(folder: Path, mirror: Path) -> Path:
-    """Copies the tokenizer's files, without two things that mislead transformers.
+    """Links the tokenizer's files, without two things that mislead transformers.
 
     It refuses a BOM in JSON, and would put a template's into every prompt. Beside tekken.json, it
     may pass over the other files for mistral_common's tokenizer, which has no chat template.
     """
-    for file in (file for pattern in _TEXTS for file in folder.glob(pattern)):
-        copy = mirror / file.relative_to(folder)
-        copy.parent.mkdir(exist_ok=True)
-        text = file.read_bytes().removeprefix(codecs.BOM_UTF8)
-        if text.startswith(b"version https://git-lfs"):
+    for file in (file for pattern in _FILES for file in folder.glob(pattern)):
+        data, twin = file.read_bytes(), mirror / file.relative_to(folder)
+        if data.startswith(b"version https://git-lfs"):
             raise ValueError(f"{file.name} is only a Git LFS pointer; run `git lfs pull`")
-        copy.write_bytes(text)
-    for file in folder.glob("*.model"):
-        (mirror / file.name).symlink_to(file.absolute())
+        twin.parent.mkdir(exist_ok=True)
+        if data.startswith(codecs.BOM_UTF8):
+            twin.write_bytes(data.removeprefix(codecs.BOM_UTF8))
+        else:
+            twin.symlink_to(file.absolute())
     return mirror
 
 

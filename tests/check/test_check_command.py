@@ -54,6 +54,16 @@ def test_a_good_drafter_works_and_its_tree_beats_its_chain(check, target, tmp_pa
     assert status == 0 and report.endswith("This pair works.")
 
 
+def test_a_fine_tune_may_add_a_token_that_the_embedding_lacks(check, target, tmp_path):
+    write_target(tmp_path)
+    tokenizer = write_tokenizer(tmp_path)
+    tokenizer.add_special_tokens({"pad_token": "[PAD]", "eos_token": "[END]"})
+    tokenizer.save_pretrained(tmp_path)
+    assert tokenizer.eos_token_id >= VOCAB
+    status, report = check(tmp_path, "--draft", target)
+    assert status == 0 and report.endswith("This pair works.")
+
+
 @pytest.mark.parametrize(
     "kind, taps", [("dflash", "[1, 3]"), ("dspark", "[1, 3]"), ("eagle3", "[2, 2, 1]")]
 )

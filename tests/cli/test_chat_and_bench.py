@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import io
 import json
 import re
@@ -151,8 +152,26 @@ def test_bench_labels_simulated_results_and_never_repeats_a_random_prompt(api, c
     assert all(request.ignore_eos for request in api.requests)
 
 
-def test_a_refused_request_ends_the_benchmark(api, capsys, tmp_path):
+def test_a_refused_request_ends_the_benchmark(api, capsys, tmp_path, caplog):
     (tmp_path / "prompts.txt").write_text("fine\ntoo long\n")
     assert main(["bench", api.flag, f"--prompts={tmp_path}/prompts.txt", "--concurrency=2"]) == 1
     out, err = capsys.readouterr()
     assert not out and err.endswith("error: a request failed: the prompt is too long\n")
+    assert "the prompt at line 2 was not answered" in caplog.text
+
+
+def test_bench_sends_a_rows_tools(api, tmp_path):
+    (tmp_path / "rows.json").write_text('[{"prompt": "Rain?", "tools": [{"name": "weather"}]}]')
+    assert main(["bench", api.flag, f"--prompts={tmp_path}/rows.json", "--warm-up=0"]) == 0
+    assert {request.tools[0].name for request in api.requests} == {"weather"}
+
+
+def test_results_outlive_a_failure_of_either_output(api, capsys, tmp_path):
+    assert main(["bench", api.flag, "--input-tokens=2", "--json=/dev/full"]) == 1
+    out, err = capsys.readouterr()
+    assert "on Abacus" in out and err.endswith("write /dev/full: No space left on device\n")
+
+    with open("/dev/full", "w") as full, contextlib.redirect_stdout(full):
+        assert main(["bench", api.flag, "--input-tokens=2", f"--json={tmp_path}/out.json"]) == 1
+    assert capsys.readouterr().err.endswith("standard output: No space left on device\n")
+    assert json.loads((tmp_path / "out.json").read_text())["results"][0]["requests"] == 4

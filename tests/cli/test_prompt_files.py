@@ -1,8 +1,10 @@
 import json
+import random
 
 import pytest
 
 from longstride import SetupError
+from longstride.client import build_request
 from longstride.prompts import ChatPrompt, ask, read_prompts
 
 HELLO = json.dumps({"messages": [{"role": "user", "content": "Hello"}], "category": "chat"})
@@ -40,7 +42,72 @@ def test_a_conversation_ends_with_the_last_user_turn(tmp_path):
 def test_content_may_be_text_parts(tmp_path):
     parts = [{"type": "text", "text": "Hello"}]
     line = json.dumps({"messages": [{"role": "user", "content": parts}]})
-    assert read(tmp_path, line) == [ask("Hello")]
+    (prompt,) = read(tmp_path, line)
+    assert build_request(prompt.messages, {}) == build_request(ask("Hello").messages, {})
+
+
+ROWS = [{"prompt": "Hello", "category": "chat"}, json.loads(HELLO)]
+
+
+@pytest.mark.parametrize("name", ["prompts.json", "prompts.jsonl", "prompts.txt"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        json.dumps(ROWS),
+        json.dumps(ROWS, indent=2).replace("\n", "\r\n"),
+        "\n".join(json.dumps(row, indent="\t") for row in ROWS),
+        f"\ufeff{HELLO}\n\ufeff{HELLO}\n",
+        HELLO * 2,
+    ],
+    ids=["array", "indented array", "indented objects", "joined files", "no line ends"],
+)
+def test_json_is_read_however_it_is_laid_out(tmp_path, text, name):
+    assert read(tmp_path, text, name) == [ask("Hello", "chat")] * 2
+
+
+def test_a_row_may_be_a_string_or_a_list_of_turns(tmp_path):
+    turns = json.dumps(ask("c").messages)
+    assert read(tmp_path, f'["a", "b\\nb"]\n{turns}\n[{turns}]') == [
+        *map(ask, ["a", "b\nb", *"cc"])
+    ]
+
+
+def test_json_after_a_plain_line_is_never_taken_as_text(tmp_path):
+    assert read(tmp_path, f"Hi\n{HELLO}\n", "prompts.txt") == [ask("Hi"), ask("Hello", "chat")]
+    with pytest.raises(SetupError, match="line 2: expected one whole JSON"):
+        read(tmp_path, f"Hi\n{HELLO[:-3]}\n", "prompts.txt")
+    with pytest.raises(SetupError, match="line 1: expected one whole JSON"):
+        read(tmp_path, f"Hi\n{HELLO}\n")
+
+
+def test_a_bad_item_of_an_array_is_reported_by_number(tmp_path):
+    with pytest.raises(SetupError, match="item 3 of the array on line 2: expected"):
+        read(tmp_path, "\n" + json.dumps([*ROWS, 7], indent=2))
+
+
+def test_tables_and_other_encodings_are_refused(tmp_path):
+    with pytest.raises(SetupError, match="is a table"):
+        read(tmp_path, "id,prompt\n1,Hello\n", "prompts.csv")
+    with pytest.raises(SetupError, match="is not UTF-8"):
+        read(tmp_path, "Hello".encode("utf-16-le").decode(), "prompts.txt")
+
+
+def test_all_that_is_left_out_or_changed_is_counted(tmp_path, caplog):
+    asked, answer = {"role": "user", "content": "a", "country": "Peru"}, {"role": "assistant"}
+    rows = [
+        {"conversation": [asked, answer], "id": 1, "system": float("nan")},
+        {"messages": [answer], "id": 2},
+        {"turns": ["b\ud83c", "c"], "tools": None},
+    ]
+    assert read(tmp_path, "\n".join(map(json.dumps, rows))) == [ask("a"), ask("b\ufffd")]
+    assert set(caplog.messages) == {
+        "the column 'id' is not used: 2 rows, such as at line 1",
+        "the last answer is left out, since the model gives its own: 2 rows, such as at line 1",
+        "a turn's field 'country' is not used: 1 row at line 1",
+        "the row asks nothing, and is skipped: 1 row at line 2",
+        "half of a surrogate pair becomes U+FFFD: 1 row at line 3",
+        "only the first of the user's turns is used: 1 row at line 3",
+    }
 
 
 @pytest.mark.parametrize(
@@ -48,11 +115,17 @@ def test_content_may_be_text_parts(tmp_path):
     [
         (HELLO[:-3], "one whole JSON object"),
         ("[" * 100_000, "one whole JSON object"),
-        ('{"prompt": "Hello"}', '"messages" or "conversations"'),
+        ('{"text": "Hello"}', '"messages" or "conversations"'),
+        ("Hello", "one whole JSON object"),
+        ("{'messages': []}", "double quotes"),
+        ('{"messages": [{"role": "user", "text": "x"}]}', "needs its text"),
+        ('{"instruction": "Add", "input": 7}', "must be text"),
+        ('{"prompt": "x", "tools": "[{"}', "tools is text, but not valid JSON"),
+        ('{"prompt": "x", "tools": [{"description": "y"}]}', "tools.0.function.name is required"),
+        ('{"prompt": "x", "chat_template_kwargs": [1]}', "must be an object"),
         ('{"messages": [{"role": "narrator", "content": "x"}]}', "not 'narrator'"),
         ('{"messages": [{"role": "system", "content": "x"}]}', "no turn is the user's"),
-        ('{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', "must be text"),
-        (r'{"messages": [{"role": "user", "content": "\ud800"}]}', "surrogates"),
+        ('{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', "only text"),
     ],
     ids=lambda value: value[:20],
 )
@@ -64,3 +137,43 @@ def test_a_bad_line_is_reported_by_number(tmp_path, line, cause):
 def test_an_empty_file_is_refused(tmp_path):
     with pytest.raises(SetupError, match="has no prompts"):
         read(tmp_path, "\n")
+
+
+def test_any_row_is_read_or_refused_by_line(tmp_path):
+    chooser = random.Random(0)
+    names = "role from content value tool_calls function_call function name arguments type text "
+    names += "messages prompt turns input history system tools tool_choice body reasoning"
+    atoms = [
+        None,
+        True,
+        7,
+        1.5,
+        float("nan"),
+        "",
+        "x",
+        "[1]",
+        "{}",
+        "user",
+        "function_call",
+        "tool",
+    ]
+
+    def fields(depth):
+        return {name: value(depth) for name in chooser.sample(names.split(), chooser.randint(0, 2))}
+
+    def value(depth):
+        if not depth or chooser.random() < 0.5:
+            return chooser.choice(atoms)
+        return chooser.choice([fields(depth - 1), [value(depth - 1), value(depth - 1)]])
+
+    refused = 0
+    for _ in range(1000):
+        turns = [*ask("Hi").messages, {"role": chooser.choice(atoms[-3:]), "content": "{}"}]
+        turns[1] |= fields(3)
+        row = chooser.choice([{"messages": turns}, {"instruction": "Hi"}]) | fields(3)
+        try:
+            assert len(read(tmp_path, f"{HELLO}\n{json.dumps(row)}")) in (1, 2)
+        except SetupError as error:
+            assert "line 2: " in str(error)
+            refused += 1
+    assert 100 < refused < 900

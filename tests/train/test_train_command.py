@@ -1,7 +1,10 @@
 """`longstride train` as users meet it: their files, their mistakes and their interruptions."""
 
+import contextlib
+import io
 import json
 import multiprocessing
+import resource
 import signal
 
 import numpy as np
@@ -66,7 +69,7 @@ def test_each_format_of_prompts_is_answered(target, tmp_path, name, caplog):
     run = trainer(target, tmp_path / "draft", prompts=tmp_path / name)
     run.run()
     assert prompts_of(run, target) == {f"<s>{text}</s><s>" for text in TEXTS}
-    assert "1 prompts are left out" in caplog.text
+    assert "left out for having over 56 tokens: 1 row at line 25" in caplog.text
     held, studied = (
         {a.tokens[: a.start].tobytes() for a in run.answers if a.held_out == side}
         for side in (True, False)
@@ -80,6 +83,76 @@ def test_a_bad_line_is_reported_by_number(target, tmp_path, fails, name):
     (tmp_path / name).write_text(f"{good}\n\n{good[:-3]}\n{good}\n")
     assert "line 3" in fails(target, tmp_path / "draft", "--prompts", tmp_path / name)
     assert not (tmp_path / "draft").exists()
+
+
+def test_the_template_and_its_variables_are_those_of_serve(target, tmp_path, fails):
+    template, file = tmp_path / "chat.jinja", tmp_path / "prompts.jsonl"
+    template.write_text("{{ tone }}:{{ messages[0].content }}")
+    file.write_text('{"prompt": "a"} {"prompt": "b", "chat_template_kwargs": {"tone": "own"}}')
+    options = {"chat_template": str(template), "chat_template_kwargs": '{"tone": "dry"}'}
+    run = trainer(target, tmp_path / "draft", prompts=file, **options)
+    run.run()
+    assert prompts_of(run, target) == {"dry:a", "own:b"}
+
+    arguments = target, tmp_path / "other", f"--chat-template={template}", "--minutes=0.001"
+    assert "kwargs is not valid JSON" in fails(*arguments, "--chat-template-kwargs={")
+    assert "raise --minutes" in fails(*arguments, "--answers=16")
+    changed = fails(*arguments, '--chat-template-kwargs={"tone": "dry"}')
+    assert "differs in its chat template kwargs" in changed
+    template.write_text("{{ messages | length }}")
+    assert "cannot write its own prompts" in fails(target, tmp_path / "third", *arguments[2:])
+
+
+def test_a_token_beyond_the_embedding_costs_only_the_rows_that_hold_it(tmp_path, caplog):
+    target, file = tmp_path / "target", tmp_path / "prompts.txt"
+    rows = write_learnable(target).config.vocab_size
+    tokenizer = Tokenizer.from_file(str(target / "tokenizer.json"))
+    tokenizer.add_tokens(["[NEW]"])
+    assert tokenizer.token_to_id("[NEW]") == rows
+    tokenizer.save(str(target / "tokenizer.json"))
+    (target / "generation_config.json").write_text(json.dumps({"eos_token_id": [1, rows]}))
+    file.write_text("\n".join(["a [NEW]", *TEXTS]))
+    run = trainer(target, tmp_path / "draft", prompts=file)
+    run.run()
+    assert prompts_of(run, target) == {f"<s>{text}</s><s>" for text in TEXTS}
+    assert "outside the vocabulary" in caplog.text and "1 row at line 1" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("room", "steps", "file"),
+    [(100, 1, "answers.pt"), (20_000, 3, "student.pt"), (20_000, 1, "model.safetensors")],
+)
+def test_a_failed_write_is_one_line_and_the_run_resumes(target, tmp_path, room, steps, file):
+    arguments = target, tmp_path, "--answers=16", f"--steps={steps}"
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        with contextlib.redirect_stderr(io.StringIO()) as error:
+            status = main(command(*arguments))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    last = error.getvalue().splitlines()[-1]
+    assert status == 1 and file in last and "File too large" in last
+    assert not (tmp_path / "progress/partial").exists()
+    assert (tmp_path / "progress/answers.pt").exists() == (file != "answers.pt")
+    assert main(command(*arguments)) == 0
+
+
+def test_a_drafter_that_cannot_be_written_needs_no_more_training(
+    target, tmp_path, fails, monkeypatch
+):
+    (tmp_path / "model.safetensors").mkdir()
+    assert "Is a directory" in fails(target, tmp_path, *QUICK, "--overwrite")
+    (tmp_path / "model.safetensors").rmdir()
+    monkeypatch.setattr(Student, "learn", None)
+    assert main(command(target, tmp_path, *QUICK)) == 0
+    assert {path.name for path in tmp_path.iterdir()} == {"config.json", "model.safetensors"}
+
+
+def test_damaged_progress_is_named(target, tmp_path, fails):
+    (tmp_path / "progress").mkdir()
+    (tmp_path / "progress/answers.pt").write_bytes(b"PK\x03\x04")
+    assert "answers.pt: it is damaged" in fails(target, tmp_path, *QUICK)
 
 
 def test_one_prompt_is_too_few_and_more_then_work(target, tmp_path, fails):

@@ -2,18 +2,23 @@
 
 import asyncio
 import json
+import logging
 import ssl
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import aiohttp
 
-from longstride.client import AsyncClient, Prompt, Trust
+from longstride.client import AsyncClient, Prompt, RequestError, Trust
 from longstride.errors import SetupError
+from longstride.json_text import dumps
+from longstride.prompts import ChatPrompt
 from longstride.rpc.secret import bearer
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,7 @@ class Timing:
 
 
 Send = Callable[[Prompt, dict[str, Any]], Awaitable[Timing]]
+_JSON = {"Content-Type": "application/json"}
 
 
 @asynccontextmanager
@@ -62,9 +68,10 @@ async def http_sender(
         )
         body = {"model": model, key: prompt, **options}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
+        data = dumps(body).encode()
         sent, arrivals = time.perf_counter(), []
         try:
-            async with session.post(path, json=body) as response:
+            async with session.post(path, data=data, headers=_JSON) as response:
                 async for event in _events(response):
                     if event["choices"]:
                         arrivals.append(time.perf_counter())
@@ -98,13 +105,15 @@ async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[dict[str, A
 
 
 async def run_users(
-    send: Send, prompts: list[Prompt], options: dict[str, Any], users: int
+    send: Send, prompts: Sequence[Prompt | ChatPrompt], options: dict[str, Any], users: int
 ) -> list[Timing]:
     """Each user takes the next prompt as soon as its last answer ends. In the prompts' order."""
     turn = asyncio.Semaphore(users)
 
-    async def request(prompt: Prompt) -> Timing:
+    async def request(prompt: Prompt | ChatPrompt) -> Timing:
         async with turn:
+            if isinstance(prompt, ChatPrompt):
+                return await _send_chat(send, prompt, options)
             return await send(prompt, options)
 
     try:
@@ -113,3 +122,16 @@ async def run_users(
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
     return [task.result() for task in tasks]
+
+
+async def _send_chat(send: Send, chat: ChatPrompt, options: dict[str, Any]) -> Timing:
+    """A prompt's own options and template variables prevail over those for all prompts."""
+    merged, name = options | chat.options, "chat_template_kwargs"
+    if name in chat.options and isinstance(options.get(name), dict):
+        merged[name] = options[name] | chat.options[name]
+    try:
+        return await send(chat.messages, merged)
+    except (RequestError, SetupError):
+        if chat.place:
+            log.error("the prompt at %s was not answered", chat.place)
+        raise

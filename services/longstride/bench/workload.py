@@ -2,6 +2,7 @@
 
 import logging
 import random
+from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from itertools import cycle, islice
@@ -58,9 +59,9 @@ class Workload:
             },
         }
 
-    def _prompts(self, chats: list[ChatPrompt], count: int) -> list[Prompt]:
+    def _prompts(self, chats: list[ChatPrompt], count: int) -> Sequence[Prompt | ChatPrompt]:
         if self.input_tokens:  # New each time, so that none is in the prefix cache.
             return [
                 random.choices(range(self.vocab_size), k=self.input_tokens) for _ in range(count)
             ]
-        return [chat.messages for chat in islice(cycle(chats), count)]
+        return list(islice(cycle(chats), count))

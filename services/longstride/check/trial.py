@@ -16,11 +16,12 @@ from longstride.draft_worker.proposer import Proposer
 from longstride.errors import SetupError
 from longstride.models.drafts import Draft, open_draft
 from longstride.prompts import read_prompts
-from longstride.router.model_files import ModelFiles, load_model_files
+from longstride.router.errors import ApiError
+from longstride.router.model_files import load_model_files
 from longstride.scheduler.core import Core
 from longstride.scheduler.request import Request
 from longstride.target_worker.engine import TargetEngine
-from longstride.train.generation import encode_prompt, render_chat
+from longstride.train.encoder import PromptEncoder
 from longstride.v1.job_pb2 import FINISH_ERROR, Job, Replica, Score
 from longstride.worker.device import choose_device
 from longstride.worker.draft_limits import draft_limits
@@ -80,11 +81,10 @@ def run_trial(settings: dict[str, Any], seconds: float) -> Trial:
     assert draft
     engine.verifier.warm_up()
 
-    context = engine.replica.max_model_len
+    context, encoder = engine.replica.max_model_len, PromptEncoder(files, engine.replica)
     jobs = [
-        _job(prompt, min(ANSWER_TOKENS, context - len(prompt)), stop_token_ids=files.eos_ids)
-        for prompt in _prompts(files)
-        if len(prompt) <= context * 3 // 4
+        _job(prompt, min(ANSWER_TOKENS, context - len(prompt)), stop_token_ids=encoder.stop_ids)
+        for prompt in _prompts(encoder, context * 3 // 4)
     ]
     if not jobs:
         raise SetupError(f"no built-in prompt fits a context of {context} tokens")
@@ -107,12 +107,15 @@ def _job(prompt: list[int], max_tokens: int, **settings: Any) -> Job:
     return Job(prompt=prompt, max_tokens=max_tokens, **greedy | settings)
 
 
-def _prompts(files: ModelFiles) -> list[list[int]]:
-    """One of each category in turn, so that a short trial still sees several."""
+def _prompts(encoder: PromptEncoder, most: int) -> list[list[int]]:
+    """Those of at most `most` tokens. Categories take turns, so that a short trial sees several."""
     categories = itertools.groupby(read_prompts(None), lambda prompt: prompt.category)
     turns = itertools.zip_longest(*(list(prompts) for _, prompts in categories))
-    chats = [prompt.messages for turn in turns for prompt in turn if prompt]
-    return [encode_prompt(files, render_chat(files, messages)) for messages in chats]
+    try:
+        encoded = [encoder.encode(prompt, most) for turn in turns for prompt in turn if prompt]
+    except ApiError as error:
+        raise SetupError(f"cannot use a built-in prompt: {error}") from error
+    return [ids for ids in encoded if ids]
 
 
 def load_beside(engine: TargetEngine, config: Config) -> Proposer:

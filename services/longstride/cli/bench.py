@@ -9,7 +9,6 @@ from typing import Any
 
 from longstride.cli.requests import add_request_options, connect, count, request_options
 from longstride.errors import SetupError
-from longstride.prompts import read_prompts
 
 
 def counts(text: str) -> list[int]:
@@ -19,7 +18,7 @@ def counts(text: str) -> list[int]:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("benchmark")
     add, source = group.add_argument, group.add_mutually_exclusive_group().add_argument
-    source("--prompts", type=Path, metavar="FILE", help="JSON Lines or text (default: built in)")
+    source("--prompts", type=Path, metavar="FILE", help="JSON or text (default: built in)")
     source("--input-tokens", type=count, metavar="N", help="use prompts of N random token ids")
     add("--concurrency", type=counts, default=[1], metavar="N,N", help="users at once (default: 1)")
     add("--requests", type=count, metavar="N", help="default: every prompt, and at least 4 a user")
@@ -38,17 +37,25 @@ def run(args: argparse.Namespace) -> None:
     if args.json == "-":
         print(json.dumps(report, indent=2))
         return
-    print_report(report)
-    if args.json:
-        try:
-            Path(args.json).write_text(json.dumps(report, indent=2) + "\n")
-        except OSError as error:
-            raise SetupError(f"cannot write {args.json}: {error.strerror}") from error
+    try:
+        print_report(report)
+    finally:  # If either output fails, the other still has the results.
+        if args.json:
+            _write_json(args.json, report)
+
+
+def _write_json(file: str, report: dict[str, Any]) -> None:
+    try:
+        Path(file).write_text(json.dumps(report, indent=2) + "\n")
+    except OSError as error:
+        raise SetupError(f"cannot write {file}: {error.strerror}") from error
 
 
 def _check(args: argparse.Namespace) -> None:
     if args.json and not Path(args.json).parent.is_dir():
         raise SetupError(f"cannot write {args.json}: no such folder")
+    if args.json and Path(args.json).is_dir():
+        raise SetupError(f"cannot write {args.json}: it is a folder")
     if args.options.get("n", 1) != 1:
         raise SetupError("each request must have one answer; use --concurrency in place of n")
     # The report describes the server on the gRPC port, so a default port could be another server's.
@@ -73,6 +80,7 @@ def _benchmark(args: argparse.Namespace) -> dict[str, Any]:
 
     from longstride.bench.timing import grpc_sender, http_sender
     from longstride.bench.workload import Workload
+    from longstride.prompts import read_prompts
 
     chats = [] if args.input_tokens else read_prompts(args.prompts)
     options = request_options(args, grpc=args.api == "grpc")

@@ -1,6 +1,7 @@
 """Parses the command line and runs a command."""
 
 import argparse
+import errno
 import logging
 import os
 import signal
@@ -47,13 +48,31 @@ def main(argv: list[str] | None = None) -> int:
     logging.getLogger("longstride").setLevel(logging.INFO)
     module, _ = COMMANDS[args.command]
     try:
-        module.run(args)
+        try:
+            module.run(args)
+        finally:
+            _flush_output()
     except SetupError as error:
         show_error(str(error))
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        show_error(f"a write failed: {error}")
+        return 1
     return 0
+
+
+def _flush_output() -> None:
+    """If it fails, discards the rest, on which Python would fail again as it exits."""
+    try:
+        print(end="", flush=True)
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if isinstance(error, BrokenPipeError):
+            raise
+        raise SetupError(f"cannot write to standard output: {error.strerror}") from error

@@ -19,9 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", metavar="MODEL", help="a Hugging Face name or a folder")
     add("--method", choices=METHODS, required=True, help="the kind of drafter")
     add("--output", type=Path, required=True, metavar="DIR", help="where to write the drafter")
-    add(
-        "--prompts", type=Path, metavar="FILE", help="JSON Lines or text (default: the model's own)"
-    )
+    add("--prompts", type=Path, metavar="FILE", help="JSON or text (default: the model's own)")
+    add("--chat-template", metavar="FILE", help="Jinja file that replaces the model's template")
+    add("--chat-template-kwargs", metavar="JSON", help="default template variables, as for serve")
     add("--minutes", type=float, metavar="M", help="time for the whole run (default: %(default)s)")
     add("--answers", type=count, metavar="N", help="write this many answers, however long it takes")
     add("--steps", type=count, metavar="N", help="train this many steps, however long it takes")

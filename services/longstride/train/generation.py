@@ -2,18 +2,15 @@
 
 import copy
 import itertools
-import logging
 import random
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from longstride.client import build_request
 from longstride.errors import SetupError
-from longstride.prompts import ChatPrompt
+from longstride.prompts import ChatPrompt, Remarks
 from longstride.router.errors import ApiError
 from longstride.router.model_files import ModelFiles
 from longstride.scheduler.core import Core
@@ -21,9 +18,8 @@ from longstride.scheduler.request import Request
 from longstride.target_worker.engine import TargetEngine
 from longstride.train.answers import Answer
 from longstride.train.burst import STEPS, Burst
+from longstride.train.encoder import PromptEncoder
 from longstride.v1.job_pb2 import FINISH_ERROR, Job
-
-log = logging.getLogger(__name__)
 
 QUESTION_TOKENS, ANSWER_TOKENS = 128, 384
 HELD_OUT = 64  # answers at most, and at most one in eight
@@ -40,30 +36,14 @@ class _Task:
     asks: bool = False  # The target writes the rest of a user's turn, not an answer.
 
 
-def render_chat(files: ModelFiles, messages: list[dict[str, Any]]) -> str:
-    """As the router renders it. A model without a chat template continues the text."""
-    if files.template is None:
-        return "\n\n".join(message["content"] for message in messages)
-    try:
-        return files.template.render(build_request(messages, {}))[0]
-    except ApiError as error:
-        raise SetupError(f"cannot use a prompt: {error}") from error
-
-
-def encode_prompt(files: ModelFiles, text: str, first: bool = True) -> list[int]:
-    """The tokenizer adds its BOS to the first part of a prompt, unless a template sees to that."""
-    assert files.vocabulary
-    special = first and files.template is None
-    return files.vocabulary.backend.encode(text, add_special_tokens=special).ids
-
-
 class Writer:
     def __init__(
         self, engine: TargetEngine, files: ModelFiles, answers: list[Answer], seed: int
     ) -> None:
         """Adds to `answers`, which may hold those of an interrupted run."""
-        self._engine, self._files, self.answers = engine, files, answers
-        self._stops = sorted(files.eos_ids)
+        self._engine, self.answers = engine, answers
+        self._encoder, self._remarks = PromptEncoder(files, engine.replica), Remarks()
+        self._waiting: deque[ChatPrompt] = deque()
         self._random = random.Random(f"{seed} {len(answers)}")
         self._context = engine.replica.max_model_len
         self._asked, self._held_out = 0, sum(answer.held_out for answer in answers)
@@ -77,6 +57,9 @@ class Writer:
         finally:  # On a CPU, an interruption may find all of the work unfinished.
             for request, task in filter(_usable, self._running.items()):
                 self._keep(request, task)
+            for prompt in self._waiting:
+                self._remarks.add("writing ended before the prompt's turn", prompt.place)
+            self._remarks.log()
 
     def _run(self, tasks: Iterator[_Task], enough: Callable[[int], bool]) -> None:
         verifier, replica = self._engine.verifier, copy.copy(self._engine.replica)
@@ -114,7 +97,7 @@ class Writer:
             top_p=1,
             repetition_penalty=1,
             seed=self._random.getrandbits(64),
-            stop_token_ids=self._stops,
+            stop_token_ids=self._encoder.stop_ids,
         )
         request = Request.alone(job, self._engine.replica)
         core.submit(request)
@@ -127,12 +110,9 @@ class Writer:
 
     def _own_questions(self) -> Iterator[_Task]:
         """Given the chat template up to the user's first word, a model writes what users ask."""
-        before, after = render_chat(self._files, [{"role": "user", "content": "\x00"}]).split(
-            "\x00"
-        )
-        gap = encode_prompt(self._files, "\n\n", first=False)
-        self._closing = encode_prompt(self._files, after, first=False)
-        opening = encode_prompt(self._files, before) or self._stops[:1] or gap
+        opening, self._closing = self._encoder.around_question()
+        gap = self._encoder.encode_text("\n\n")
+        opening = opening or self._encoder.stop_ids[:1] or gap
         while True:
             quoted: list[int] = []
             if self.answers and self._random.random() < DOCUMENT_SHARE:
@@ -151,13 +131,16 @@ class Writer:
 
     def _given(self, prompts: list[ChatPrompt]) -> Iterator[_Task]:
         """A prompt is encoded when its turn comes: a file may hold more than time allows."""
-        prompts = random.Random(0).sample(prompts, len(prompts))
+        self._waiting.extend(random.Random(0).sample(prompts, len(prompts)))
         answered = {tuple(answer.tokens[: answer.start].tolist()) for answer in self.answers}
         fitting: list[tuple[int, ...]] = []
         held: set[tuple[int, ...]] = set()
-        for prompt in prompts:
-            ids = tuple(encode_prompt(self._files, render_chat(self._files, prompt.messages)))
-            if len(ids) > self._context * 7 // 8 or ids in held:
+        while self._waiting:
+            prompt = self._waiting.popleft()
+            if not (ids := self._encode(prompt)):
+                continue
+            if ids in held:
+                self._remarks.add("left out as a repeat of a held-out prompt", prompt.place)
                 continue
             if len(held) < HELD_OUT and len(fitting) > 7 * len(held) and ids not in fitting:
                 held.add(ids)
@@ -165,11 +148,20 @@ class Writer:
                 fitting.append(ids)
             if ids not in answered:
                 yield _Task(list(ids), 0, ids in held)
-        if skipped := len(prompts) - len(fitting) - len(held):
-            log.warning("%d prompts are left out: too long, or repeats of held-out ones", skipped)
         for _ in range(1, PASSES):
             for ids in fitting:
                 yield _Task(list(ids), self._random.uniform(0.5, 1))
+
+    def _encode(self, prompt: ChatPrompt) -> tuple[int, ...]:
+        """Empty for a prompt that is left out."""
+        most = self._context * 7 // 8
+        try:
+            if ids := self._encoder.encode(prompt, most):
+                return tuple(ids)
+            self._remarks.add(f"left out for having over {most} tokens", prompt.place)
+        except ApiError as error:
+            self._remarks.add(f"left out as the server would refuse it ({error})", prompt.place)
+        return ()
 
 
 def _usable(item: tuple[Request, _Task]) -> bool:

@@ -12,6 +12,8 @@ class Training:
     method: str
     output: Path
     prompts: Path | None = None
+    chat_template: str | None = None
+    chat_template_kwargs: str | None = None
     minutes: float = 20
     answers: int | None = None  # in place of generation's share of the minutes
     steps: int | None = None  # in place of the rest

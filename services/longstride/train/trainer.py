@@ -1,5 +1,6 @@
 """A training run: the target writes answers, then the drafter learns to predict them."""
 
+import contextlib
 import gc
 import logging
 import random
@@ -16,7 +17,7 @@ from longstride.models.dflash import DFlash
 from longstride.models.drafts import open_draft, target_shape
 from longstride.models.eagle import Eagle3
 from longstride.prompts import read_prompts
-from longstride.router.model_files import load_model_files
+from longstride.router.model_files import ModelFiles, load_model_files
 from longstride.target_worker.engine import TargetEngine
 from longstride.train.answers import Answer, all_tokens, pack_answers, unpack_answers
 from longstride.train.blueprint import draft_config, initialise
@@ -61,9 +62,9 @@ class Trainer:
                 )
                 log.info("resuming a run that has had %.0f s", self._earlier)
             config = self._engine_config()
-            engine = TargetEngine(config)
+            files, engine = load_model_files(config), TargetEngine(config)
             if not (written and written["complete"]):
-                self._write(engine)
+                self._write(engine, files)
             target, requests = engine.verifier.model, engine.verifier.requests
             del engine  # Its KV pool and graphs make room for training.
             gc.collect()
@@ -76,7 +77,7 @@ class Trainer:
             if learnt:
                 student.restore(learnt)
             score = self._study(student, teacher, learnt["done"] if learnt else 0)
-            self.workspace.publish(student.export())
+            self._publish(student)
         return score
 
     def _engine_config(self) -> Config:
@@ -86,6 +87,8 @@ class Trainer:
         return Config(
             training.model,
             revision=training.revision,
+            chat_template=training.chat_template,
+            chat_template_kwargs=training.chat_template_kwargs,
             device=training.device,
             dtype="bfloat16" if on_gpu else "float32",
             speculation="off",
@@ -96,8 +99,8 @@ class Trainer:
         )
 
     @torch.no_grad()
-    def _write(self, engine: TargetEngine) -> None:
-        wanted, files = self.training.answers, load_model_files(engine.verifier.config)
+    def _write(self, engine: TargetEngine, files: ModelFiles) -> None:
+        wanted = self.training.answers
         engine.verifier.warm_up()
         reported = self.clock()
         span = GENERATION_SHARE * (self._end - reported)
@@ -126,7 +129,7 @@ class Trainer:
         if {answer.held_out for answer in self.answers} != {True, False}:
             raise SetupError(
                 "too few answers to train on some and hold out others: give several different "
-                f"prompts that are well under {engine.replica.max_model_len} tokens"
+                f"prompts that the server takes, well under {engine.replica.max_model_len} tokens"
             )
         self._save_answers(complete=True)
         count, tokens = len(self.answers), sum(len(a.tokens) - a.start for a in self.answers)
@@ -170,11 +173,6 @@ class Trainer:
         if not student.steps:
             self._stop_if_out_of_time()
 
-        def save() -> None:
-            self.workspace.save(
-                "student", student.state() | {"seconds": self.clock(), "done": done}
-            )
-
         reported, reported_at = done, begun
         try:
             while done < 1:
@@ -191,9 +189,20 @@ class Trainer:
                         "%.0f s, %.0f%%: step %d, loss %.2f, %.2f held-out tokens a round (chain)",
                         self.clock(), 100 * done, student.steps, loss, student.score(exam),
                     )  # fmt: skip
-                    save()
+                    self._save_student(student, done)
                     reported, reported_at = done, self.clock()
+            return student.score(exam)
         except KeyboardInterrupt:
-            save()
+            self._save_student(student, done)
             raise
-        return student.score(exam)
+
+    def _save_student(self, student: Student, done: float) -> None:
+        self.workspace.save("student", student.state() | {"seconds": self.clock(), "done": done})
+
+    def _publish(self, student: Student) -> None:
+        try:
+            self.workspace.publish(student.export())
+        except (SetupError, KeyboardInterrupt):
+            with contextlib.suppress(SetupError):  # The previous save then stands.
+                self._save_student(student, done=1)
+            raise

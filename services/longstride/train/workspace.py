@@ -4,12 +4,14 @@ import contextlib
 import fcntl
 import hashlib
 import json
+import pickle
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -20,8 +22,13 @@ from longstride.train.settings import Training
 class Workspace:
     def __init__(self, training: Training) -> None:
         self.output, self.progress = training.output, training.output / "progress"
-        prompts = training.prompts and hashlib.sha256(training.prompts.read_bytes()).hexdigest()
-        text = {"model": training.model, "revision": training.revision, "prompts": prompts}
+        text = {
+            "model": training.model,
+            "revision": training.revision,
+            "prompts": _digest(training.prompts),
+            "chat template": _digest(training.chat_template),
+            "chat template kwargs": training.chat_template_kwargs,
+        }
         # What each saved stage depends on.
         self._origins = {"answers": text, "student": text | {"method": training.method}}
         self._overwrite = training.overwrite
@@ -49,8 +56,13 @@ class Workspace:
         path = self.progress / f"{stage}.pt"
         if not path.exists():
             return None
-        saved = torch.load(path, "cpu", weights_only=True)
-        if changed := [key for key, value in self._origins[stage].items() if saved[key] != value]:
+        try:
+            saved = torch.load(path, "cpu", weights_only=True)
+        except (OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
+            cause = error.strerror if isinstance(error, OSError) else "it is damaged"
+            raise SetupError(f"cannot resume from {path}: {cause}; delete it to go on") from error
+        origins = self._origins[stage]
+        if changed := [key for key, value in origins.items() if saved.get(key) != value]:
             raise SetupError(
                 f"{self.progress} holds an unfinished run that differs in its {changed[0]}; "
                 "repeat that command to resume it, or delete the folder"
@@ -58,20 +70,45 @@ class Workspace:
         return saved
 
     def save(self, stage: str, state: dict[str, Any]) -> None:
-        """An interruption leaves the previous save whole."""
-        partial = self.progress / "partial"
-        torch.save(state | self._origins[stage], partial)
-        partial.replace(self.progress / f"{stage}.pt")
+        """An interruption or a failure leaves the previous save whole."""
+        with self._writing(self.progress / f"{stage}.pt") as partial, partial.open("wb") as file:
+            torch.save(state | self._origins[stage], file)
 
     def write_config(self, config: dict[str, Any]) -> None:
-        (self.progress / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+        with self._writing(self.progress / "config.json") as partial:
+            partial.write_text(json.dumps(config, indent=2) + "\n")
 
     def publish(self, tensors: dict[str, Tensor]) -> None:
-        save_file(tensors, self.progress / "model.safetensors", {"format": "pt"})
-        shutil.copymode(self.progress / "config.json", self.progress / "model.safetensors")
-        for name in "model.safetensors", "config.json":
-            (self.progress / name).replace(self.output / name)
+        with self._writing(self.output / "model.safetensors") as partial:
+            save_file(tensors, partial, {"format": "pt"})
+            shutil.copymode(self.progress / "config.json", partial)
+        with self._writing(self.output / "config.json") as partial:
+            (self.progress / "config.json").replace(partial)
         for name in "answers.pt", "student.pt", "partial", "lock":
             (self.progress / name).unlink(missing_ok=True)
         with contextlib.suppress(OSError):  # Anything else in it is the user's.
             self.progress.rmdir()
+
+    @contextlib.contextmanager
+    def _writing(self, path: Path) -> Iterator[Path]:
+        """Yields a file to write, which then replaces `path`."""
+        partial = self.progress / "partial"
+        try:
+            yield partial
+            partial.replace(path)
+        except (OSError, RuntimeError, SafetensorError) as error:
+            with contextlib.suppress(OSError):
+                partial.unlink()
+            # torch follows a failed write with an error of its own, which names no cause.
+            causes = (each for each in (error, error.__context__) if isinstance(each, OSError))
+            cause = next((each.strerror for each in causes), None) or error
+            raise SetupError(
+                f"cannot write {path}: {cause}; put that right and repeat the command to resume"
+            ) from error
+
+
+def _digest(file: Path | str | None) -> str | None:
+    try:
+        return hashlib.sha256(Path(file).expanduser().read_bytes()).hexdigest() if file else None
+    except OSError as error:
+        raise SetupError(f"cannot read {file}: {error.strerror}") from error
