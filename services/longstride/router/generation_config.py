@@ -11,6 +11,7 @@ from typing import Any
 from longstride.config import MAX_STOP_TOKENS
 from longstride.errors import SetupError
 from longstride.router.limits import RANGES
+from longstride.settings_file import read_settings
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +35,8 @@ class GenerationConfig:
         self._settings: dict[str, Any] = {}
         self._files: dict[str, Path] = {}
         for path in folder / "config.json", folder / "generation_config.json":
-            settings = _read_json(path)
+            saved = read_settings(path) if path.exists() else {}
+            settings = {name: value for name, value in saved.items() if value is not None}
             self._settings |= settings
             self._files |= dict.fromkeys(settings, path)
         self.sampling = {name: self._number(name, default) for name, default in SAMPLING.items()}
@@ -79,18 +81,3 @@ class GenerationConfig:
     def _refusal(self, name: str, expected: str) -> SetupError:
         value = json.dumps(self._settings[name])
         return SetupError(f"{name} in {self._files[name]} must be {expected}, not {value:.80}")
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    """The settings in a file that are not null, or none if there is no such file."""
-    try:
-        settings = json.loads(path.read_bytes())
-    except FileNotFoundError:
-        return {}
-    except OSError as error:
-        raise SetupError(f"cannot read {path}: {error.strerror}") from error
-    except (ValueError, RecursionError) as error:
-        raise SetupError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(settings, dict):
-        raise SetupError(f"{path} does not hold a JSON object")
-    return {name: value for name, value in settings.items() if value is not None}
