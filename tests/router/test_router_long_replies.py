@@ -90,7 +90,7 @@ def test_grpc_has_all_prompt_scores_in_its_first_response(server, turns):
 
 def test_long_work_of_many_calls_takes_one_slice_a_turn(monkeypatch):
     async def work(name):
-        async for _ in pacing.in_slices(range(3)):
+        async for _ in pacing.in_slices(iter(range(3))):
             order.append(name)
 
     async def neighbour():
