@@ -1,0 +1,1 @@
+"""Compiles the formats and tools of a request to an llguidance grammar, outside the router."""

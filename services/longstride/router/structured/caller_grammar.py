@@ -1,0 +1,135 @@
+"""Reads the Lark or GBNF grammar that a caller wrote."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from decimal import Decimal
+from typing import Any
+
+from llguidance import gbnf_to_lark
+
+from longstride.router.structured.lark import productive
+from longstride.router.structured.scalars import survives_float
+from longstride.router.structured.schemas import Schema, parse
+from longstride.router.structured.spec import GrammarError
+
+_TOKEN = re.compile(
+    r"""(?P<blank>(?:\#|//)[^\n]*|[ \t\r]+)
+    | (?P<directive>%(?:json|regex|llguidance))\s*(?=\{)
+    | "(?:\\.|[^"\\])*"i? | /(?:\\.|[^/\\])+/[imslux]* | <[^<>\s]+>
+    | \{[\d\s,]*\} | ~\s*\d+(?:\s*\.\.\s*\d+)? | :: | -> | [%@]?[\w-]+ | .""",
+    re.VERBOSE | re.DOTALL,
+)
+_MAY_BE_ABSENT = re.compile(r"[?*]|\{\s*(0+\s*[,}]|,).*|~\s*0+\b.*", re.DOTALL)
+
+
+def to_lark(text: str, include_schema: Callable[[Schema], str]) -> str:
+    """`include_schema` gives the symbol that takes the place of a `%json` schema."""
+    text = text.removeprefix("\ufeff")
+    if not gbnf_to_lark.is_lark_syntax(text):
+        text = _from_gbnf(text)
+    tokens = list(_tokens(text))
+    _check_rules_end([token for token, kind in tokens if kind != "blank"])
+    return "".join(
+        _schema(token, include_schema) if token.startswith("%json") and kind else token
+        for token, kind in tokens
+    )
+
+
+def _from_gbnf(text: str) -> str:
+    try:
+        rules = gbnf_to_lark.GrammarParser().parse(text)
+        gbnf_to_lark.resolve(rules)
+    except (RecursionError, MemoryError):
+        raise
+    except Exception as error:  # The converter has no error type of its own.
+        raise GrammarError(str(error), verdict="is not valid") from None
+    lines = list(map(str, rules.values()))
+    # GBNF has no lexer. As one terminal, `word "s"` can end; as two, `word` takes every "s".
+    if (root := rules["start"]).alternatives.is_terminal():
+        lines = [str(rule) for rule in rules.values() if rule is not root]
+        lines += ["start: START", f"START: {root.alternatives.top_str()}"]
+    # Its dot matches a newline too.
+    tokens = _tokens("\n".join(lines))
+    return "".join("/(?s:.)/" if token == "/./" else token for token, _ in tokens)
+
+
+def _tokens(text: str) -> Iterator[tuple[str, str | None]]:
+    """Each piece of Lark with its kind. A directive comes with its JSON."""
+    position, decoder = 0, json.JSONDecoder()
+    while match := _TOKEN.match(text, position):
+        end = match.end()
+        if match.lastgroup == "directive":
+            try:
+                end = decoder.raw_decode(text, end)[1]
+            except ValueError as error:
+                raise GrammarError(
+                    f"{match['directive']} is not followed by JSON: {error}"
+                ) from None
+        yield text[position:end], match.lastgroup
+        position = end
+
+
+def _schema(directive: str, include_schema: Callable[[Schema], str]) -> str:
+    schema = parse(directive.removeprefix("%json"))
+    if "x-guidance" not in schema:
+        return include_schema(schema)
+    _check_floats(schema)  # These options are for llguidance's own compiler.
+    return directive
+
+
+def _check_floats(value: Any) -> None:
+    if isinstance(value, dict | list):
+        for child in value.values() if isinstance(value, dict) else value:
+            _check_floats(child)
+    elif isinstance(value, int | Decimal) and not survives_float(value):
+        raise GrammarError(f"{value} would be rounded in a schema that has x-guidance")
+
+
+def _check_rules_end(tokens: list[str]) -> None:
+    """Refuses a rule such as `a: "x" a`, which would hold the model until max_tokens."""
+    if "::" in tokens or "%lark" in tokens:  # Conditions and nested scopes are not followed.
+        return
+    rules: dict[str, list[list[str]]] = {}
+    uses: dict[str, list[str]] = {}
+    for statement in _statements(tokens):
+        if ":" in statement and not statement[0].startswith("%"):
+            name = next(token for token in statement if token not in "!?")
+            uses[name] = statement[statement.index(":") + 1 :]
+            _add_rule(name, iter(uses[name]), rules)
+    ending, reached = productive(rules), ["start"]
+    for name in reached:
+        reached += uses.pop(name, ())
+    # The last is the cause, where the ones before it only lead there.
+    if endless := [name for name in reached if name in rules and name not in ending]:
+        rule = "its first rule" if endless[-1] == "start" else f"the rule {endless[-1]}"
+        raise GrammarError(f"{rule} can never end, since every alternative recurses")
+
+
+def _statements(tokens: list[str]) -> list[list[str]]:
+    statements: list[list[str]] = [[]]
+    for previous, token in zip(["", *tokens], tokens, strict=False):
+        if token != "\n":
+            if previous == "\n" and token != "|":
+                statements.append([])
+            statements[-1].append(token)
+    return statements
+
+
+def _add_rule(name: str, tokens: Iterator[str], rules: dict[str, list[list[str]]]) -> None:
+    """Notes the symbols that each alternative needs, up to a closing bracket. Groups are rules."""
+    alternatives = rules[name] = [[]]
+    for token in tokens:
+        if token in (")", "]"):
+            return
+        if token == "|":
+            alternatives.append([])
+        elif token in ("(", "["):
+            _add_rule(group := f"group {len(rules)}", tokens, rules)
+            alternatives[-1].append(group if token == "(" else "")
+        elif token == "->":
+            next(tokens, None)  # An alias is no symbol.
+        elif _MAY_BE_ABSENT.fullmatch(token):
+            del alternatives[-1][-1:]
+        else:
+            alternatives[-1].append(token)

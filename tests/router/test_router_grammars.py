@@ -1,0 +1,176 @@
+"""The grammar of a whole reply, callers' own grammars, and the process that compiles them."""
+
+import json
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+from grammar_probe import MARKERS, Probe, call, record, tokenizers, tool
+
+from longstride.router.chat import LLAMA, Thinking
+from longstride.router.errors import ApiError
+from longstride.router.structured.compiler import Compiler
+from longstride.router.structured.spec import TOO_COMPLEX, Grammar, ReplySpec
+
+SPAN = record({"end": {"type": "integer"}, "start": {"type": "integer"}})
+GOOD, BAD, EXTRA = call({"end": 1}), call({"end": "1"}), call({"step": 2, "end": 1})
+either_markers = pytest.mark.parametrize("markers", [MARKERS, ()], ids=["tokens", "text"])
+
+
+def test_only_strict_and_forced_calls_are_held_to_the_listed_properties():
+    Probe(tools=[tool(SPAN)], parallel_tool_calls=False).check([GOOD, EXTRA], [BAD])
+    Probe(tools=[tool(SPAN)], tool_choice="required").check([GOOD], [BAD, EXTRA])
+    Probe(tools=[tool(SPAN, strict=True)]).check([GOOD], [BAD, EXTRA])
+    listed_apart = SPAN | {"allOf": [record({"step": {}})]}
+    Probe(tools=[tool(listed_apart, strict=True)]).check([EXTRA], [call({"other": 1})])
+
+
+def test_a_strict_tool_does_not_bind_the_others():
+    probe = Probe(tools=[tool(SPAN), tool(SPAN, strict=True, name="g")])
+    probe.check([GOOD, BAD, EXTRA], [call({"end": "1"}, "g")])
+
+
+@either_markers
+def test_text_may_surround_calls(markers):
+    compact = '<tool_call>{"name":"f","arguments":{"end":1}}</tool_call>'
+    allowed = [f"First:\n{GOOD}\nThen:\n{GOOD}\nDone.", f"{compact}\n\n{compact}"]
+    Probe(tools=[tool(SPAN, strict=True)], markers=markers).check(allowed, [f"{GOOD}\nThen {BAD}"])
+
+
+@either_markers
+@pytest.mark.parametrize("choice", ["auto", "required"])
+@pytest.mark.parametrize("thinking", [Thinking.BEGUN, Thinking.MAYBE])
+def test_a_call_inside_reasoning_is_kept_and_checked(markers, choice, thinking):
+    opening = "<think>" if thinking is Thinking.MAYBE and markers else ""
+    tools = [tool(SPAN, strict=True)]
+    probe = Probe(tools=tools, tool_choice=choice, thinking=thinking, markers=markers)
+    if thinking is Thinking.MAYBE and not markers:  # Such a model is not let into a think block.
+        return probe.check([GOOD], [BAD])
+    allowed = [
+        f"Hm.\n{GOOD}",
+        f"Hm.\n{GOOD}\n</think>\n\n{GOOD}",
+        f"<think>Hm.</think>\n\n{GOOD}",
+        f"I use <tool_call> tags.\n</think>\n\n{GOOD}",
+    ]
+    probe.check(allowed, [f"Hm.\n{BAD}", f"Hm.</think>{BAD}"], lambda text: opening + text)
+
+
+def test_llama_may_answer_in_json_beside_its_tools():
+    tools = [tool(SPAN, strict=True)]
+    good, bad = (f'{{"name":"f", "parameters": {{"end": {end}}}}}' for end in ("1", "[]"))
+    allowed = [good, f"{good}; {good}", '{"answer": 4}', '{"name": "Ada"}']
+    Probe(LLAMA, tools=tools).check([*allowed, "Hello"], [bad])
+    Probe(LLAMA, tools=tools, json_object=True).check(allowed, ["Hello"])
+
+
+@pytest.mark.parametrize(
+    ("grammar", "allowed", "refused"),
+    [
+        ('root ::= word "s"\nword ::= [a-z]+', ["cats", "asks"], ["cat"]),
+        ('root ::= "<" .+', ["<a\nb"], ["<"]),
+        ('root ::= "(" root ")" | "x"', ["((x))"], ["(x"]),
+        ('start: a\na: "x" a? // a\n  | [a] "y" -> a\nunused: "x" unused', ["xxy"], ["z"]),
+        ('start: "%json " %json {"const": 9007199254740993}', ["%json 9007199254740993"], []),
+    ],
+    ids=range(5),
+)
+def test_a_callers_grammar_keeps_its_meaning(grammar, allowed, refused):
+    Probe(grammar=grammar).check(allowed, refused)
+
+
+@pytest.mark.parametrize("token", ["<think>", "<\uff5cUser\uff5c>"])
+def test_a_constant_may_spell_an_added_token(token):
+    probe = Probe(json_schema=json.dumps({"const": token}), markers=(token,))
+    _, guidance = tokenizers((token,))
+    written = []
+    while not probe.matcher.is_stopped():
+        written.append(probe.matcher.compute_logit_bias().rindex(200))
+        probe.matcher.consume_token(written[-1])
+    assert json.loads(guidance.decode_str(written)) == token
+
+
+def test_an_ambiguous_regex_runs_to_its_end():
+    Probe(regex=r"(\w+ ?){1,300}").check(["internationalization of the words " * 20], ["a  b"])
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"grammar": 'root ::= "a" root'}, "its first rule can never end"),
+        ({"grammar": 'root ::= "x" | loop\nloop ::= ([ab] loop)+'}, "the rule loop can never end"),
+        ({"grammar": 'start: "x" a\na: b "y"\n | a\nb: a{1,2}'}, "can never end"),
+        ({"regex": r"[^\s\S]"}, "no text can match it"),
+        ({"regex": r"a\b"}, "word boundaries are not supported"),
+        ({"regex": "(a{1000}){1000}{1000}"}, TOO_COMPLEX),
+        ({"grammar": 'start: %json {"const": 9007199254740993, "x-guidance": {}}'}, "0993 would"),
+    ],
+    ids=range(7),
+)
+def test_dead_ends_are_refused_in_plain_words(fields, message):
+    with pytest.raises(ApiError, match=message) as caught:
+        Probe(**fields)
+    assert (caught.value.http_status, caught.value.param) == (400, *fields)
+    assert "verbose" not in str(caught.value)
+
+
+def regex(text):
+    return ReplySpec("regex", text, None, None, {})
+
+
+@pytest.fixture
+def compiler():
+    compiler = Compiler(cache_bytes=20_000)
+    yield compiler
+    helper, connection = compiler._helper
+    connection.close()
+    assert helper.wait(30) == 0
+
+
+def test_grammars_share_one_interpreter_and_a_bounded_cache(compiler, monkeypatch):
+    asked, ask = [], compiler._ask
+    monkeypatch.setattr(compiler, "_ask", lambda *args: asked.append(args[0].text) or ask(*args))
+    with ThreadPoolExecutor(8) as pool:
+        assert len(set(pool.map(compiler.compile, [regex("a")] * 8))) == 1
+    helper = compiler._helper
+    for text in ["b", "a", "c" * 9000, "d" * 9000, "a"]:
+        assert isinstance(compiler.compile(regex(text)), Grammar)
+    assert [text[0] for text in asked] == list("abcda")
+    assert compiler._helper is helper
+
+
+def test_slow_grammars_hold_up_no_small_one(compiler):
+    with ThreadPoolExecutor(8) as pool:
+        with compiler._slow.places, compiler._slow.places:  # As if two slow grammars ran for ever.
+            slow = pool.submit(compiler.compile, regex("a?" * 30_000))
+            assert isinstance(pool.submit(compiler.compile, regex("a")).result(30), Grammar)
+            assert not slow.done()
+        assert slow.result().problem == TOO_COMPLEX
+
+
+def test_a_stack_overflow_ends_only_its_own_fork(compiler, capfd):
+    chain = "start: a0\n" + "".join(f'a{i}: a{i + 1} "x"\n' for i in range(3500)) + 'a3500: "x"'
+    assert compiler.compile(ReplySpec("grammar", chain, None, None, {})).problem == TOO_COMPLEX
+    assert compiler._helper[0].poll() is None
+    assert capfd.readouterr().err == ""
+
+
+def test_a_lost_helper_is_replaced(compiler):
+    compiler.start()
+    helper, connection = compiler._helper
+    helper.kill()
+    helper.wait()
+    assert isinstance(compiler.compile(regex("a")), Grammar)
+    connection.close()
+
+
+def test_the_helper_ends_with_a_router_that_is_killed():
+    program = "from longstride.router.structured.compiler import Compiler\n"
+    program += "compiler = Compiler(); compiler.start(); print(flush=True); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", program], **pipes) as router:
+        router.stdout.readline()
+        assert len(psutil.Process(router.pid).children()) == 1
+        router.kill()
+        assert router.communicate(timeout=60)[0] == b""  # The helper holds this pipe while it runs.
