@@ -34,8 +34,7 @@ def test_a_strict_tool_does_not_bind_the_others():
 
 @either_markers
 def test_text_may_surround_calls(markers):
-    compact = '<tool_call>{"name":"f","arguments":{"end":1}}</tool_call>'
-    allowed = [f"First:\n{GOOD}\nThen:\n{GOOD}\nDone.", f"{compact}\n\n{compact}"]
+    allowed = [f"First:\n{GOOD}\nThen:\n{GOOD}\nDone.", f"{GOOD}\n\n{GOOD}"]
     Probe(tools=[tool(SPAN, strict=True)], markers=markers).check(allowed, [f"{GOOD}\nThen {BAD}"])
 
 

@@ -17,7 +17,7 @@ import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 from longstride.router.structured.reply_grammar import compile_reply
-from longstride.router.structured.spec import HALF_A_CHARACTER, Grammar, GrammarError, ReplySpec
+from longstride.router.structured.spec import Grammar, GrammarError, ReplySpec
 
 MEMORY_BYTES = 180 * 2**20
 # A fraction of a thread's usual stack, so that what passes here is safe in the target worker.
@@ -61,8 +61,6 @@ def _compile(spec: ReplySpec) -> Grammar | Exception | None:
         return None
     except GrammarError as error:
         return error
-    except UnicodeError:
-        return GrammarError(HALF_A_CHARACTER)
     except re.error as error:  # From a pattern that is matched against a property's name.
         return GrammarError(f"a pattern is not valid: {error}")
     except Exception:

@@ -109,15 +109,20 @@ class _Builder:
 
     def _call(self, form: CallsSpec) -> str:
         """One call, from after its opener."""
-        choices = [
-            f"{quoted(tool.name)} {COMMA} {quoted(form.arguments_key)} {COLON} "
-            + self._arguments(tool, form)
-            for tool in form.tools
-        ]
-        call = f"{OPEN_OBJECT} {quoted('name')} {COLON} {self._rules.rule(*choices)} {CLOSE_OBJECT}"
-        if form.opener:
-            call = rf'"\n"? {call} "\n"? {self._marker(form.closer)}'
-        return self._rules.rule(call)
+        choices = []
+        for tool in form.tools:
+            arguments = self._arguments(tool, form)
+            if form.opener or form.required:  # As the chat template will write it in the history.
+                head = literal(f'{{"name": "{tool.name}", "{form.arguments_key}": ')
+                choices.append(f'{head} {arguments} "}}"')
+            else:  # In the same terminals as an answer in JSON, which starts alike.
+                name = f"{quoted('name')} {COLON} {quoted(tool.name)}"
+                rest = f"{quoted(form.arguments_key)} {COLON} {arguments}"
+                choices.append(f"{OPEN_OBJECT} {name} {COMMA} {rest} {CLOSE_OBJECT}")
+        call = self._rules.rule(*choices)
+        if not form.opener:
+            return call
+        return self._rules.rule(rf'"\n" {call} "\n" {self._marker(form.closer)}')
 
     def _arguments(self, tool: ToolSpec, form: CallsSpec) -> str:
         """One tool's `strict` has no effect on another."""
@@ -136,9 +141,9 @@ class _Builder:
         if not form.parallel:
             return call
         if not form.opener:
-            return self._rules.rule(f'{call} (";" " "? {call})*')
+            return self._rules.rule(f'{call} ("; " {call})*')
         if form.required or self._spec.text_format:
-            return self._rules.rule(f"{call} ({_GAP} {self._marker(form.opener)} {call})*")
+            return self._rules.rule(rf'{call} ("\n" {self._marker(form.opener)} {call})*')
         return self._rules.rule(f"{call} ({self._text_until(form.opener)} {call})* {ANY_TEXT}")
 
     def _answers_with_calls(self, form: CallsSpec, calls: str) -> list[str]:

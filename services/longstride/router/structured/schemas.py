@@ -1,12 +1,12 @@
 """Reads a JSON schema: checks its keywords, follows its references and expands its unions."""
 
-import json
 import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from decimal import Decimal
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urljoin
 
+from longstride import json_text
 from longstride.router.structured.spec import TOO_COMPLEX, GrammarError
 
 MAX_DEPTH = 100
@@ -63,16 +63,20 @@ class Case(NamedTuple):
 def parse(text: str) -> dict[str, Any]:
     """Numbers become ints and Decimals, so that they keep their digits."""
     try:
-        schema = json.loads(text, parse_float=Decimal, parse_constant=_refuse_constant)
-    except (ValueError, ArithmeticError) as error:
+        schema = json_text.loads(text.encode(), long_number=Decimal)
+    except ValueError as error:
         raise GrammarError(str(error), verdict="is not valid JSON") from None
     if not isinstance(schema, dict):
         raise GrammarError("it must be a JSON object")
-    return schema
+    return _without_floats(schema)
 
 
-def _refuse_constant(name: str) -> None:
-    raise ValueError(f"{name} is not a number")
+def _without_floats(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_floats(child) for key, child in value.items()}
+    if isinstance(value, list):
+        return [_without_floats(child) for child in value]
+    return Decimal(repr(value)) if isinstance(value, float) else value
 
 
 def type_of(value: Any) -> str:
@@ -164,8 +168,7 @@ class Document:
 
     def cannot_enforce(self, keyword: str, value: Any, why: str = "") -> None:
         if self.strict:
-            shown = str(value) if is_number(value) else json.dumps(value, default=str)
-            problem = f'"{keyword}": {shown[:200]} cannot be enforced'
+            problem = f'"{keyword}": {json_text.dumps(value)[:200]} cannot be enforced'
             raise GrammarError(f"{problem}: {why}" if why else problem)
 
     def spend(self, steps: int) -> None:

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 
-HALF_A_CHARACTER = "it has half of a surrogate pair"
 TOO_COMPLEX = "it is too complex or too deeply nested"
 
 

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders
 from tokenizers.models import BPE
 from tokenizers.pre_tokenizers import ByteLevel
 
-from longstride.router.structured.spec import HALF_A_CHARACTER, TOO_COMPLEX
+from longstride.router.structured.spec import TOO_COMPLEX
 
 MATCHES_NOTHING = "no text can match it"
 LIMITS = LLParserLimits(
@@ -21,7 +21,6 @@ LIMITS = LLParserLimits(
 _PLAIN_WORDS = {
     r"^NoExtension|Unsatisfiable schema": MATCHES_NOTHING,
     r"lookarounds not supported|look-around": "look-arounds and word boundaries are not supported",
-    r"end of hex escape|lone leading surrogate": HALF_A_CHARACTER,
     r"^(lexer error|parser error|panic)|fuel|too big|too large|Unable to determine": TOO_COMPLEX,
 }
 
