@@ -236,6 +236,15 @@ def test_a_schema_keeps_its_references_and_cannot_unbound_whitespace(llama):
     assert not llama.allows('["1"]') and not llama.allows("[1,     2]")
 
 
+@pytest.mark.parametrize("number", ["1234567890123456789", "0.12345678901234567890123"])
+def test_a_number_reaches_the_grammar_with_all_its_digits(llama, number):
+    body = json.dumps({"messages": HI, **json_schema({"enum": ["N"]})}).replace('"N"', number)
+    llama.server.say("")
+    assert llama.server.http("/v1/chat/completions", body.encode())[0] == 200
+    assert llama.allows(number)
+    assert not llama.allows(str(type(json.loads(number))(float(number))))
+
+
 def json_schema(schema):
     form = {"type": "json_schema", "json_schema": {"name": "s", "schema": schema}}
     return {"response_format": form}
