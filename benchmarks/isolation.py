@@ -1,0 +1,175 @@
+"""Sends each heavy input beside an ordinary stream, at its usual size and at ten times that.
+
+The model has random weights and a real tokenizer. Each service runs under a cap on its memory.
+"""
+
+import argparse
+import json
+import resource
+import shutil
+import sys
+import tempfile
+import threading
+import time
+import warnings
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+from heavy_inputs import heavy_inputs, send
+from simulated import NO_REPEATS, SHAPES, TARGETS
+from tokenizers import Tokenizer
+
+import longstride
+from longstride.hub import locate
+from longstride.models.shape import read_config
+
+CONTEXT = 40_960
+MIB = 2**20
+SILENCE_SECONDS, REFUSAL_SECONDS, REFUSAL_MIB = 1, 1, 200
+
+
+class Neighbour:
+    """One stream after another. The wait for each first token counts as silence too."""
+
+    def __init__(self, client):
+        self.client, self.stopped = client, threading.Event()
+        self.begin()
+
+    def begin(self):
+        self.last, self.silence, self.chunks = time.monotonic(), 0.0, 0
+
+    def run(self):
+        while True:
+            for _ in self.client.stream("Once upon a time", max_tokens=200, **NO_REPEATS):
+                now = time.monotonic()
+                self.silence, self.last = max(self.silence, now - self.last), now
+                self.chunks += 1
+                if self.stopped.is_set():
+                    return
+
+
+class Memory:
+    """The peak of the services' resident memory, their helper processes included."""
+
+    def __init__(self, pids, cap):
+        self.services, self.stopped = [psutil.Process(pid) for pid in pids], threading.Event()
+        for service in self.services:
+            limit = service.memory_info().data + cap
+            service.rlimit(resource.RLIMIT_DATA, (limit, limit))
+        self.begin()
+
+    def begin(self):
+        self.before = self.peak = self.resident()
+
+    def resident(self):
+        total = 0
+        for service in self.services:
+            for process in service, *service.children(recursive=True):
+                with suppress(psutil.Error):
+                    memory = process.memory_info()
+                    total += memory.rss - memory.shared
+        return total
+
+    def run(self):
+        while not self.stopped.wait(0.05):
+            self.peak = max(self.peak, self.resident())
+
+
+def write_model(folder, shape, tokenizer_name):
+    source = locate(tokenizer_name, None)
+    for file in (*source.glob("tokenizer*.json"), *source.glob("*.jinja")):
+        shutil.copy(file, folder)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    config, eos = read_config(SHAPES / shape), read_config(source)["eos_token_id"]
+    config["vocab_size"] = max(config["vocab_size"], tokenizer.get_vocab_size())
+    config |= {"bos_token_id": None, "eos_token_id": eos, "max_position_embeddings": CONTEXT}
+    (folder / "config.json").write_text(json.dumps(config))
+    return eos, lambda text: tokenizer.encode(text, add_special_tokens=False).ids[0]
+
+
+def longest_round(client):
+    """A round's own time at its worst: the last chunk of a prompt that fills the context."""
+    prompt = [7] * (CONTEXT - 1)
+    rows = client.config.max_batch_tokens
+    client.generate(prompt[:-rows], max_tokens=1)
+    began = time.monotonic()
+    client.generate(prompt, max_tokens=1)
+    return time.monotonic() - began
+
+
+def measure(client, neighbour, memory, requests, seconds):
+    neighbour.begin()
+    memory.begin()
+    began = time.monotonic()
+    answers = send(requests, client.http_address, client.grpc_address, seconds)
+    time.sleep(1)  # Cancelling and freeing are work too.
+    return answers, neighbour.chunks / (time.monotonic() - began)
+
+
+def run(client, eos, token, options):
+    own = longest_round(client)
+    print(f"{client.model().device_name}: a round takes up to {own:.2f} s by itself")
+    neighbour, memory = Neighbour(client), Memory(client.pids.values(), options.cap_mib * MIB)
+    pids, misses = client.pids, 0
+    with ThreadPoolExecutor() as threads:
+        watchers = [threads.submit(each.run) for each in (neighbour, memory)]
+        try:
+            time.sleep(2)
+            _, rate = measure(client, neighbour, memory, [], 1)
+            print(f"alone, the stream gets {rate:.0f} chunks/s")
+            print(f"{'input':34}size  chunks/s  silence s  answer s    MiB  answers")
+            for scale in options.scales:
+                for name, build in heavy_inputs(CONTEXT, eos, token, scale).items():
+                    if options.only not in name:
+                        continue
+                    answers, rate = measure(client, neighbour, memory, build(), options.seconds)
+                    silence = max(neighbour.silence, time.monotonic() - neighbour.last)
+                    mib = (memory.peak - memory.before) / MIB
+                    slowest = max(answer.seconds for answer in answers)
+                    missed = silence > SILENCE_SECONDS + own or not all(a.clean for a in answers)
+                    if all(answer.refused for answer in answers):
+                        missed |= slowest > REFUSAL_SECONDS or mib > REFUSAL_MIB
+                    misses += missed
+                    statuses = Counter(answer.status for answer in answers)
+                    figures = f"{scale:3g}x{rate:10.0f}{silence:11.2f}{slowest:10.2f}{mib:7.0f}"
+                    told = ", ".join(f"{count} x {status}" for status, count in statuses.items())
+                    print(f"{name:34}{figures}  {told}{'  MISSED' * missed}", flush=True)
+                    if failed := [each for each in watchers if each.done()]:
+                        failed[0].result()
+                    if client.pids != pids:
+                        sys.exit("a service was restarted")
+        finally:
+            neighbour.stopped.set()
+            memory.stopped.set()
+    print(
+        f"{misses} missed. Targets: silence of at most {SILENCE_SECONDS} s beyond a round's own; "
+        f"a refusal within {REFUSAL_SECONDS} s and {REFUSAL_MIB} MiB; no other error."
+    )
+    return misses
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shape", choices=TARGETS, default="tiny")
+    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM3-3B", help="name or folder")
+    parser.add_argument("--rows", type=int, default=512, help="--max-batch-tokens")
+    parser.add_argument("--scales", type=float, nargs="+", default=[1, 10])
+    parser.add_argument("--only", default="", help="the inputs whose names have this in them")
+    parser.add_argument("--seconds", type=float, default=10, help="before hanging up on an input")
+    parser.add_argument("--cap-mib", type=int, default=2048, help="that each service may grow by")
+    options = parser.parse_args()
+    warnings.simplefilter("ignore", ResourceWarning)  # aiohttp's, about large bodies
+    resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
+    with tempfile.TemporaryDirectory() as folder:
+        eos, token = write_model(Path(folder), options.shape, options.tokenizer)
+        with longstride.launch(
+            folder, random_weights=True, max_model_len=CONTEXT, max_batch_tokens=options.rows
+        ) as client:
+            sys.exit(run(client, eos, token, options) > 0)
+
+
+if __name__ == "__main__":
+    main()
