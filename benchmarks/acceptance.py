@@ -31,7 +31,7 @@ async def own_prompts(model, address):
     async with longstride.AsyncClient(address) as client:
         options = {"max_tokens": 128, "temperature": 1, "speculation": False}
         replies = [client.generate(ids, seed=seed, **options) for seed in range(OWN_PROMPTS)]
-        return [ask(reply.text or "Hello").messages for reply in await asyncio.gather(*replies)]
+        return [ask(reply.text or "Hello") for reply in await asyncio.gather(*replies)]
 
 
 async def tokens_a_round(address, prompts, temperature, users, max_tokens=MAX_TOKENS):
@@ -55,7 +55,7 @@ def measure(args, draft, shape):
     with serve(args.model, draft, shape) as (client, users):
         sets = {"own": asyncio.run(own_prompts(args.model, client.address))}
         if args.prompts:
-            sets[args.prompts.stem] = [prompt.messages for prompt in read_prompts(args.prompts)]
+            sets[args.prompts.stem] = read_prompts(args.prompts)
         figures = [
             f"{name} T={t}: {asyncio.run(tokens_a_round(client.address, prompts, t, users)):.2f}"
             for name, prompts in sets.items()

@@ -19,6 +19,8 @@ import prompt_kinds
 from openai import OpenAI
 from targets import against
 
+from longstride.prompts import ask
+
 MEAN = "geometric mean"
 
 
@@ -70,11 +72,11 @@ def derived(args, kinds):
             print(f"  over a DSpark chain: {gains[name][MEAN] / gains['DSpark chain'][MEAN]:.3f}")
 
 
-def decode(client, model, messages, max_tokens=128, temperature=0):
+def decode(client, model, prompt, max_tokens=128, temperature=0):
     """The tokens after the first, and the seconds from the first to the last."""
     arrivals = []
     for chunk in client.chat.completions.create(
-        model=model, messages=messages, max_tokens=max_tokens,
+        model=model, messages=prompt.messages, extra_body=prompt.options, max_tokens=max_tokens,
         temperature=temperature, stream=True, stream_options={"include_usage": True},
     ):  # fmt: skip
         if chunk.choices and chunk.choices[0].delta.content:
@@ -89,7 +91,7 @@ def speeds(args, kinds):
     clients = [OpenAI(base_url=url, api_key="none") for url in args.urls]
     servers = [(client, client.models.list().data[0].id) for client in clients]
     for server in servers:
-        decode(*server, [{"role": "user", "content": "Say hello."}])
+        decode(*server, ask("Say hello."))
     columns = [{} for _ in servers]
     for kind, prompts in kinds.items():
         runs = [

@@ -67,10 +67,10 @@ class Memory:
     def resident(self):
         total = 0
         for service in self.services:
-            for process in service, *service.children(recursive=True):
+            total += service.memory_info().rss
+            for helper in service.children(recursive=True):
                 with suppress(psutil.Error):
-                    memory = process.memory_info()
-                    total += memory.rss - memory.shared
+                    total += helper.memory_full_info().uss  # A fork shares the rest.
         return total
 
     def run(self):

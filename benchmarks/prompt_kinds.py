@@ -31,7 +31,7 @@ def six():
     """Three chats and three code edits, each a kind of its own."""
     texts = {"chat": CHAT, "code edit": [rename(*change) for change in RENAMES]}
     return {
-        f"{kind} {number}": [ask(text).messages]
+        f"{kind} {number}": [ask(text)]
         for kind in texts
         for number, text in enumerate(texts[kind], 1)
     }
@@ -52,9 +52,9 @@ def kinds(path, most):
 
     groups = defaultdict(list)
     for prompt in read_prompts(path):
-        groups[prompt.category or "other"].append(prompt.messages)
+        groups[prompt.category or "other"].append(prompt)
     for problem in read_problems().values():
         text = f"Complete this function.\n```python\n{problem['prompt']}```"
-        groups["HumanEval"].append(ask(text).messages)
-    groups["code edit"] += [ask(text).messages for text in code_edits()]
+        groups["HumanEval"].append(ask(text))
+    groups["code edit"] += [ask(text) for text in code_edits()]
     return {kind: group[:: max(len(group) // most, 1)][:most] for kind, group in groups.items()}

@@ -1,4 +1,7 @@
-"""Sends mixed requests to two replicas while services are killed, stopped, drained and rolled."""
+"""Sends mixed requests to two replicas while services are killed, stopped, drained and rolled.
+
+Another caller sends heavy inputs meanwhile, and again to the calm cluster, which must stay calm.
+"""
 
 import itertools
 import tempfile
@@ -9,7 +12,7 @@ from pathlib import Path
 from signal import SIGKILL, SIGSTOP, SIGTERM
 
 from chaos_cluster import Cluster, write_model
-from chaos_traffic import Outage, Traffic
+from chaos_traffic import HeavyTraffic, Outage, Traffic
 from serving_probes import PATIENCE, is_serving, wait_until
 
 SERVICES = "draft-worker", "target-worker", "scheduler", "router"
@@ -58,16 +61,35 @@ def strike_in_turn(cluster, traffic, faults):
         print(f"{number.name} to the {service}: whole again in {time.monotonic() - began:.0f} s")
 
 
-def chaos(folder, requests, faults, log=None):
+def upset_nothing(cluster, traffic, heavy, scales):
+    def troubles():
+        pages = [each.metrics() for each in (cluster.router, *cluster.replicas)]
+        counters = "restarts_total", "failovers_total"
+        return [{k: v for k, v in page.items() if k.startswith(counters)} for page in pages]
+
+    before = troubles()
+    with ThreadPoolExecutor(1) as pool:
+        sending = pool.submit(lambda: [heavy.run(scale) for scale in scales])
+        traffic.run(0, until=sending.done)
+        sending.result()
+    assert troubles() == before
+    print(f"heavy inputs restarted nothing and moved no request: {dict(heavy.outcomes)}")
+
+
+def chaos(folder, requests, faults, scales=(1, 10), seconds=3, log=None):
     with ExitStack() as stack:
         cluster = Cluster(folder, stack, log)
         traffic = Traffic(cluster.router.config, cases=max(10, requests // 20))
         stack.enter_context(traffic.client)
-        with ThreadPoolExecutor(1) as pool:
+        heavy = HeavyTraffic(cluster.router.config, traffic.outages, seconds)
+        with ThreadPoolExecutor(2) as pool:
             striking = pool.submit(strike_in_turn, cluster, traffic, faults)
+            sending = pool.submit(heavy.run, scales[0], until=striking.done)
             traffic.run(requests, until=striking.done)
             striking.result()
+            sending.result()
         print(f"{dict(traffic.outcomes)}; the slowest took {traffic.slowest:.1f} s")
+        upset_nothing(cluster, traffic, heavy, scales)
 
         # Every process is new by now, so memory is measured over calm traffic, after a warm-up.
         traffic.run(requests // 4)

@@ -12,10 +12,12 @@ from longstride.cli.options import command_line
 from longstride.config import Config
 from longstride.ports import free_port
 
+CONTEXT = 4096
+
 
 def write_model(folder):
     write_tokenizer(folder)
-    return write_target(folder, max_position_embeddings=4096)
+    return write_target(folder, max_position_embeddings=CONTEXT)
 
 
 def settings(folder):

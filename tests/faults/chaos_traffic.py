@@ -1,5 +1,6 @@
 """Callers of every kind, who know what each answer must be."""
 
+import itertools
 import json
 import math
 import random
@@ -11,6 +12,8 @@ from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPException
 
 import grpc
+from chaos_cluster import CONTEXT
+from heavy_inputs import heavy_inputs, send
 from serving_probes import PATIENCE
 
 from longstride.client import Client, RequestError
@@ -36,6 +39,29 @@ class Outage:
     drains: bool
     began: float
     ended: float = math.inf
+
+
+class HeavyTraffic:
+    """Sends each heavy input in turn. It may be served or refused, and is left after `seconds`."""
+
+    def __init__(self, config, outages, seconds):
+        self.outcomes = Counter()
+        self._addresses = f"127.0.0.1:{config.port}", f"127.0.0.1:{config.grpc_port}"
+        self._outages, self._seconds = outages, seconds
+
+    def run(self, scale, until=None):
+        """Goes through them once, or round and round `until` it is told to stop."""
+        inputs = heavy_inputs(CONTEXT, 1, lambda text: 95, scale).items()
+        for name, build in itertools.cycle(inputs) if until else inputs:
+            requests, began = build(), time.monotonic()
+            answers = send(requests, *self._addresses, self._seconds)
+            self.outcomes.update(answer.status for answer in answers)
+            if failed := {answer.status for answer in answers if not answer.clean}:
+                assert failed <= {"broken", "503", "UNAVAILABLE"}, f"{name}: {failed}"
+                assert any(began < outage.ended for outage in self._outages), f"{name}: {failed}"
+                time.sleep(0.5)
+            if until and until():
+                return
 
 
 class Traffic:

@@ -1,7 +1,6 @@
 """The shape of a decoder, read from a Hugging Face config."""
 
 import copy
-import json
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -17,6 +16,7 @@ from longstride.errors import SetupError
 from longstride.models.quantisation import Quantisation, read_quantisation
 from longstride.models.rope import RopeSettings, context_limits, rope_frequencies, stated_context
 from longstride.models.settings import Unsupported, refuse_unsupported, validate
+from longstride.settings_file import read_settings
 
 log = logging.getLogger(__name__)
 
@@ -120,16 +120,7 @@ class Shape:
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    path = folder / "config.json"
-    try:
-        settings = json.loads(path.read_bytes())
-    except OSError as error:
-        raise SetupError(f"cannot read {path}: {error.strerror}") from error
-    except (ValueError, RecursionError) as error:
-        raise SetupError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(settings, dict):
-        raise SetupError(f"{path} does not hold a JSON object")
-    return settings
+    return read_settings(folder / "config.json")
 
 
 def read_shape(settings: dict[str, Any], name: str) -> Shape:

@@ -2,16 +2,17 @@
 
 import asyncio
 import itertools
-from collections.abc import AsyncIterator, Callable
+from collections import OrderedDict
+from collections.abc import AsyncIterator, Callable, Iterator
 
 from longstride.router.errors import ApiError
 from longstride.router.output import Output
+from longstride.router.pacing import in_slices
 from longstride.router.placement import Placement
 from longstride.router.replicas import Replicas
 from longstride.v1.inference_pb2 import GenerateResponse
 
 _IDS = itertools.count(1)
-BATCH_OUTPUTS = 16  # that are read before other calls get a turn of the event loop
 
 
 class Call:
@@ -23,7 +24,7 @@ class Call:
         self.outputs: list[Output] = []
         self.placements: list[Placement] = []
         self._replicas, self._patience, self._on_end = replicas, patience, on_end
-        self._readable: dict[int, None] = {}  # an ordered set
+        self._readable: OrderedDict[int, None] = OrderedDict()
         self._running = 0
         self._error: ApiError | None = None
         self._changed = asyncio.Event()
@@ -46,16 +47,17 @@ class Call:
             if not self._readable:
                 await self._wait()
                 continue
-            readable = list(itertools.islice(self._readable, BATCH_OUTPUTS))
-            for index in readable:
-                del self._readable[index]
-            yield [
-                (index, self.outputs[index].read())
-                for index in readable
-                for _ in range(len(self.outputs[index].unread))
-            ]
-            if self._readable:
-                await asyncio.sleep(0)
+            async for responses in in_slices(self._read()):
+                yield responses
+
+    def _read(self) -> Iterator[tuple[int, GenerateResponse]]:
+        """Takes one response from each readable output in turn."""
+        while self._readable:
+            index, _ = self._readable.popitem(last=False)
+            response = self.outputs[index].read()
+            if self.outputs[index].unread:
+                self._readable[index] = None
+            yield index, response
 
     async def finished(self) -> None:
         while self._running:

@@ -14,6 +14,7 @@ import numpy as np
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
 from tokenizers import Tokenizer
 
+from longstride.tokenizer import tokenizer_json
 from longstride.v1.job_pb2 import Job
 
 # One bit for each allowed token, as [ceil(vocab / 32)] uint32. None allows them all.
@@ -26,16 +27,21 @@ class GrammarError(ValueError):
 
 
 class Compiler:
-    def __init__(self, folder: Path, vocab: int, eos: int | list[int] | None) -> None:
-        """Building the vocabulary's trie takes up to a second, so it is done at start-up."""
+    def __init__(self, folder: Path, vocab: int, eos: object) -> None:
+        """Building the vocabulary's trie takes up to a second, so it is done at start-up.
+
+        `eos` is as config.json has it. The router refuses a mistyped one that it would use.
+        """
         self.vocab, self.tokenizer, self._problem = vocab, None, ""
+        given = eos if isinstance(eos, list) else [eos]
+        ends = [token for token in given if isinstance(token, int) and 0 <= token < vocab]
         try:
-            text = (folder / "tokenizer.json").read_text("utf-8-sig")
+            text = tokenizer_json(folder)
             # Fine-tuning tools add tokens without giving them rows in the embedding.
             known = 1 + max(Tokenizer.from_str(text).get_vocab().values())
-            self.tokenizer = LLTokenizer(text, n_vocab=max(vocab, known), eos_token=eos)
+            self.tokenizer = LLTokenizer(text, n_vocab=max(vocab, known), eos_token=ends or None)
         except Exception as error:  # Such a model still serves everything else.
-            self._problem = error.strerror or "" if isinstance(error, OSError) else str(error)
+            self._problem = str(error).replace(str(folder), "the model")
         self.grammar = functools.lru_cache(256)(functools.partial(Grammar, self))
 
     def compile(self, grammar: str) -> LLMatcher:
@@ -108,7 +114,7 @@ class Follower:
         self._last_word = np.uint32(2 ** (compiler.vocab % 32 or 32) - 1)
         eos = compiler.tokenizer.eos_tokens if compiler.tokenizer else ()
         for token in (*job.stop_token_ids, *eos):
-            if token < compiler.vocab:
+            if token < compiler.vocab:  # llguidance picks an end token if none is named.
                 self._endings[token // 32] |= 1 << token % 32
         self._restart()
 
