@@ -35,6 +35,9 @@ def tag(call):
 F = '{"name": "f", "arguments": {"a": 1}}'
 LLAMA_F = '{"name": "f", "parameters": {"a": 1}}'
 CALL = ("f", '{"a": 1}')
+OTHER = F.replace('"f"', '"other"')
+QUOTED = tag('{"name": <function-name>, "arguments": <args-json-object>}')
+EXACT = '{"é": 0.12345678901234567890123,"a":1e400, "a": 1.10}'
 
 
 @pytest.mark.parametrize(
@@ -44,7 +47,25 @@ CALL = ("f", '{"a": 1}')
         (QWEN, "<think>\n\n</think>\n\nC", ("", "C", [])),
         (QWEN, "<think>Cut at </thi", ("Cut at </thi", "", [])),
         (QWEN, " <thin air> <think>", ("", " <thin air> <think>", [])),
-        (QWEN, f"<think>{tag(F)}</think>", (tag(F), "", [])),
+        (QWEN, f"<think>A\n{tag(F)}\n</think>", ("A", "", [CALL])),
+        (QWEN, f"<think>A\n{tag(F)}\n{tag(F)}", ("A", "", [CALL, CALL])),
+        (QWEN, f"<think>A {tag(F)} B\n</think>\n\nC", ("A B", "C", [CALL])),
+        (QWEN, f"<think>A{tag(F)}\nDone.", ("A", "Done.", [CALL])),
+        (QWEN, "<think>" + tag('{"arguments": {"a": 1}, "name": "f"}'), ("", "", [CALL])),
+        (QWEN, "<think>Use <tool_call>\n</think>B", ("Use <tool_call>", "B", [])),
+        (QWEN, f"<think>{QUOTED}</think>B", (QUOTED, "B", [])),
+        (QWEN, f"<think>{tag(OTHER)}</think>B", (tag(OTHER), "B", [])),
+        (QWEN, '<think><tool_call>{" opens it</think>B', ('<tool_call>{" opens it', "B", [])),
+        (BEGUN, f"{tag(F)}</think>B", (tag(F), "B", [])),
+        (BEGUN, "\n<think>\nA\n</think>B", ("A", "B", [])),
+        (BEGUN, " A <think></think>B", (" A <think>", "B", [])),
+        (QWEN, tag(f'{{"arguments": {EXACT}, "name": "f"}}'), ("", "", [("f", EXACT)])),
+        (QWEN, tag('{"name": "f", "arguments": null}'), ("", "", [("f", "{}")])),
+        (QWEN, tag('{"name": "f", "a": 1}'), ("", tag('{"name": "f", "a": 1}'), [])),
+        (QWEN, tag(F[:-1] + ', "b": 2}'), ("", ', "b": 2}', [CALL])),
+        (QWEN, tag(F[:-1] + ', "id": "call_1"}'), ("", "", [CALL])),
+        (QWEN, '<tool_call>{"oops' + tag(F), ("", '<tool_call>{"oops', [CALL])),
+        (QWEN, tag(F.replace("1", '"x\ny"')), ("", "", [("f", '{"a": "x\ny"}')])),
         (BEGUN, "A</think>B</think>", ("A", "B</think>", [])),
         (QWEN, f"<think>A</think>\n\n{tag(F)}", ("A", "", [CALL])),
         (QWEN, f"One.\n\n{tag(F)}\n{tag(F)}\nTwo.", ("", "One.Two.", [CALL, CALL])),
@@ -71,6 +92,7 @@ def test_every_cut_parses_alike(reply, output, expected):
         assert parse(reply, [*pieces, ""]) == expected
 
 
+REPLIES = [QWEN, BEGUN, META, Reply(Thinking.BEGUN, HERMES, NAMES)]
 FRAGMENTS = [
     *["<think>", "</think>", "<tool_call>", "</tool_call>", "</tool", F, LLAMA_F, F[:27]],
     *'{}[]"\\<; \na',
@@ -78,10 +100,11 @@ FRAGMENTS = [
 
 
 @settings(max_examples=500, derandomize=True, deadline=None, database=None)
-@given(st.sampled_from([QWEN, BEGUN, META]), st.lists(st.sampled_from(FRAGMENTS), max_size=14))
+@given(st.sampled_from(REPLIES), st.lists(st.sampled_from(FRAGMENTS), max_size=14))
 def test_any_text_parses_alike_whole_and_by_character(reply, fragments):
     output = "".join(fragments)
     whole = parse(reply, [output])
     assert parse(reply, [*output, ""]) == whole == parse(reply, [*fragments, ""])
-    if reply is not BEGUN and not whole[2] and not output.lstrip().startswith("<think>"):
+    reasons = reply.thinking is Thinking.BEGUN or output.lstrip().startswith("<think>")
+    if not reasons and not whole[2]:
         assert whole[1] == output

@@ -1,15 +1,20 @@
 """Renders conversations, and tells from a chat template how its model reasons and calls tools."""
 
 import inspect
+import re
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cache
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
 from longstride.errors import SetupError
-from longstride.router.errors import ApiError, invalid, json_object
-from longstride.router.vocabulary import Vocabulary
+from longstride.router.control_tokens import ControlTokens, Marker, unmarked
+from longstride.router.errors import ApiError, invalid, json_object, refused, too_long
+from longstride.router.history import STYLES, History, Style, ToolUse
+from longstride.router.template import RENDER_SECONDS, Budget, Template, TooLarge, TooSlow
+from longstride.router.vocabulary import Vocabulary, check_chars, max_chars
 from longstride.v1.inference_pb2 import GenerateRequest, Message, Tool
 
 THINK, END_THINK = "<think>", "</think>"
@@ -32,6 +37,11 @@ class ToolFormat:
 
 HERMES = ToolFormat("<tool_call>", "</tool_call>", "arguments")
 LLAMA = ToolFormat("", "", "parameters")
+# What the reply parser reads. The model gets these back as it wrote them, special or not.
+MARKERS = (THINK, END_THINK, HERMES.opener, HERMES.closer)
+# A bracket in a caller's string that could be the last of <think> or </think>.
+_TAG_END = re.compile(r">(?:(?<=think>)|(?=\s*\Z))")
+_SAMPLE_TOOL = Tool(name="sample", description="Hm.")
 
 
 @dataclass(frozen=True)
@@ -46,78 +56,159 @@ class Reply:
 class ChatTemplate:
     def __init__(self, tokenizer: Any, variables: dict[str, Any]) -> None:
         """`tokenizer` is transformers', and `variables` are the defaults for every request."""
-        self._tokenizer = tokenizer
-        self._variables = variables
         self._reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters}
-        source = tokenizer.chat_template
-        self._source = "".join(source.values()) if isinstance(source, dict) else source
-        self._tool_format = _tool_format(self._source)
         if name := self._reserved_name(variables):
             raise SetupError(f"--chat-template-kwargs may not set {name!r}")
-        try:
-            self.render(GenerateRequest(messages=[Message(role="user", content="Hello")]))
-        except ApiError as error:  # A template may refuse this conversation and take others.
-            if isinstance(cause := error.__cause__, TemplateSyntaxError):
-                raise SetupError(f"chat template, line {cause.lineno}: {cause.message}") from cause
+        self._control = ControlTokens(tokenizer.backend_tokenizer)
+        self._mark_markers = Marker(self._control.ids.keys() & MARKERS)
+        self._variables = {
+            name: self._control.mark(value) if isinstance(value, str) else value
+            for name, value in (tokenizer.special_tokens_map | variables).items()
+        } | {"documents": None, "add_generation_prompt": True}
+        named = tokenizer.chat_template
+        named = named if isinstance(named, dict) else {"default": named}
+        self._templates = {
+            name: self._compile(named[name]) for name in named.keys() & {"default", "tool_use"}
+        }
+        source = "".join(named.values())
+        self._tool_format = _tool_format(source)
+        self._reasons = THINK in source or END_THINK in source
+        self._style = cache(self._find_style)
 
     def encode(
         self, request: GenerateRequest, vocabulary: Vocabulary, context: int
     ) -> tuple[list[int], Reply]:
         """The conversation's token ids, and what its reply may hold."""
-        text, reply = self.render(request)
-        return vocabulary.encode("prompt", text, context), reply
+        most = max_chars(context)
+        check_chars("prompt", _least_length(request), most, context)
+        try:
+            # A template may write a text more than once: in a macro, and where that is called.
+            marked, reply = self._render(request, Budget(4 * most))
+        except TooLarge:
+            raise too_long("prompt", f"has more than {most} characters", context) from None
+        return self._control.encode(marked, vocabulary, context), reply
 
     def render(self, request: GenerateRequest) -> tuple[str, Reply]:
-        variables = json_object("chat_template_kwargs", request.chat_template_kwargs or "{}")
-        if name := self._reserved_name(variables):
-            raise invalid("chat_template_kwargs", f"may not set {name!r}")
-        tools = [] if request.tool_choice == "none" else [_tool(tool) for tool in request.tools]
+        """The conversation as text, which no longer tells the template's tokens from a caller's."""
+        marked, reply = self._render(request, Budget())
+        return unmarked(marked), reply
+
+    def _render(self, request: GenerateRequest, budget: Budget) -> tuple[str, Reply]:
+        tools = [] if request.tool_choice == "none" else request.tools
         if tools and self._tool_format is None:
             problem = "need a chat template in the Hermes or Llama 3 format; see --chat-template"
-            raise invalid("tools", problem)
-        turns = [turn for message in request.messages for turn in self._turns(message)]
-        try:
-            text = self._tokenizer.apply_chat_template(
-                turns,
-                tools=tools or None,
-                add_generation_prompt=True,
-                tokenize=False,
-                **self._variables | variables,
-            )
-        except Exception as error:  # A template is a program: it can raise anything.
-            raise invalid("messages", f"do not fit the chat template: {error}") from error
+            raise refused("tools", problem)
+        template = self._template(bool(tools))
+        history = History(request.messages, tools, self._mark_markers)
+        kwargs = request.chat_template_kwargs or "{}"
+        given = json_object("chat_template_kwargs", kwargs, history.numbers.add)
+        if name := self._reserved_name(given):
+            raise refused("chat_template_kwargs", f"may not set {name!r}")
+        style, dropped = self._style(history.tool_use(), bool(tools))
+        if dropped:
+            problem = f"hold {dropped}, which the chat template would drop; see --chat-template"
+            raise refused("messages", problem)
+        given |= history.variables(style)
+        marked = self._run(template, given, budget)
+        thinking = self._thinking(marked)
+        # The last tag counts only if it is still there once the caller's strings cannot end one.
+        tagged = self._reasons and thinking is not Thinking.MAYBE
+        if tagged and (tagless := _without_tag_ends(given)) != given:
+            thinking = self._thinking(self._run(template, tagless, budget))
         names = frozenset(tool.name for tool in request.tools)
-        return text, Reply(self._thinking(text), self._tool_format if tools else None, names)
+        reply = Reply(thinking, self._tool_format if tools else None, names)
+        return history.numbers.restore(marked), reply
+
+    def _template(self, with_tools: bool) -> Template:
+        """Picks among a tokenizer's named templates as transformers does."""
+        name = "tool_use" if with_tools and "tool_use" in self._templates else "default"
+        if name not in self._templates:
+            raise refused("messages", "need a default chat template; see --chat-template")
+        return self._templates[name]
+
+    def _run(self, template: Template, given: dict[str, Any], budget: Budget) -> str:
+        try:
+            return template.render(self._variables | given, budget)
+        except TooLarge:
+            raise
+        except TooSlow:
+            problem = f"may take the chat template at most {RENDER_SECONDS} s of CPU time"
+            raise refused("messages", problem) from None
+        except Exception as error:  # A template is a program: it can raise anything.
+            problem = "do not fit the chat template"
+            cause = unmarked(str(error))
+            raise invalid("messages", f"{problem}: {cause}", reason=problem) from None
+
+    def _try(
+        self, template: Template, messages: list[Message], tools: list[Tool], style: Style
+    ) -> str | None:
+        """A sample's marked text, or None if the template refuses it."""
+        given = History(messages, tools, self._mark_markers).variables(style)
+        try:
+            return self._run(template, given, Budget())
+        except ApiError:
+            return None
+
+    def _compile(self, source: str) -> Template:
+        """Some templates join a token from pieces, as "<|" + role + "|>". A sample shows which."""
+        try:
+            template = Template(source, self._control)
+        except TemplateSyntaxError as error:
+            raise SetupError(f"chat template, line {error.lineno}: {error.message}") from error
+        assembled = set()
+        for roles in ("user",), ("system", "user", "assistant", "user"):
+            sample = [Message(role=role, content="Hm.") for role in roles]
+            assembled |= self._control.without_mark(self._try(template, sample, [], Style()) or "")
+        return Template(source, self._control, assembled) if assembled else template
+
+    def _find_style(self, use: ToolUse | None, with_tools: bool) -> tuple[Style, str]:
+        """The plainest style in which the template shows such a history, or else what it drops."""
+        if use is None:
+            return Style(), ""
+        template, tools = self._template(with_tools), [_SAMPLE_TOOL] if with_tools else []
+        messages, calls, results = use.sample()
+        dropped = ""
+        for style in STYLES:
+            if (text := self._try(template, messages, tools, style)) is None:
+                continue  # A template that refuses every style gives the caller its own reason.
+            if not all(word in text for word in calls):
+                dropped = dropped or "tool calls"
+            elif not all(word in text for word in results):
+                dropped = "tool results"
+            else:
+                return style, ""
+        return Style(), dropped
 
     def _reserved_name(self, variables: dict[str, Any]) -> str | None:
         return min(self._reserved & variables.keys(), default=None)
 
     def _thinking(self, prompt: str) -> Thinking:
-        if THINK not in self._source and END_THINK not in self._source:
+        prompt = prompt.rstrip()
+        if not self._reasons or prompt.endswith(END_THINK):
             return Thinking.NEVER
-        if prompt.rstrip().endswith(THINK):
-            return Thinking.BEGUN
-        return Thinking.NEVER if prompt.rstrip().endswith(END_THINK) else Thinking.MAYBE
+        return Thinking.BEGUN if prompt.endswith(THINK) else Thinking.MAYBE
 
-    def _turns(self, message: Message) -> list[dict[str, Any]]:
-        turn = {"content": ""} | {field.name: value for field, value in message.ListFields()}
-        if message.role == "developer":
-            turn["role"] = "system"
-        if not message.tool_calls:
-            return [turn]
-        if "tool_calls" not in self._source:
-            raise invalid("messages", "hold tool calls, which the chat template would drop")
-        calls = [
-            {
-                "id": call.id,
-                "type": "function",
-                "function": {"name": call.name, "arguments": _arguments(call.arguments)},
-            }
-            for call in message.tool_calls
-        ]
-        # Llama's templates take one call a turn.
-        groups = [[call] for call in calls] if self._tool_format is LLAMA else [calls]
-        return [turn | {"tool_calls": group} for group in groups]
+
+def _least_length(request: GenerateRequest) -> int:
+    """The characters that any template would write. Many drop the reasoning of past turns."""
+    length, longest = len(request.chat_template_kwargs), 0
+    for message in request.messages:
+        if message.role == "assistant":
+            longest = max(longest, len(message.content), len(message.reasoning_content))
+            length += sum(len(call.name) + len(call.arguments) for call in message.tool_calls)
+        else:
+            length += len(message.content)
+    if request.tool_choice != "none":
+        length += sum(len(tool.description) + len(tool.parameters) for tool in request.tools)
+    return max(length, longest)
+
+
+def _without_tag_ends(value: Any) -> Any:
+    if isinstance(value, dict):
+        return type(value)({key: _without_tag_ends(item) for key, item in value.items()})
+    if isinstance(value, list):
+        return list(map(_without_tag_ends, value))
+    return _TAG_END.sub(")", value) if isinstance(value, str) else value
 
 
 def _tool_format(source: str) -> ToolFormat | None:
@@ -125,22 +216,3 @@ def _tool_format(source: str) -> ToolFormat | None:
     if HERMES.opener in source and "<function=" not in source and "<arg_key>" not in source:
         return HERMES
     return LLAMA if '"parameters"' in source and "ipython" in source else None
-
-
-def _tool(tool: Tool) -> dict[str, Any]:
-    function = {"name": tool.name, "description": tool.description, "parameters": parameters(tool)}
-    return {"type": "function", "function": function}
-
-
-def parameters(tool: Tool) -> dict[str, Any]:
-    """The JSON schema of a tool's arguments."""
-    schema = json_object("tools", tool.parameters or "{}")
-    return schema or {"type": "object", "properties": {}}
-
-
-def _arguments(text: str) -> dict[str, Any] | str:
-    """Templates want an object, but a model's broken call must be able to stay in the history."""
-    try:
-        return json_object("arguments", text or "{}")
-    except ApiError:
-        return text

@@ -1,24 +1,17 @@
-"""Turns an output's tokens into text as they arrive, up to its first stop string."""
+"""Turns an output's tokens into text as they arrive, up to the first stop string in its answer."""
 
+import codecs
+from bisect import bisect_left
 from collections.abc import Sequence
 
-from tokenizers.decoders import DecodeStream
-
-from longstride.router.chat import END_THINK, HERMES, THINK
+from longstride.router.chat import MARKERS, Thinking
 from longstride.router.jobs import Prepared
+from longstride.router.limits import MAX_STOP_CHARS
+from longstride.router.reply_parser import ReplyParser
 from longstride.router.vocabulary import Vocabulary
+from longstride.v1.inference_pb2 import GenerateResponse
 
-
-def unfinished_marker(text: str, markers: Sequence[str]) -> int:
-    """Where the longest end of `text` that could grow into a marker starts, or `len(text)`."""
-    earliest = len(text)
-    for marker in markers:
-        start = text.find(marker[0], max(0, len(text) - len(marker)), earliest)
-        while start >= 0 and not marker.startswith(text[start:]):
-            start = text.find(marker[0], start + 1, earliest)
-        if start >= 0:
-            earliest = start
-    return earliest
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class Detokenizer:
@@ -26,23 +19,27 @@ class Detokenizer:
 
     def __init__(self, prepared: Prepared, vocabulary: Vocabulary) -> None:
         self.stopped = False
-        self._backend, self._any_word = vocabulary.backend, vocabulary.any_word
-        self._stops = [stop for stop in prepared.request.stop if stop]
+        self._vocabulary = vocabulary
+        self._stops = sorted(stop for stop in prepared.request.stop if stop)
         self._unchecked = prepared.job.min_tokens  # Tokens left in which no stop string counts.
-        self._silent = vocabulary.special_ids | set(prepared.job.stop_token_ids)
-        if prepared.request.messages:  # Some tokenizers call the parser's markers special.
-            markers = (THINK, END_THINK, HERMES.opener, HERMES.closer)
-            self._silent -= {vocabulary.added_ids.get(marker) for marker in markers}
+        self._stop_ids = frozenset(prepared.job.stop_token_ids)
+        chat = bool(prepared.request.messages)
+        # Some tokenizers call the parser's markers special.
+        self._marker_ids = {vocabulary.added_ids.get(marker) for marker in MARKERS if chat}
         # SentencePiece drops the space that opens a text, but a completion continues one.
-        self._stream = DecodeStream(None if prepared.request.messages else self._any_word)
-        self._incomplete: list[int] = []  # Tokens that end inside a character.
+        self._opens_text = chat and vocabulary.drops_first_space
+        self._utf8 = _Utf8Decoder("replace")
         self._held = ""  # Text that may be the start of a stop string.
+        reasons = prepared.reply.thinking is not Thinking.NEVER
+        # Finds where the answer starts. The caller's parser runs too late, when the text is read.
+        self._parser = ReplyParser(prepared.reply) if self._stops and reasons else None
+        self._unsorted: list[str] = []  # Text that may be reasoning or answer.
 
     def add(self, token_ids: Sequence[int]) -> tuple[str, int]:
         """The text that is now safe to send, and how many of the tokens belong to the output."""
         pieces = []
         for token in token_ids:
-            pieces.append(self._release("" if token in self._silent else self._decode(token)))
+            pieces.append(self._release(self._decode(token)))
             if self.stopped:
                 break
         return "".join(pieces), len(pieces)
@@ -51,34 +48,51 @@ class Detokenizer:
         """What was held back in vain."""
         if self.stopped:
             return ""
-        text = self._release(self._flush())
-        return text + self._held
+        text = self._release(self._utf8.decode(b"", final=True), final=True)
+        return text + self._held + "".join(self._unsorted)
 
     def _decode(self, token: int) -> str:
-        self._incomplete.append(token)
-        try:
-            text = self._stream.step(self._backend, token)
-        except Exception:  # With byte fallback, a bad byte changes text that is already out.
-            self._stream = DecodeStream(self._any_word)
-            return self._flush()
-        if text is None:
+        silent = token in self._vocabulary.special_ids or token in self._stop_ids
+        if silent and token not in self._marker_ids:
             return ""
-        self._incomplete.clear()
-        return text
+        data = self._vocabulary.token_bytes(token)
+        if self._opens_text:
+            self._opens_text, data = False, data.removeprefix(b" ")
+        return self._utf8.decode(data)
 
-    def _flush(self) -> str:
-        text = self._backend.decode(self._incomplete, skip_special_tokens=False)
-        self._incomplete.clear()
-        return text
-
-    def _release(self, piece: str) -> str:
+    def _release(self, piece: str, final: bool = False) -> str:
         self._unchecked -= 1
-        if not self._stops or self._unchecked >= 0:
+        if not self._stops:
             return piece
+        reasoning, answer = self._split(piece, final)
+        return reasoning + (answer if self._unchecked >= 0 else self._until_stop(answer))
+
+    def _split(self, piece: str, final: bool) -> tuple[str, str]:
+        """The text that `piece` shows to come before the answer, and to belong to it."""
+        parser = self._parser
+        if parser is None or parser.answering:
+            return "", piece
+        known = parser.before_answer
+        parser.parse(piece, final, GenerateResponse())
+        self._unsorted.append(piece)
+        length = parser.before_answer - known
+        if not length and not parser.answering:
+            return "", ""
+        text = "".join(self._unsorted)
+        self._unsorted = [] if parser.answering else [text[length:]]
+        return text[:length], text[length:] if parser.answering else ""
+
+    def _until_stop(self, piece: str) -> str:
         text = self._held + piece
         if found := [text.index(stop) for stop in self._stops if stop in text]:
             self.stopped, self._held = True, ""
             return text[: min(found)]
-        safe = unfinished_marker(text, self._stops)
+        safe = max(0, len(text) - MAX_STOP_CHARS)
+        while not self._begins_stop(text[safe:]):
+            safe += 1
         self._held = text[safe:]
         return text[:safe]
+
+    def _begins_stop(self, text: str) -> bool:
+        index = bisect_left(self._stops, text)
+        return index < len(self._stops) and self._stops[index].startswith(text)

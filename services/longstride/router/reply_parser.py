@@ -1,138 +1,138 @@
 """Splits a reply into reasoning, text and tool calls while it streams.
 
 Each state consumes what it can decide on and holds the rest, so the result is the same however the
-text is cut. transformers' ResponseParser gives a call's name and arguments only once it has ended.
+text is cut. Held text is not read again until it is decided, so the work is linear. transformers'
+ResponseParser gives a call's name and arguments only once it has ended.
 """
 
-import json
 import re
 import secrets
 from collections.abc import Callable
+from functools import cache
 
+from longstride.router.call_json import Nesting, call_head, stray_text, whole_call
 from longstride.router.chat import END_THINK, THINK, Reply, Thinking, ToolFormat
-from longstride.router.detokenizer import unfinished_marker
-from longstride.router.errors import ApiError, json_object
 from longstride.v1.inference_pb2 import GenerateResponse, ToolCall
 
-# A call up to the brace that opens its arguments, if it is in the usual order.
-_HEAD = re.compile(
-    r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"\\]+)"\s*,'
-    r'\s*"(?:arguments|parameters)"\s*:\s*\{'
-)
+_SPACE, _NEWLINES = re.compile(r"\s*"), re.compile(r"\n*")
 
 
 class _Undecided(Exception):
     """What comes next depends on text that has not arrived."""
 
 
-class _Nesting:
-    """Follows the depth of JSON text, a character at a time."""
-
-    def __init__(self) -> None:
-        self.depth = 0
-        self.in_string = self._escaped = False
-
-    def step(self, char: str) -> None:
-        if self._escaped:
-            self._escaped = False
-        elif self.in_string:
-            self._escaped, self.in_string = char == "\\", char != '"'
-        else:
-            self.in_string = char == '"'
-            self.depth += (char in "{[") - (char in "}]")
-
-
 class ReplyParser:
     def __init__(self, reply: Reply) -> None:
         self.calls = 0
-        self._reply = reply
+        self.answering = reply.thinking is Thinking.NEVER  # The answer's text or calls have begun.
+        self.before_answer = 0  # Characters of the reply that are known to precede the answer.
+        self._tool_names = reply.tool_names
         self._format = reply.tool_format or ToolFormat("", "", "")
         self._answer = self._prose if reply.tool_format else self._plain
-        self._state: Callable[[], None] = {
-            Thinking.NEVER: self._answer,
-            Thinking.MAYBE: self._start,
-            Thinking.BEGUN: self._reasoning,
-        }[reply.thinking]
-        self._held = ""
+        self._state: Callable[[], None] = self._answer if self.answering else self._start
+        self._thinking = reply.thinking is Thinking.BEGUN  # <think> is open.
+        self._text, self._at = "", 0  # What has arrived, and how far it is consumed.
+        self._received = 0
         self._final = False
-        # Characters to drop before the next text.
-        self._strip = "\n" if reply.thinking is Thinking.BEGUN else ""
+        self._held: list[str] = []  # Consumed whitespace or JSON whose meaning is still open.
+        self._opening = ""  # The current call's opener, with the newlines before it.
+        self._nesting = Nesting()
+        # Text after a call inside <think>: reasoning if </think> follows, and otherwise the answer.
+        self._aside: list[str] = []
+        self._new_reasoning: list[str] = []
+        self._new_text: list[str] = []
         self._out = GenerateResponse()
-        self._nesting = _Nesting()
-        self._opening = ""  # What led up to the current call's JSON.
-        self._json: list[str] = []  # Its characters, until it proves to be a call.
 
     def parse(self, text: str, final: bool, response: GenerateResponse) -> None:
         """Writes to `response` what `text` settles."""
-        self._held, self._final, self._out = self._held + text, final, response
+        self._text, self._at = self._text[self._at :] + text, 0
+        self._received += len(text)
+        self._final, self._out = final, response
         try:
             while True:
-                if self._strip:
-                    self._held = self._held.lstrip(self._strip)
-                    self._need_text()
-                    self._strip = ""
                 self._state()
         except _Undecided:
             pass
+        if final:
+            self._new_text += self._aside
+        if self._new_reasoning:
+            response.reasoning_content += _drain(self._new_reasoning)
+        if self._new_text:
+            response.text += _drain(self._new_text)
 
     def _start(self) -> None:
+        """Drops <think>, also where the prompt has opened it already."""
+        self._held.append(self._match(_SPACE))
         if self._take(THINK):
-            self._state, self._strip = self._reasoning, "\n"
-        else:
-            self._state = self._answer
+            self._held.clear()
+            self._thinking = True
+            return
+        self._rewind()
+        self.answering = not self._thinking
+        self._state = self._reasoning_start if self._thinking else self._answer
+
+    def _reasoning_start(self) -> None:
+        self._skip(_NEWLINES)
+        self._state = self._reasoning
 
     def _reasoning(self) -> None:
-        self._out.reasoning_content += self._text_before(END_THINK)
-        self._need(END_THINK)
-        self._state, self._strip = self._answer, "\n"
+        marker = self._write_until(END_THINK, self._format.opener)
+        self.before_answer = self._consumed() - len(marker)
+        self._follow(marker)
+
+    def _reasoning_end(self) -> None:
+        self._match(_NEWLINES)
+        if not self.answering:
+            self.before_answer = self._consumed()
+        self._skip(_NEWLINES)
+        self._state, self.answering = self._answer, True
 
     def _plain(self) -> None:
-        self._out.text += self._held
-        self._held = ""
+        self._write(self._text[self._at :])
+        self._at = len(self._text)
         raise _Undecided
 
     def _prose(self) -> None:
         if opener := self._format.opener:
-            self._out.text += self._text_before(opener)
-            self._opening = self._need(opener)
-        self._state = self._call_start
+            self._follow(self._write_until(END_THINK if self._thinking else "", opener))
+        else:
+            self._state = self._call_start
+
+    def _follow(self, marker: str) -> None:
+        if not marker:
+            raise _Undecided
+        newlines = _drain(self._held)
+        if marker == END_THINK:
+            self._new_reasoning.append(_drain(self._aside))
+            self._state, self._thinking = self._reasoning_end, False
+        else:
+            self._state, self._opening = self._call_start, newlines + marker
 
     def _call_start(self) -> None:
-        if brace := self._take("{"):
-            self._opening += brace[:-1]
-            self._held = "{" + self._held
-            self._state, self._nesting = self._call_head, _Nesting()
+        self._held.append(self._match(_SPACE))
+        if self._comes("{"):
+            self._state, self._nesting = self._call_head, Nesting()
         else:
             self._not_a_call()
 
     def _call_head(self) -> None:
         """Collects JSON until it shows a name and the start of arguments, or ends."""
-        self._json.append(self._scan(lambda depth: depth != 1))
+        self._held.append(self._scan(lambda depth: depth != 1))
         if self._nesting.depth > 1:
-            head = _HEAD.fullmatch("".join(self._json))
-            if head and self._is_tool(head[1]):
-                self._begin_call(head[1], "{")
-                self._state = self._arguments
+            if self._is_tool(name := call_head("".join(self._held))):
+                self._begin_call(name, "{")
+                self._state, self._nesting.lenient = self._arguments, True
                 return
-        if self._nesting.depth > 1 or self._ended():
-            self._state = self._unusual_call
-        else:
+        elif not self._ended():
             raise _Undecided
+        self._state = self._unusual_call
 
     def _unusual_call(self) -> None:
         """A call in another order or without arguments is sent whole."""
-        if not self._ended():
-            self._json.append(self._scan(lambda depth: depth == 0))
-        if not self._ended():
-            raise _Undecided
-        try:
-            call = json_object("call", "".join(self._json))
-        except ApiError:
-            call = {}
-        arguments = call.get("arguments", call.get("parameters", {}))
-        if isinstance(name := call.get("name"), str) and self._is_tool(name):
-            text = arguments if isinstance(arguments, str) else json.dumps(arguments)
-            self._begin_call(name, text)
+        self._hold_json()
+        name, arguments = whole_call("".join(self._held))
+        if self._is_tool(name):
+            self._begin_call(name, arguments)
             self._state = self._call_end
         else:
             self._not_a_call()
@@ -147,79 +147,134 @@ class ReplyParser:
         self._state = self._call_tail
 
     def _call_tail(self) -> None:
-        self._scan(lambda depth: depth == 0)
-        if not self._ended():
-            raise _Undecided
+        self._hold_json()
+        self._write(stray_text(_drain(self._held)))
         self._state = self._call_end
 
     def _call_end(self) -> None:
+        self._skip(_SPACE)
         closer = self._format.closer or ";"
-        if not self._take(closer) and closer.startswith(self._held.strip()):
-            self._held = ""  # The output ended inside the closer.
-        self._state, self._strip = self._prose, " \t\r\n"
+        # The output may end inside the closer.
+        if self._comes(closer) or closer.startswith(self._ahead(closer)):
+            self._at += len(self._ahead(closer))
+        self._state = self._after_call
+
+    def _after_call(self) -> None:
+        self._skip(_SPACE)
+        self._state = self._prose
 
     def _begin_call(self, name: str, arguments: str) -> None:
         call_id = f"call_{secrets.token_hex(12)}"
         call = ToolCall(index=self.calls, id=call_id, name=name, arguments=arguments)
         self._out.tool_calls.append(call)
         self.calls += 1
-        self._opening, self._json = "", []
+        self.answering = True
+        self._held.clear()
 
     def _not_a_call(self) -> None:
-        self._out.text += self._opening + "".join(self._json)
-        self._opening, self._json = "", []
-        self._state = self._prose if self._format.opener else self._plain
+        """What followed the opener is read again, since it may hold a marker."""
+        self._write(self._opening)
+        self._rewind()
+        if not self.answering:
+            self._state = self._reasoning
+        else:
+            self._state = self._prose if self._format.opener else self._plain
 
     def _is_tool(self, name: str) -> bool:
-        """Without an opener, only the name tells a call from an answer in JSON."""
-        return bool(self._format.opener) or name in self._reply.tool_names
+        """Without an opener, or in reasoning, only the name tells a call from other JSON."""
+        if self._format.opener and not self._thinking:
+            return bool(name)
+        return name in self._tool_names
+
+    def _write(self, text: str) -> None:
+        if not self.answering:
+            self._new_reasoning.append(text)
+        else:
+            (self._aside if self._thinking else self._new_text).append(text)
+
+    def _write_until(self, *markers: str) -> str:
+        """Consumes and returns the next marker, if one has come. Holds the newlines before it."""
+        found = _any_of(markers).search(self._text, self._at)
+        end = found.start() if found else len(self._text)
+        if not found and not self._final:
+            # No marker holds its first character twice.
+            starts = (
+                (self._text.rfind(marker[0], self._at), marker) for marker in markers if marker
+            )
+            end = min(
+                (at for at, marker in starts if at >= 0 and marker.startswith(self._text[at:])),
+                default=end,
+            )
+        text = self._text[self._at : end]
+        last = self._final and not found
+        settled = text if last else text.rstrip("\n")
+        if settled or last:
+            self._write(_drain(self._held) + settled)
+        self._held.append(text[len(settled) :])
+        self._at = found.end() if found else end
+        return found[0] if found else ""
+
+    def _hold_json(self) -> None:
+        """Holds the rest of the current call's JSON."""
+        if not self._ended():
+            self._held.append(self._scan(lambda depth: depth == 0))
+        if not self._ended():
+            raise _Undecided
 
     def _scan(self, stop_at: Callable[[int], bool]) -> str:
-        """Consumes JSON until `stop_at(depth)`, or until a tag shows that braces are missing."""
-        length = 0
-        for char in self._held:
-            if char == "<" and not self._nesting.in_string:
-                break
-            length += 1
-            self._nesting.step(char)
-            if stop_at(self._nesting.depth):
-                break
-        text, self._held = self._held[:length], self._held[length:]
-        return text
+        start, self._at = self._at, self._nesting.follow(self._text, self._at, stop_at)
+        return self._text[start : self._at]
 
     def _ended(self) -> bool:
         """Whether the current call's JSON is over."""
-        if self._nesting.depth == 0 or (self._final and not self._held):
-            return True
-        return self._held.startswith("<") and not self._nesting.in_string
+        exhausted = self._final and self._at == len(self._text)
+        return self._nesting.depth == 0 or self._nesting.broken or exhausted
 
-    def _text_before(self, marker: str) -> str:
-        """Consumes text up to the newlines that come before `marker`, or may."""
-        end = self._held.find(marker)
-        if end >= 0 or not self._final:
-            end = end if end >= 0 else unfinished_marker(self._held, [marker])
-            end = len(self._held[:end].rstrip("\n"))
+    def _rewind(self) -> None:
+        """Puts the held text back."""
+        held = _drain(self._held)
+        if len(held) <= self._at:
+            self._at -= len(held)
         else:
-            end = len(self._held)
-        text, self._held = self._held[:end], self._held[end:]
-        return text
+            self._text, self._at = held + self._text[self._at :], 0
 
-    def _take(self, literal: str) -> str:
-        """Consumes and returns whitespace and `literal`, if they come next."""
-        rest = self._held.lstrip()
-        if rest.startswith(literal):
-            end = len(self._held) - len(rest) + len(literal)
-            taken, self._held = self._held[:end], self._held[end:]
-            return taken
-        if literal.startswith(rest) and not self._final:
+    def _consumed(self) -> int:
+        return self._received - len(self._text) + self._at
+
+    def _match(self, pattern: re.Pattern[str]) -> str:
+        found = pattern.match(self._text, self._at)
+        assert found
+        self._at = found.end()
+        return found[0]
+
+    def _skip(self, pattern: re.Pattern[str]) -> None:
+        """Drops `pattern`, and waits for what follows it."""
+        self._match(pattern)
+        if self._at == len(self._text):
             raise _Undecided
-        return ""
 
-    def _need(self, literal: str) -> str:
-        if taken := self._take(literal):
-            return taken
-        raise _Undecided
+    def _ahead(self, literal: str) -> str:
+        return self._text[self._at : self._at + len(literal)]
 
-    def _need_text(self) -> None:
-        if not self._held:
+    def _comes(self, literal: str) -> bool:
+        ahead = self._ahead(literal)
+        if ahead != literal and literal.startswith(ahead) and not self._final:
             raise _Undecided
+        return ahead == literal
+
+    def _take(self, literal: str) -> bool:
+        """Consumes `literal` if it comes next."""
+        if comes := self._comes(literal):
+            self._at += len(literal)
+        return comes
+
+
+@cache
+def _any_of(markers: tuple[str, ...]) -> re.Pattern[str]:
+    return re.compile("|".join(re.escape(marker) for marker in markers if marker))
+
+
+def _drain(pieces: list[str]) -> str:
+    text = "".join(pieces)
+    pieces.clear()
+    return text
