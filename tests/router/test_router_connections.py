@@ -2,11 +2,12 @@
 
 import gzip
 import json
+import random
 import resource
 import socket
 import ssl
 import zlib
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from http.client import HTTPResponse
 
 import grpc
@@ -84,8 +85,11 @@ def test_leaving_at_any_moment_cancels(server, stream):
                 wait_until_all_is_cancelled(server)
 
 
-def test_pipelined_requests_are_served_in_turn(server):
-    with connect(server, post(SHORT) * 3 + post(SHORT, "Connection: close")) as connection:
+@pytest.mark.parametrize("server", ["plain", "tls"], indirect=True)
+def test_a_connection_serves_long_and_pipelined_requests_in_turn(server):
+    with connect(server, post(b" " * 2**22 + json.dumps(SHORT).encode())) as connection:
+        assert reply(connection)[0] == 200
+        connection.sendall(post(SHORT) * 3 + post(SHORT, "Connection: close"))
         assert connection.makefile("rb").read().count(b"HTTP/1.1 200 OK") == 4
 
 
@@ -128,6 +132,7 @@ def test_each_refusal_of_http_has_a_line_with_its_status_and_reason(server, line
     cases = [
         (b"hush\r\n\r\n", malformed),
         (HEALTH.replace(b"Host: a", b"hush: " + b"hush" * 9000), malformed),
+        (HEALTH.replace(b"/health", b"http://a:hush/"), malformed),
         (CHUNKED + b"hush\r\n", malformed),
         (HEALTH.replace(b"health", b"hush"), (404, "not found")),
         (HEALTH.replace(b"health", b"v1/models/hush"), (404, "model not found")),
@@ -141,11 +146,31 @@ def test_each_refusal_of_http_has_a_line_with_its_status_and_reason(server, line
     with connect(server, CHUNKED + b"1\r\n{\r\n") as connection:
         wait_for(lambda: server.metric("open_requests"))
         connection.sendall(b"hush\r\n")
-        assert reply(connection)[0] == 400
+        assert reply(connection)[0] == 400 and connection.recv(1) == b""
     expected = [logged for _, logged in cases] + [(400, "body has malformed chunks")]
     assert [(line["status"], line["reason"]) for line in lines()] == expected
     assert "hush" not in caplog.text
     assert not [entry for entry in caplog.records if entry.exc_info]
+
+
+def test_mangled_http_never_gives_a_500_or_a_traceback(server, lines, caplog):
+    draw, data = random.Random(0), json.dumps(SHORT).encode()
+    requests = [
+        post(SHORT, "Connection: Upgrade", "Upgrade: h2c"),
+        post(gzip.compress(data, mtime=0), "Content-Encoding: gzip"),
+        CHUNKED + b"%x\r\n%b\r\n0\r\n\r\n" % (len(data), data),
+        b"GET http://a:1/v1/models/smol?a=%20 HTTP/1.1\r\nHost: a:1\r\nX-Request-Id: a\r\n\r\n",
+    ]
+    for _ in range(300):
+        request = bytearray(draw.choice(requests))
+        at = draw.randrange(len(request))
+        request[at : at + draw.randrange(3)] = draw.choices(b"\0\r\n :[]%/-9\xff", k=2)
+        with connect(server, request + HEALTH * 2) as connection:
+            connection.settimeout(0.02)  # It may still wait for its body.
+            with suppress(TimeoutError):
+                assert connection.recv(99)[9:10] in (b"2", b"4"), request
+    assert {line["status"] // 100 for line in lines()} == {2, 4}
+    assert not [entry for entry in caplog.records if entry.levelname == "ERROR"]
 
 
 @pytest.mark.parametrize(
@@ -188,7 +213,7 @@ def few_files(monkeypatch):
     """Room for 24 HTTP connections, 20 with calls, and 8 gRPC connections, 6 with calls."""
     getrlimit = resource.getrlimit
     monkeypatch.setattr(resource, "getrlimit", lambda kind: (102, getrlimit(kind)[1]))
-    monkeypatch.setattr(http_port, "GRACE_SECONDS", 0.1)
+    monkeypatch.setattr(http_port, "TLS_GRACE_SECONDS", http_port.GRACE_SECONDS)
 
 
 @pytest.mark.parametrize("server", ["plain", "tls"], indirect=True)

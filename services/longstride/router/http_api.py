@@ -144,7 +144,7 @@ class _Api:
                 return error_response(error, record)
             await _break_off(connection, reply, error)
         except ConnectionError:
-            pass  # The caller has left.
+            connection.abort()  # The caller has left.
         return reply
 
     async def _body(self, http: web.Request, kind: type[Body], record: Record) -> Body:

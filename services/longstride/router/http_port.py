@@ -22,7 +22,8 @@ log = logging.getLogger(__name__)
 
 BACKLOG = 4096
 SILENT_SECONDS = 60  # For so long, a connection that has sent nothing is left with the kernel.
-GRACE_SECONDS = 1.0  # For so long, an idle connection keeps its place on a full port.
+# For so long, an idle connection keeps its place on a full port. A TLS handshake counts as idle.
+GRACE_SECONDS, TLS_GRACE_SECONDS = 0.2, 1.0
 RETRY_SECONDS = 0.01
 
 
@@ -54,7 +55,7 @@ class HttpPort:
                 accepted, _ = await asyncio.get_running_loop().sock_accept(listener)
             except OSError as error:
                 log.warning("cannot accept a connection: %s", error.strerror)
-                await asyncio.sleep(GRACE_SECONDS)
+                await asyncio.sleep(1)
             else:
                 self.open.add(connection := Connection(self, accepted))
                 self.idle[connection] = time.monotonic()
@@ -64,9 +65,10 @@ class HttpPort:
             connection.abort()
 
     async def _make_room(self) -> None:
+        grace = TLS_GRACE_SECONDS if self.tls else GRACE_SECONDS
         while len(self.open) >= self.limit.most:
             oldest = next(iter(self.idle), None)
-            if oldest and time.monotonic() - self.idle[oldest] >= GRACE_SECONDS:
+            if oldest and time.monotonic() - self.idle[oldest] >= grace:
                 oldest.abort()
             else:
                 await asyncio.sleep(RETRY_SECONDS)
@@ -77,7 +79,7 @@ class Connection(web.RequestHandler):
 
     def __init__(self, port: HttpPort, accepted: socket.socket) -> None:
         loop = asyncio.get_running_loop()
-        super().__init__(port.server, loop=loop, access_log=None, auto_decompress=False)
+        super().__init__(port.server, loop=loop, access_log=None, auto_decompress=False)  # type: ignore[arg-type]
         self._port = port
         self._request: web.BaseRequest | None = None
         self._watching = False
@@ -164,6 +166,8 @@ class Connection(web.RequestHandler):
             resp = self.refuse(request, error)
         if not resp.prepared and len(self._port.open) > self._port.limit.most_busy:
             resp.force_close()
+        if self._messages:  # From Python 3.12, pipelined requests would all run in one turn.
+            await asyncio.sleep(0)
         return await super().finish_response(request, resp, start_time)
 
     def record(self, request: web.BaseRequest) -> Record:
@@ -191,3 +195,5 @@ class Connection(web.RequestHandler):
         malformed = queued and not isinstance(queued[0][0], RawRequestMessage)
         if malformed and request and not request.content.is_eof():
             request.content.set_exception(web.RequestPayloadError())
+            request.content.feed_eof()  # Or aiohttp would read on, and log the exception.
+            self.close()

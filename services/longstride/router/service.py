@@ -1,9 +1,11 @@
 """Starts and stops the router."""
 
 import asyncio
+import gc
 import logging
 import signal
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import AsyncExitStack
 
@@ -40,10 +42,16 @@ async def _run_until_signal(config: Config) -> None:
     drain, stop = asyncio.Event(), asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, drain.set)
     asyncio.get_running_loop().add_signal_handler(signal.SIGINT, stop.set)
-    await serve(config, drain, stop)
+    # A full collection would walk all that transformers has loaded, and hold the loop meanwhile.
+    await serve(config, drain, stop, on_loaded=gc.freeze)
 
 
-async def serve(config: Config, drain: asyncio.Event, stop: asyncio.Event) -> None:
+async def serve(
+    config: Config,
+    drain: asyncio.Event,
+    stop: asyncio.Event,
+    on_loaded: Callable[[], None] = lambda: None,
+) -> None:
     """Serves until `stop` is set, or until `drain` is and the open calls have finished."""
     raise_file_limit()
     router, checks = Router(config), health.aio.HealthServicer()
@@ -59,6 +67,7 @@ async def serve(config: Config, drain: asyncio.Event, stop: asyncio.Event) -> No
 
     async def connect() -> None:
         router.files = await _load(config)
+        on_loaded()
         log.info("tokenizer loaded; waiting for a replica")
         await router.replicas.run(router.files.fingerprint)
 
