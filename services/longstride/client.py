@@ -1,5 +1,6 @@
 """Python clients for the gRPC API, one blocking and one for asyncio."""
 
+import asyncio
 import os
 from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from longstride.v1 import inference_pb2 as pb
 from longstride.v1.inference_pb2_grpc import InferenceStub
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
+_CANCELLING_SECONDS = 0.1
 
 # Text, chat messages as OpenAI writes them, or token ids.
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
@@ -154,14 +156,17 @@ class AsyncClient(_Connection):
     """`Client` for asyncio. Create it in the event loop that uses it."""
 
     _grpc = grpc.aio
+    _unfinished = 0  # streams that were opened and not read to their end
 
     async def stream(
         self, prompt: Prompt, **options: Unpack[Options]
     ) -> AsyncGenerator[Chunk, None]:
         """Yields a chunk for each round. Leaving early cancels the request."""
         with finishing(self._generate(prompt, options)) as call:
+            self._unfinished += 1
             async for response in call:
                 yield _chunk(response)
+            self._unfinished -= 1
 
     async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Result:
         return join([chunk async for chunk in self.stream(prompt, **options)])
@@ -173,6 +178,10 @@ class AsyncClient(_Connection):
 
     async def close(self) -> None:
         await self._channel.close()
+        if self._unfinished:
+            # gRPC reports a cancelled call to its loop a moment later, and offers nothing to await.
+            # If that loop has closed by then, the next one prints "Event loop is closed".
+            await asyncio.sleep(_CANCELLING_SECONDS)
 
     async def __aenter__(self) -> Self:
         return self
@@ -214,11 +223,18 @@ def build_request(prompt: Prompt, options: Mapping[str, Any]) -> pb.GenerateRequ
 
 def join(chunks: Sequence[Chunk]) -> Result:
     """The whole output of a finished stream."""
-    calls: list[pb.ToolCall] = []
+    parts: dict[int, list[pb.ToolCall]] = {}
     for part in (part for chunk in chunks for part in chunk.tool_calls):
-        if part.index == len(calls):
-            calls.append(pb.ToolCall(index=part.index, id=part.id, name=part.name))
-        calls[part.index].arguments += part.arguments
+        parts.setdefault(part.index, []).append(part)
+    calls = [
+        pb.ToolCall(
+            index=index,
+            id=each[0].id,
+            name=each[0].name,
+            arguments="".join(part.arguments for part in each),
+        )
+        for index, each in parts.items()
+    ]
     return Output(
         text="".join(chunk.text for chunk in chunks),
         token_ids=[token for chunk in chunks for token in chunk.token_ids],

@@ -13,7 +13,7 @@ from longstride.v1.inference_pb2 import Message, Tool, ToolCall
 # What SDKs echo back from a reply, and what applications and gateways note for themselves.
 _BOOKKEEPING = {
     *("id", "type", "index", "status", "annotations", "citations", "parsed", "parsed_arguments"),
-    *("metadata", "additional_kwargs", "response_metadata", "provider_specific_fields"),
+    *("metadata", "response_metadata", "provider_specific_fields"),
     *("providerOptions", "providerMetadata", "cache_control", "prompt_cache_breakpoint"),
     *("timestamp", "time", "created", "created_at", "createdAt", "agent", "sender", "weight"),
     *("model", "provider", "usage", "finish_reason", "stop_reason", "logprobs", "token_ids"),
@@ -52,9 +52,11 @@ class _Fields:
         return value
 
     def text(self, name: str, required: bool = False) -> str:
-        if (value := self.take(name, str, "a string")) is None and required:
+        if self._left.get(name) is not None:
+            return well_formed(self.take(name, str, "a string"))
+        if required:
             raise FieldError(f"{self.path}.{name}", "is required")
-        return well_formed(value or "")
+        return ""
 
     def json(self, name: str) -> str:
         value = self.take(name, (Mapping, str), "an object, or its JSON")
@@ -70,7 +72,7 @@ class _Fields:
     def finish(self) -> None:
         for name, value in self._left.items():
             if value and name not in _BOOKKEEPING and not str(name).startswith("_"):
-                raise FieldError(f"{self.path}.{name}", "is not supported")
+                raise FieldError(f"{self.path}.{name!s:.100}", "is not supported")
 
 
 def as_json(value: Any) -> str:
@@ -98,8 +100,13 @@ def read_messages(values: Iterable[Any]) -> list[Message]:
 
 def _message(value: Any, path: str) -> Message:
     fields = _Fields(value, path)
+    if len(value) == 2 and isinstance(value.get("content"), str):  # The common case, quickly.
+        return Message(role=fields.text("role", required=True), content=fields.text("content"))
     content, thoughts = read_content(fields.take("content"), f"{path}.content")
-    spellings = [_reasoning(fields.take(name), f"{path}.{name}") for name in _REASONING_FIELDS]
+    names = (name for name in _REASONING_FIELDS if name in value)
+    spellings = [_reasoning(fields.take(name), f"{path}.{name}") for name in names]
+    if isinstance(extras := fields.take("provider_specific_fields"), Mapping):  # LiteLLM's.
+        spellings += [_reasoning(extras.get(name), path) for name in _REASONING_FIELDS]
     calls = fields.take("tool_calls", Sequence, "a list") or ()
     message = Message(
         role=fields.text("role", required=True),
@@ -119,7 +126,8 @@ def read_content(content: Any, path: str) -> tuple[list[str], list[str]]:
         return [well_formed(content)] if content else [], []
     if not isinstance(content, Sequence):
         raise FieldError(path, "must be a string or a list of parts")
-    texts, thoughts = [], []
+    texts: list[str] = []
+    thoughts: list[str] = []
     for index, value in enumerate(content):
         part = _Fields(value, f"{path}.{index}")
         kind = part.text("type")

@@ -13,12 +13,14 @@ from itertools import accumulate
 from typing import Any
 
 MAX_VALUES = 2**21
-MAX_NON_INTEGERS = 2**18
+MAX_OBJECTS = 2**18  # Strings, arrays and objects.
+MAX_FRACTIONS = 2**16
 MAX_NESTING = 200  # Levels inside the outermost.
 MAX_DIGITS = 1000
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+_SURROGATE_ESCAPE = re.compile(rb"\\u[dD][89a-fA-F]")
+# Leaves one kind of bracket, one digit, and one mark of a fraction.
 _SIMPLIFY = bytes.maketrans(b"{}123456789eE", b"[]000000000..")
 _STEPS = bytes.maketrans(b"[]", b"\x01\xff")  # +1 and -1, as signed bytes.
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]"))
@@ -33,10 +35,12 @@ def count_values(data: bytes) -> int:
     """About how many values `data` holds, without parsing it. Raises TooLarge past a limit."""
     data = data.replace(b"\\\\", b"").replace(b'\\"', b"")  # Each quote left bounds a string.
     strings = data.count(b'"') // 2
-    _check_non_integers(strings)
+    _check_objects(strings)
     outside = b"".join(data.split(b'"')[::2]).translate(_SIMPLIFY)
     brackets = outside.translate(_STEPS, _NOT_BRACKETS)
-    _check_non_integers(strings + len(brackets) // 2 + outside.count(b"."))
+    _check_objects(strings + len(brackets) // 2)
+    if outside.count(b"0.") > MAX_FRACTIONS:
+        raise TooLarge(f"may hold at most {MAX_FRACTIONS} decimal points and exponents")
     if max(accumulate(array("b", brackets)), default=0) > MAX_NESTING + 1:
         raise TooLarge(f"may nest at most {MAX_NESTING} levels")
     if b"0" * (MAX_DIGITS + 1) in outside:
@@ -46,9 +50,9 @@ def count_values(data: bytes) -> int:
     return values
 
 
-def _check_non_integers(count: int) -> None:
-    if count > MAX_NON_INTEGERS:
-        raise TooLarge(f"may hold at most {MAX_NON_INTEGERS} JSON values that are not integers")
+def _check_objects(count: int) -> None:
+    if count > MAX_OBJECTS:
+        raise TooLarge(f"may hold at most {MAX_OBJECTS} strings, arrays and objects")
 
 
 def loads(data: bytes, long_number: Callable[[Decimal], Any] = float) -> Any:
@@ -62,9 +66,10 @@ def loads(data: bytes, long_number: Callable[[Decimal], Any] = float) -> Any:
         return float(text) if Decimal(repr(float(text))) == exact else long_number(exact)
 
     count_values(data)
-    text = data.decode("utf-8-sig")
-    value = json.loads(text, parse_float=fraction, parse_constant=_refuse_constant)
-    return well_formed(value) if _SURROGATE_ESCAPE.search(text) else value
+    value = json.loads(
+        data.decode("utf-8-sig"), parse_float=fraction, parse_constant=_refuse_constant
+    )
+    return well_formed(value) if _SURROGATE_ESCAPE.search(data) else value
 
 
 def _refuse_constant(name: str) -> None:

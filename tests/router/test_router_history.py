@@ -34,6 +34,7 @@ both = pytest.mark.parametrize("read", [over_http, in_python])
         {"reasoning_content": "a\nb"},
         {"reasoning": "a\nb", "reasoning_content": None},
         {"thinking": "a\nb"},
+        {"provider_specific_fields": {"refusal": None, "reasoning": "a\nb"}},
         {"reasoning": {"content": "a\nb"}},
         {"reasoning_text": "a\nb", "reasoning_opaque": "x"},
         {"reasoning": "a", "thinking": "b"},

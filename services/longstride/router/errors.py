@@ -55,8 +55,8 @@ def invalid(
     param: str, problem: str, code: str | None = None, *, reason: str = "is not valid"
 ) -> ApiError:
     """`problem` may quote the caller. The log gets the field's name and `reason` instead."""
-    field = param.partition(".")[0]
-    reason = f"{field if field in _FIELDS else 'a field'} {reason}"
+    field, nested, _ = param.partition(".")
+    reason = f"{'a part of ' if nested else ''}{field if field in _FIELDS else 'a field'} {reason}"
     message = f"{param[:200]} {problem}"
     return ApiError(StatusCode.INVALID_ARGUMENT, message, param, code, reason=reason)
 

@@ -12,7 +12,7 @@ from grpc_reflection.v1alpha import reflection
 from longstride.router import limits
 from longstride.router.call import Call
 from longstride.router.descriptors import ConnectionLimit
-from longstride.router.errors import ApiError, refused, unauthorized
+from longstride.router.errors import ApiError, unauthorized
 from longstride.router.record import ID_HEADER, Record
 from longstride.router.router import Router
 from longstride.router.wire import decode, decode_request
@@ -52,8 +52,9 @@ async def _receive(context: grpc.aio.ServicerContext) -> bytes:
     except TimeoutError:
         message = f"the request must arrive within {limits.SEND_SECONDS:g} s"
         raise ApiError(grpc.StatusCode.DEADLINE_EXCEEDED, message, reason=message) from None
-    if data is grpc.aio.EOF:
-        raise refused("body", f"is missing, or has more than {limits.MAX_REQUEST_BYTES} bytes")
+    if data is grpc.aio.EOF:  # gRPC withholds a message that is too large, and answers it itself.
+        message = f"the request has more than {limits.MAX_REQUEST_BYTES} bytes, or is missing"
+        raise ApiError(grpc.StatusCode.RESOURCE_EXHAUSTED, message, reason=message)
     return data
 
 

@@ -117,7 +117,7 @@ class _Options(_Object):
 class Body(_Options):
     """What both endpoints take."""
 
-    model: str = ""
+    model: str = Field("", max_length=1024)
     n: Number[int] = Field(1, ge=1, le=128)
     stream: bool = False
     echo: bool = False
@@ -135,18 +135,16 @@ class Body(_Options):
         for name, most in COUNTS.items():  # First, since pydantic reports every bad entry.
             if isinstance(fields.get(name), list | dict):
                 check_count(name, len(fields[name]), most)
-        for name in (name for name in fields if name not in _IGNORED):
-            if name not in cls.__pydantic_fields__ and fields[name] not in (
-                None,
-                _NEUTRAL.get(name),
-            ):
+        for name, value in fields.items():
+            known = name in cls.__pydantic_fields__ or name in _IGNORED
+            if not known and value not in (None, _NEUTRAL.get(name)):
                 raise _unsupported(name)
         try:
             body = cls.model_validate(fields)
             body._request = body._translate()
         except ValidationError as errors:
             error = errors.errors(include_input=False)[0]
-            param = ".".join(map(str, error["loc"]))
+            param = ".".join(f"{key!s:.100}" for key in error["loc"])
             problem = f"is not valid: {error['msg'].removeprefix('Value error, ')}"
             raise invalid(param, problem, reason=f"is not valid: {error['type']}") from None
         except FieldError as error:

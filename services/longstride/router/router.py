@@ -12,6 +12,7 @@ from longstride.config import Config
 from longstride.router import limits, metrics
 from longstride.router.call import Call
 from longstride.router.errors import ApiError, overloaded, unavailable
+from longstride.router.grammars import start_compiler
 from longstride.router.intake import Intake
 from longstride.router.jobs import Prepared, RawPrompt, add_grammar, needs_grammar, prepare
 from longstride.router.model_files import ModelFiles
@@ -40,6 +41,7 @@ class Router:
         self._intake = Intake()
         # These only wait for the compiler, so each request may have one.
         self._grammar_threads = ThreadPoolExecutor(config.max_open_requests, "grammar")
+        start_compiler()
 
     @property
     def serving(self) -> bool:

@@ -4,9 +4,8 @@ The decoder holds the GIL, and 2 bytes of empty message become 100. So fields ar
 """
 
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import DecodeError
 
 from longstride.router.errors import refused
@@ -42,8 +41,8 @@ def _counted_request(data: bytes) -> GenerateRequest:
     return GenerateRequest.FromString(data)
 
 
-def _fields(data: memoryview, message: Descriptor) -> Iterator[int]:
-    """For each field at any depth, the number of integers that are packed in it."""
+def _fields(data: memoryview, descriptor: Any) -> Iterator[int]:
+    """For each field of a message, at any depth, the number of integers that are packed in it."""
     at = 0
     while at < len(data):
         tag, at = _varint(data, at)
@@ -52,7 +51,7 @@ def _fields(data: memoryview, message: Descriptor) -> Iterator[int]:
             _, at = _varint(data, at)
         elif kind == _LENGTH_PREFIXED:
             length, start = _varint(data, at)
-            at, field = start + length, message.fields_by_number.get(tag >> 3 & 2**29 - 1)
+            at, field = start + length, descriptor.fields_by_number.get(tag >> 3 & 2**29 - 1)
             if field and field.message_type:
                 yield from _fields(data[start:at], field.message_type)
             elif field and field.type == field.TYPE_INT32:
