@@ -65,7 +65,7 @@ def test_an_echo_with_scores(server, turns, stream):
         assert scores == [None, *(pytest.approx(-token / 1000) for token in ids[1:])]
         whole = [(t, at) for t, at in zip(tokens, offsets, strict=True) if t[:6] != "bytes:"]
         assert all(text.startswith(*each) for each in whole)
-    assert stream or max(turns.values()) <= 2 * JOINED_SCORES
+    assert max(turns.values()) <= 2 * JOINED_SCORES
 
 
 def test_a_long_chat_reply_is_sent_while_it_is_made(server, turns):
@@ -86,6 +86,7 @@ def test_grpc_has_all_prompt_scores_in_its_first_response(server, turns):
     first, *rest = server.client.stream(PROMPT, max_tokens=8, prompt_logprobs=20)
     assert [entry.token_id for entry in first.prompt_logprobs] == PROMPT[1:]
     assert first.token_ids == OUTPUT[:4] and not any(chunk.prompt_logprobs for chunk in rest)
+    assert max(turns.values()) <= 2 * JOINED_SCORES
 
 
 def test_long_work_of_many_calls_takes_one_slice_a_turn(monkeypatch):
