@@ -86,7 +86,7 @@ def heavy_inputs(
         "calls of 32 long answers": lambda: completion(n=32, **endless) * n(1),
         "many streams": lambda: completion(max_tokens=64, stream=True) * n(200),
         "a prediction x 1,024 choices": lambda: completion(
-            prompt=["Hi"] * 8, n=128, max_tokens=1, prediction={"content": words(n(40_000))}
+            prompt=["Hi"] * 8, n=128, max_tokens=1, prediction={"content": words(n(4000))}
         ),
         "a scored prompt x choices": lambda: completion(
             prompt=ids(long // 10), n=n(2), echo=True, logprobs=20, max_tokens=0

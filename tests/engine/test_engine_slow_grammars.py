@@ -24,7 +24,7 @@ def test_others_finish_while_a_mask_never_comes(
 ):
     rig = tiny_rig(kind, device=device, page_size=4)
     rig.verifier.masking.allowance = Allowance(overrun=0.02)
-    stuck, thaw = rig.verifier.masking.compiler.grammar(SLOW), threading.Event()
+    stuck, thaw = rig.verifier.masking.compiler.grammar(b"", SLOW), threading.Event()
     mask, begun = Follower._mask, Counter()
 
     def freezing(follower, phase):

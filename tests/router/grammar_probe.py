@@ -31,7 +31,9 @@ class Probe:
         added = {token.content: id for id, token in self.backend.get_added_tokens_decoder().items()}
         request = GenerateRequest(**fields)
         reply = Reply(thinking, form if request.tools else None)
-        self.grammar, self.start = build_grammar(request, reply, SimpleNamespace(added_ids=added))
+        self.grammar, self.start = build_grammar(
+            request, reply, SimpleNamespace(added_ids=added), b""
+        )
         self.matcher = LLMatcher(guidance, self.grammar, log_level=0, limits=LIMITS)
 
     def allows(self, text):

@@ -15,7 +15,7 @@ from router_harness import CONTEXT, EOS, HI, serving, smol_tokenizer, wait_for
 
 from longstride.client import Client, build_request
 from longstride.json_text import MAX_OBJECTS, count_values
-from longstride.router import limits, wire
+from longstride.router import grammars, limits, wire
 from longstride.router.errors import ApiError
 from longstride.router.openai_requests import ChatBody
 from longstride.router.vocabulary import Vocabulary
@@ -281,6 +281,18 @@ def test_keys_share_no_prefixes_unless_the_operator_asks(tmp_path, shared):
             assert server.job.cache_salt == scopes[key, salt]
     assert len(set(scopes.values())) == (3 if shared else 6)
     assert len({scopes["a", salt] for salt in (None, "a", "b")}) == 3
+
+
+def test_keys_share_no_compiled_grammars(tmp_path, monkeypatch):
+    (keys := tmp_path / "keys").write_text("a\nb\n")
+    asked, ask = [], grammars._COMPILER._ask
+    monkeypatch.setattr(grammars._COMPILER, "_ask", lambda *a: asked.append(a[0].scope) or ask(*a))
+    with serving(api_key_file=str(keys)) as server:
+        server.scheduler.runs = [[EOS]]
+        for key in "abab":
+            with Client(server.client.address, api_key=key) as client:
+                client.generate([1], regex="a secret|")
+    assert list(dict.fromkeys(asked)) == [job.cache_salt for job in server.scheduler.jobs[:2]]
 
 
 CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}

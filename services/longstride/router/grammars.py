@@ -35,7 +35,7 @@ def restricts_calls(request: GenerateRequest) -> bool:
 
 
 def build_grammar(
-    request: GenerateRequest, reply: Reply, vocabulary: Vocabulary
+    request: GenerateRequest, reply: Reply, vocabulary: Vocabulary, scope: bytes
 ) -> tuple[str, int | None]:
     """A grammar that is known to compile, and the token after which it applies, if any."""
     _check_size(request, reply)
@@ -49,6 +49,7 @@ def build_grammar(
         calls=_calls(request, reply.tool_format) if reply.tool_format else None,
         reasoning=None if reply.thinking is Thinking.NEVER else reasoning,
         added_ids=vocabulary.added_ids,
+        scope=scope,
     )
     result = _COMPILER.compile(spec)
     if isinstance(result, GrammarError):

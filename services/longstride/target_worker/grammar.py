@@ -42,7 +42,8 @@ class Compiler:
             self.tokenizer = LLTokenizer(text, n_vocab=max(vocab, known), eos_token=ends or None)
         except Exception as error:  # Such a model still serves everything else.
             self._problem = str(error).replace(str(folder), "the model")
-        self.grammar = functools.lru_cache(256)(functools.partial(Grammar, self))
+        # By cache scope too, or the time to the first token would tell of another key's schemas.
+        self.grammar = functools.lru_cache(256)(lambda scope, text: Grammar(self, text))
 
     def compile(self, grammar: str) -> LLMatcher:
         if self.tokenizer is None:
@@ -106,7 +107,7 @@ class Follower:
         self.started = False  # False while it has a grammar to compile or old output to read
         self.root: Mask = None  # the next token's mask, while `ready`
         self.problem = ""  # why `root` allows nothing
-        self._grammar = compiler.grammar(job.grammar)
+        self._grammar = compiler.grammar(job.cache_salt, job.grammar)
         self._output: list[int] = []
         self._prompt_length, self._root_at = self.known, -1
         self._start = job.grammar_start_token if job.HasField("grammar_start_token") else None

@@ -50,6 +50,7 @@ class ReplySpec:
     calls: CallsSpec | None
     reasoning: ReasoningSpec | None
     added_ids: dict[str, int]
+    scope: bytes = b""  # of the cache, whose hits would tell one API key of another's schemas
 
     def relaxed(self) -> "ReplySpec":
         """The same reply, but the tools that are not strict take any arguments."""
