@@ -135,10 +135,12 @@ def test_settings_that_change_nothing_are_served():
 
 @pytest.mark.parametrize(
     ("kind", "file", "cause"),
-    [("standalone", "adapter_config.json", "LoRA"), ("dflash", "mask_embedding.pt", "mask embed")],
+    [("standalone", "adapter_model.bin", "LoRA"), ("dflash", "mask_embedding.pt", "mask embed")],
 )
 def test_weights_in_a_file_of_their_own_are_not_passed_over(target, tmp_path, kind, file, cause):
     write_target(tmp_path) if kind == "standalone" else write_head(tmp_path, kind)
+    (tmp_path / "adapter_config.json").touch()
+    assert opened(target, tmp_path)
     (tmp_path / file).touch()
     with pytest.raises(SetupError, match=f"has {file}, but .*{cause}"):
         opened(target, tmp_path)

@@ -1,7 +1,6 @@
 """Builds the drafter that a checkpoint describes, and checks that it fits the target."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TypeVar
 
 import torch
@@ -73,15 +72,19 @@ def target_shape(config: Config) -> Shape:
         raise SetupError(
             f"{name} is a draft head ({kind}); pass it as --draft, and its target as MODEL"
         )
-    return _quantised(_decoder_shape(folder, name), config.quantization == "fp8")
+    shape = _decoder_shape(config.model, config.revision, name)
+    return _quantised(shape, config.quantization == "fp8")
 
 
-def _decoder_shape(folder: Path, name: str) -> Shape:
-    if (folder / "adapter_config.json").exists():  # transformers would apply the adapter.
-        raise SetupError(
-            f"{name} has adapter_config.json, but LoRA is not supported; "
-            "merge the adapter into the weights, and serve a folder without that file"
-        )
+def _decoder_shape(model: str, revision: str | None, name: str) -> Shape:
+    folder, adapter = locate(model, revision), "adapter_model.*"
+    # transformers would apply an adapter. A config that a merge has left behind is harmless.
+    if (folder / "adapter_config.json").exists():
+        for file in locate(model, revision, [adapter]).glob(adapter):
+            raise SetupError(
+                f"{name} has {file.name}, but LoRA is not supported; "
+                "merge the adapter into the weights, and serve a folder without that file"
+            )
     return read_shape(read_config(folder), name)
 
 
@@ -106,7 +109,11 @@ def open_draft(config: Config, target: Shape, device: torch.device = _CPU) -> Dr
     source = read_source(config.draft, config.draft_revision, name, not config.random_weights)
     _check_flags(config, source)
     standalone = source.kind == "standalone"
-    shape = _decoder_shape(source.folder, name) if standalone else _head_shape(source)
+    shape = (
+        _decoder_shape(config.draft, config.draft_revision, name)
+        if standalone
+        else _head_shape(source)
+    )
     fp8 = _rounds_draft(config, shape, device)
     shape = _quantised(shape, fp8)
     model: DFlash | Eagle | Eagle3 | Decoder
