@@ -52,30 +52,33 @@ class Neighbour:
 
 
 class Memory:
-    """The peak of the services' resident memory, their helper processes included."""
+    """Follows the services' resident memory. As a pod's limit would, it kills one past its cap."""
 
     def __init__(self, pids, cap):
-        self.services, self.stopped = [psutil.Process(pid) for pid in pids], threading.Event()
-        for service in self.services:
-            limit = service.memory_info().data + cap
-            service.rlimit(resource.RLIMIT_DATA, (limit, limit))
+        self.stopped = threading.Event()
+        self.limits = {service: resident(service) + cap for service in map(psutil.Process, pids)}
         self.begin()
 
     def begin(self):
-        self.before = self.peak = self.resident()
-
-    def resident(self):
-        total = 0
-        for service in self.services:
-            total += service.memory_info().rss
-            for helper in service.children(recursive=True):
-                with suppress(psutil.Error):
-                    total += helper.memory_full_info().uss  # A fork shares the rest.
-        return total
+        self.before = self.peak = sum(map(resident, self.limits))
 
     def run(self):
         while not self.stopped.wait(0.05):
-            self.peak = max(self.peak, self.resident())
+            sizes = {service: resident(service) for service in self.limits}
+            self.peak = max(self.peak, sum(sizes.values()))
+            for service, size in sizes.items():
+                if size > self.limits[service]:
+                    name = service.cmdline()[4]
+                    service.kill()
+                    raise MemoryError(f"the {name} passed its cap")
+
+
+def resident(service):
+    total = service.memory_info().rss
+    for helper in service.children(recursive=True):
+        with suppress(psutil.Error):
+            total += helper.memory_full_info().uss  # A fork shares the rest.
+    return total
 
 
 def write_model(folder, shape, tokenizer_name):
@@ -159,7 +162,7 @@ def main():
     parser.add_argument("--scales", type=float, nargs="+", default=[1, 10])
     parser.add_argument("--only", default="", help="the inputs whose names have this in them")
     parser.add_argument("--seconds", type=float, default=10, help="before hanging up on an input")
-    parser.add_argument("--cap-mib", type=int, default=2048, help="that each service may grow by")
+    parser.add_argument("--cap-mib", type=int, default=1024, help="that each service may grow by")
     options = parser.parse_args()
     warnings.simplefilter("ignore", ResourceWarning)  # aiohttp's, about large bodies
     resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)

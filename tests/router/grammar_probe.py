@@ -1,5 +1,6 @@
 """Builds a request's grammar as the router does, and follows text through its masks."""
 
+import asyncio
 import json
 from functools import cache
 from types import SimpleNamespace
@@ -31,9 +32,8 @@ class Probe:
         added = {token.content: id for id, token in self.backend.get_added_tokens_decoder().items()}
         request = GenerateRequest(**fields)
         reply = Reply(thinking, form if request.tools else None)
-        self.grammar, self.start = build_grammar(
-            request, reply, SimpleNamespace(added_ids=added), b""
-        )
+        building = build_grammar(request, reply, SimpleNamespace(added_ids=added), b"")
+        self.grammar, self.start = asyncio.run(building)
         self.matcher = LLMatcher(guidance, self.grammar, log_level=0, limits=LIMITS)
 
     def allows(self, text):

@@ -1,9 +1,10 @@
 """The grammar of a whole reply, callers' own grammars, and the process that compiles them."""
 
+import asyncio
 import json
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+import threading
 
 import psutil
 import pytest
@@ -118,6 +119,13 @@ def regex(text):
     return ReplySpec("regex", text, None, None, {})
 
 
+def compile_all(compiler, *specs):
+    async def together():
+        return await asyncio.gather(*map(compiler.compile, specs))
+
+    return asyncio.run(together())
+
+
 @pytest.fixture
 def compiler():
     compiler = Compiler(cache_bytes=20_000)
@@ -130,27 +138,41 @@ def compiler():
 def test_grammars_share_one_interpreter_and_a_bounded_cache(compiler, monkeypatch):
     asked, ask = [], compiler._ask
     monkeypatch.setattr(compiler, "_ask", lambda *args: asked.append(args[0].text) or ask(*args))
-    with ThreadPoolExecutor(8) as pool:
-        assert len(set(pool.map(compiler.compile, [regex("a")] * 8))) == 1
+    assert len(set(compile_all(compiler, *[regex("a")] * 8))) == 1
     helper = compiler._helper
     for text in ["b", "a", "c" * 9000, "d" * 9000, "a"]:
-        assert isinstance(compiler.compile(regex(text)), Grammar)
+        assert isinstance(compile_all(compiler, regex(text))[0], Grammar)
     assert [text[0] for text in asked] == list("abcda")
     assert compiler._helper is helper
 
 
-def test_slow_grammars_hold_up_no_small_one(compiler):
-    with ThreadPoolExecutor(8) as pool:
-        with compiler._slow.places, compiler._slow.places:  # As if two slow grammars ran for ever.
-            slow = pool.submit(compiler.compile, regex("a?" * 30_000))
-            assert isinstance(pool.submit(compiler.compile, regex("a")).result(30), Grammar)
-            assert not slow.done()
-        assert slow.result().problem == TOO_COMPLEX
+def test_slow_grammars_hold_up_no_small_one_and_end_with_their_callers(compiler):
+    async def scenario():
+        slow = [asyncio.create_task(compiler.compile(regex(f"{c}?" * 30_000))) for c in "ab"]
+        assert isinstance(await compiler.compile(regex("a")), Grammar)
+        while compiler._slow.threads._work_queue.qsize() < 2:
+            await asyncio.sleep(0.01)
+        slow[1].cancel()
+        await asyncio.wait(slow[1:])
+        assert not slow[0].done()
+        thaw.set()
+        assert (await slow[0]).problem == TOO_COMPLEX
+
+    thaw, asked, ask = threading.Event(), [], compiler._ask
+    compiler._ask = lambda spec, seconds: (
+        asked.append((spec.text[0], seconds)) or ask(spec, seconds)
+    )
+    for _ in range(2):  # As if two slow grammars ran for ever.
+        compiler._slow.threads.submit(thaw.wait, 60)
+    asyncio.run(scenario())
+    assert [text for text, seconds in asked if seconds == compiler._slow.cpu_seconds] == ["a"]
 
 
 def test_a_stack_overflow_ends_only_its_own_fork(compiler, capfd):
     chain = "start: a0\n" + "".join(f'a{i}: a{i + 1} "x"\n' for i in range(3500)) + 'a3500: "x"'
-    assert compiler.compile(ReplySpec("grammar", chain, None, None, {})).problem == TOO_COMPLEX
+    assert (
+        compile_all(compiler, ReplySpec("grammar", chain, None, None, {}))[0].problem == TOO_COMPLEX
+    )
     assert compiler._helper[0].poll() is None
     assert capfd.readouterr().err == ""
 
@@ -160,7 +182,7 @@ def test_a_lost_helper_is_replaced(compiler):
     helper, connection = compiler._helper
     helper.kill()
     helper.wait()
-    assert isinstance(compiler.compile(regex("a")), Grammar)
+    assert isinstance(compile_all(compiler, regex("a"))[0], Grammar)
     connection.close()
 
 

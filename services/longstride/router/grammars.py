@@ -34,7 +34,7 @@ def restricts_calls(request: GenerateRequest) -> bool:
     return _must_call(request) or _one_call(request) or any(tool.strict for tool in request.tools)
 
 
-def build_grammar(
+async def build_grammar(
     request: GenerateRequest, reply: Reply, vocabulary: Vocabulary, scope: bytes
 ) -> tuple[str, int | None]:
     """A grammar that is known to compile, and the token after which it applies, if any."""
@@ -51,7 +51,7 @@ def build_grammar(
         added_ids=vocabulary.added_ids,
         scope=scope,
     )
-    result = _COMPILER.compile(spec)
+    result = await _COMPILER.compile(spec)
     if isinstance(result, GrammarError):
         field = result.field or text_format or "tools"
         raise invalid(field, f"{result.verdict}: {result.problem}", reason=result.verdict)

@@ -95,10 +95,12 @@ def prepare(
         )
 
 
-def add_grammar(prepared: Prepared, files: ModelFiles) -> None:
+async def add_grammar(prepared: Prepared, files: ModelFiles) -> None:
     """Completes the job that the call's prompts share."""
     job, vocabulary = prepared.job, _vocabulary(files, "a grammar")
-    job.grammar, start = build_grammar(prepared.request, prepared.reply, vocabulary, job.cache_salt)
+    job.grammar, start = await build_grammar(
+        prepared.request, prepared.reply, vocabulary, job.cache_salt
+    )
     if start is not None:
         job.grammar_start_token = start
 

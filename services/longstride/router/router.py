@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager
 from typing import TypeVar
 
@@ -39,8 +38,6 @@ class Router:
         self.idle.set()
         self._open: set[Record] = set()
         self._intake = Intake()
-        # These only wait for the compiler, so each request may have one.
-        self._grammar_threads = ThreadPoolExecutor(config.max_open_requests, "grammar")
         start_compiler()
 
     @property
@@ -115,7 +112,7 @@ class Router:
             ready[index] = prepared
         batch = [ready[index] for index in range(len(ready))]
         if needs_grammar(request):
-            await loop.run_in_executor(self._grammar_threads, add_grammar, batch[0], files)
+            await add_grammar(batch[0], files)
         batch[0].job.request_id = record.id
         reading, unread = asyncio.timeout(None), MAX_UNREAD_ROUNDS if stream else 1
         call = record.call = Call(

@@ -1,5 +1,6 @@
 """The router's end of the helper process: who compiles when, and what is remembered."""
 
+import asyncio
 import hashlib
 import pickle
 import socket
@@ -7,7 +8,8 @@ import subprocess
 import sys
 import threading
 from collections import OrderedDict
-from concurrent.futures import Future
+from concurrent.futures import ThreadPoolExecutor
+from weakref import WeakValueDictionary
 
 from longstride.router.structured.spec import TOO_COMPLEX, Grammar, GrammarError, ReplySpec
 
@@ -21,18 +23,18 @@ class _Lane:
     """At most `width` grammars are compiled at once, each for `cpu_seconds`."""
 
     def __init__(self, width: int, cpu_seconds: float) -> None:
-        self.places, self.cpu_seconds = threading.Semaphore(width), cpu_seconds
+        self.threads, self.cpu_seconds = ThreadPoolExecutor(width, "grammar"), cpu_seconds
 
 
 class Compiler:
-    """Threads may share it. They only wait: all the work is done in other processes."""
+    """All the work is done in other processes. A caller that leaves gives up its place in line."""
 
     def __init__(self, cache_bytes: int = CACHE_BYTES) -> None:
         # Every grammar has a short try first, so those that need longer wait only for each other.
         self._quick, self._slow = _Lane(4, cpu_seconds=0.1), _Lane(2, cpu_seconds=0.75)
         self._helper: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         self._lock = threading.Lock()
-        self._pending: dict[bytes, Future[Result]] = {}
+        self._compiling: WeakValueDictionary[bytes, asyncio.Lock] = WeakValueDictionary()
         self._results: OrderedDict[bytes, Result] = OrderedDict()
         self._spare_bytes = cache_bytes
 
@@ -50,56 +52,50 @@ class Compiler:
                 self._helper = process, ours
             return self._helper[1]
 
-    def compile(self, spec: ReplySpec) -> Result:
+    async def compile(self, spec: ReplySpec) -> Result:
         """Callers that ask for the same grammar at once share one compilation."""
-        key, future = hashlib.sha256(repr(spec).encode()).digest(), Future[Result]()
-        with self._lock:
-            if key in self._results:
-                self._results.move_to_end(key)
-                return self._results[key]
-            first = self._pending.setdefault(key, future)
-        if first is future:
-            try:
-                future.set_result(self._remember(key, self._compile(spec)))
-            except Exception as error:
-                future.set_exception(error)
-            del self._pending[key]
-        return first.result()
+        key = hashlib.sha256(repr(spec).encode()).digest()
+        async with self._compiling.setdefault(key, asyncio.Lock()):
+            if key not in self._results:
+                return self._remember(key, await self._compile(spec))
+            self._results.move_to_end(key)
+            return self._results[key]
 
-    def _compile(self, spec: ReplySpec) -> Result:
-        result = self._ask(spec, self._quick)
+    async def _compile(self, spec: ReplySpec) -> Result:
+        result = await self._queue(spec, self._quick)
         if isinstance(result, Grammar):
             return result
         if (relaxed := spec.relaxed()) == spec:
-            return result or self._ask(spec, self._slow) or GrammarError(TOO_COMPLEX)
+            return result or await self._queue(spec, self._slow) or GrammarError(TOO_COMPLEX)
         # What a tool that is not strict asks for never costs the caller the request.
-        fallback = self.compile(relaxed)
+        fallback = await self.compile(relaxed)
         if result is None and isinstance(fallback, Grammar):
-            result = self._ask(spec, self._slow)
+            result = await self._queue(spec, self._slow)
         return result if isinstance(result, Grammar) else fallback
 
-    def _ask(self, spec: ReplySpec, lane: _Lane) -> Result | None:
+    async def _queue(self, spec: ReplySpec, lane: _Lane) -> Result | None:
+        return await asyncio.wrap_future(lane.threads.submit(self._ask, spec, lane.cpu_seconds))
+
+    def _ask(self, spec: ReplySpec, cpu_seconds: float) -> Result | None:
         """None if the grammar passed a limit."""
-        with lane.places:
-            ours, theirs = socket.socketpair()
-            with ours, theirs, ours.makefile("rb") as stream:
-                socket.send_fds(self.start(), [b"."], [theirs.fileno()])
-                theirs.close()
-                ours.sendall(pickle.dumps((spec, lane.cpu_seconds)))
-                if not stream.read(1):
-                    raise ConnectionError("the grammar compiler has stopped")
-                answer = stream.read()
+        ours, theirs = socket.socketpair()
+        with ours, theirs, ours.makefile("rb") as stream:
+            socket.send_fds(self.start(), [b"."], [theirs.fileno()])
+            theirs.close()
+            ours.sendall(pickle.dumps((spec, cpu_seconds)))
+            if not stream.read(1):
+                raise ConnectionError("the grammar compiler has stopped")
+            answer = stream.read()
         result = pickle.loads(answer) if answer else None
         if isinstance(result, RuntimeError):
             raise result
         return result
 
     def _remember(self, key: bytes, result: Result) -> Result:
-        with self._lock:
-            self._results[key] = result
-            self._spare_bytes -= _size(result)
-            while self._spare_bytes < 0:
-                self._spare_bytes += _size(self._results.popitem(last=False)[1])
+        self._results[key] = result
+        self._spare_bytes -= _size(result)
+        while self._spare_bytes < 0:
+            self._spare_bytes += _size(self._results.popitem(last=False)[1])
         return result
 
 
