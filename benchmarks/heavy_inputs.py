@@ -84,6 +84,7 @@ def heavy_inputs(
             prompt=[ids(long) for _ in range(n(8))], n=128, max_tokens=4
         ),
         "calls of 32 long answers": lambda: completion(n=32, **endless) * n(1),
+        "8 long answers": lambda: completion(n=n(8), **endless),
         "many streams": lambda: completion(max_tokens=64, stream=True) * n(200),
         "a prediction x 1,024 choices": lambda: completion(
             prompt=["Hi"] * 8, n=128, max_tokens=1, prediction={"content": words(n(4000))}

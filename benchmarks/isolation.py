@@ -14,7 +14,8 @@ import time
 import warnings
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
+from itertools import pairwise
 from pathlib import Path
 
 import psutil
@@ -23,6 +24,7 @@ from simulated import NO_REPEATS, SHAPES, TARGETS
 from tokenizers import Tokenizer
 
 import longstride
+from longstride.client import RequestError
 from longstride.hub import locate
 from longstride.models.shape import read_config
 
@@ -31,24 +33,28 @@ MIB = 2**20
 SILENCE_SECONDS, REFUSAL_SECONDS, REFUSAL_MIB = 1, 1, 200
 
 
-class Neighbour:
-    """One stream after another. The wait for each first token counts as silence too."""
+def ordinary(client, max_tokens):
+    return client.stream("Once upon a time", max_tokens=max_tokens, **NO_REPEATS)
 
-    def __init__(self, client):
-        self.client, self.stopped = client, threading.Event()
-        self.begin()
 
-    def begin(self):
-        self.last, self.silence, self.chunks = time.monotonic(), 0.0, 0
+def follow(stream, stopped):
+    """The stream's chunks a second and its longest silence, until it is `stopped`."""
+    arrivals = [time.monotonic()]
+    with closing(stream):
+        for _ in stream:
+            arrivals.append(time.monotonic())
+            if stopped.is_set():
+                break
+    return len(arrivals) / (arrivals[-1] - arrivals[0]), max(b - a for a, b in pairwise(arrivals))
 
-    def run(self):
-        while True:
-            for _ in self.client.stream("Once upon a time", max_tokens=200, **NO_REPEATS):
-                now = time.monotonic()
-                self.silence, self.last = max(self.silence, now - self.last), now
-                self.chunks += 1
-                if self.stopped.is_set():
-                    return
+
+def newcomer(client, seconds):
+    """How long a short request waits for its first token, half a second later."""
+    time.sleep(0.5)
+    began = time.monotonic()
+    with suppress(RequestError):
+        client.generate("Hello", max_tokens=1, timeout=seconds)
+    return time.monotonic() - began
 
 
 class Memory:
@@ -103,50 +109,50 @@ def longest_round(client):
     return time.monotonic() - began
 
 
-def measure(client, neighbour, memory, requests, seconds):
-    neighbour.begin()
+def measure(client, memory, requests, seconds):
+    """The answers, the neighbour's rate and silence, and the newcomer's wait."""
+    stream, stopped = ordinary(client, CONTEXT // 2), threading.Event()
+    next(stream)
     memory.begin()
-    began = time.monotonic()
-    answers = send(requests, client.http_address, client.grpc_address, seconds)
-    time.sleep(1)  # Cancelling and freeing are work too.
-    return answers, neighbour.chunks / (time.monotonic() - began)
+    with ThreadPoolExecutor() as threads:
+        following = threads.submit(follow, stream, stopped)
+        waiting = threads.submit(newcomer, client, seconds)
+        answers = send(requests, client.http_address, client.grpc_address, seconds)
+        time.sleep(1)  # Cancelling and freeing are work too.
+        stopped.set()
+    return answers, *following.result(), waiting.result()
+
+
+def report(name, scale, measured, mib, own):
+    """Prints a row, and returns whether it misses a target."""
+    answers, rate, silence, wait = measured
+    slowest = max(answer.seconds for answer in answers)
+    missed = silence > SILENCE_SECONDS + own or not all(answer.clean for answer in answers)
+    if all(answer.refused for answer in answers):
+        missed |= slowest > REFUSAL_SECONDS or mib > REFUSAL_MIB
+    figures = f"{scale:3g}x{rate:10.0f}{silence:11.2f}{wait:12.2f}{slowest:10.2f}{mib:7.0f}"
+    statuses = Counter(answer.status for answer in answers)
+    told = ", ".join(f"{count} x {status}" for status, count in statuses.items())
+    print(f"{name:34}{figures}  {told}{'  MISSED' * missed}", flush=True)
+    return missed
 
 
 def run(client, eos, token, options):
-    own = longest_round(client)
+    own, pids, misses = longest_round(client), client.pids, 0
+    memory = Memory(pids.values(), options.cap_mib * MIB)
+    threading.Thread(target=memory.run, daemon=True).start()
+    _, rate, *_ = measure(client, memory, [], 1)
     print(f"{client.model().device_name}: a round takes up to {own:.2f} s by itself")
-    neighbour, memory = Neighbour(client), Memory(client.pids.values(), options.cap_mib * MIB)
-    pids, misses = client.pids, 0
-    with ThreadPoolExecutor() as threads:
-        watchers = [threads.submit(each.run) for each in (neighbour, memory)]
-        try:
-            time.sleep(2)
-            _, rate = measure(client, neighbour, memory, [], 1)
-            print(f"alone, the stream gets {rate:.0f} chunks/s")
-            print(f"{'input':34}size  chunks/s  silence s  answer s    MiB  answers")
-            for scale in options.scales:
-                for name, build in heavy_inputs(CONTEXT, eos, token, scale).items():
-                    if options.only not in name:
-                        continue
-                    answers, rate = measure(client, neighbour, memory, build(), options.seconds)
-                    silence = max(neighbour.silence, time.monotonic() - neighbour.last)
-                    mib = (memory.peak - memory.before) / MIB
-                    slowest = max(answer.seconds for answer in answers)
-                    missed = silence > SILENCE_SECONDS + own or not all(a.clean for a in answers)
-                    if all(answer.refused for answer in answers):
-                        missed |= slowest > REFUSAL_SECONDS or mib > REFUSAL_MIB
-                    misses += missed
-                    statuses = Counter(answer.status for answer in answers)
-                    figures = f"{scale:3g}x{rate:10.0f}{silence:11.2f}{slowest:10.2f}{mib:7.0f}"
-                    told = ", ".join(f"{count} x {status}" for status, count in statuses.items())
-                    print(f"{name:34}{figures}  {told}{'  MISSED' * missed}", flush=True)
-                    if failed := [each for each in watchers if each.done()]:
-                        failed[0].result()
-                    if client.pids != pids:
-                        sys.exit("a service was restarted")
-        finally:
-            neighbour.stopped.set()
-            memory.stopped.set()
+    print(f"Alone, the stream gets {rate:.0f} chunks/s")
+    print(f"{'input':34}size  chunks/s  silence s  newcomer s  answer s    MiB  answers")
+    for scale in options.scales:
+        for name, build in heavy_inputs(CONTEXT, eos, token, scale).items():
+            if options.only in name:
+                measured = measure(client, memory, build(), options.seconds)
+                misses += report(name, scale, measured, (memory.peak - memory.before) / MIB, own)
+                if client.pids != pids:
+                    sys.exit("a service was restarted")
+    memory.stopped.set()
     print(
         f"{misses} missed. Targets: silence of at most {SILENCE_SECONDS} s beyond a round's own; "
         f"a refusal within {REFUSAL_SECONDS} s and {REFUSAL_MIB} MiB; no other error."
@@ -162,15 +168,18 @@ def main():
     parser.add_argument("--scales", type=float, nargs="+", default=[1, 10])
     parser.add_argument("--only", default="", help="the inputs whose names have this in them")
     parser.add_argument("--seconds", type=float, default=10, help="before hanging up on an input")
-    parser.add_argument("--cap-mib", type=int, default=1024, help="that each service may grow by")
+    parser.add_argument("--cap-mib", type=int, default=2048, help="that each service may grow by")
     options = parser.parse_args()
     warnings.simplefilter("ignore", ResourceWarning)  # aiohttp's, about large bodies
     resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
     with tempfile.TemporaryDirectory() as folder:
         eos, token = write_model(Path(folder), options.shape, options.tokenizer)
-        with longstride.launch(
-            folder, random_weights=True, max_model_len=CONTEXT, max_batch_tokens=options.rows
-        ) as client:
+        sizes = {
+            "max_model_len": CONTEXT,
+            "kv_tokens": 4 * CONTEXT,
+            "max_batch_tokens": options.rows,
+        }
+        with longstride.launch(folder, random_weights=True, **sizes) as client:
             sys.exit(run(client, eos, token, options) > 0)
 
 

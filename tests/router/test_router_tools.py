@@ -15,7 +15,7 @@ from router_harness import EOS, HI, MODEL, cuts, serving, smol_tokenizer, wait_f
 from transformers import AutoTokenizer
 
 from longstride.hub import locate
-from longstride.router import jobs
+from longstride.router.structured.compiler import Compiler
 from longstride.rpc.metrics import REGISTRY
 
 HERE = Path(__file__).parent
@@ -282,11 +282,11 @@ def test_bad_formats_and_tools_are_refused(llama, options, message):
 
 
 def test_slow_grammars_delay_no_other_request(llama, monkeypatch):
-    release, build = Event(), jobs.build_grammar
-    monkeypatch.setattr(jobs, "build_grammar", lambda *args: release.wait(60) and build(*args))
+    release, ask = Event(), Compiler._ask
+    monkeypatch.setattr(Compiler, "_ask", lambda *args: release.wait(60) and ask(*args))
     llama.server.say("a")
     with ThreadPoolExecutor(40) as pool:
-        slow = [pool.submit(llama.server.client.generate, "a", regex="a") for _ in range(40)]
+        slow = [pool.submit(llama.server.client.generate, "a", regex=f"a|{n}") for n in range(40)]
         try:
             wait_for(lambda: REGISTRY.get_sample_value("longstride_open_requests") == 40)
             assert llama.server.client.generate("a", timeout=30).text == "a"

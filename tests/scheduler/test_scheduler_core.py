@@ -181,6 +181,17 @@ def test_a_failed_round_publishes_nothing():
     assert rig.core.pool.census() == {"free": 1022, "cached": 2, "used": 0}
 
 
+def test_a_request_whose_mask_was_late_goes_without_drafts_for_a_while():
+    rig = Rig(Config("model", speculative_num_draft_tokens=4, disable_overlap_schedule=True))
+    rig.submit(text(10), 50)
+    drafts = []
+    for tokens in [1], [], [1], [1], [1], [1], [1]:
+        plan = rig.core.plan()
+        drafts.append(plan.entries[0].drafts)
+        rig.core.apply(Result(round=plan.round, runs=[Run(token_ids=tokens)]))
+    assert drafts == [0, 3, 0, 0, 0, 0, 3]
+
+
 def test_a_crowd_with_one_long_prompt_prefills_it_once_and_holds_up_nobody():
     rig = Rig()
     crowd = [rig.submit(text(201), seed=seed) for seed in range(5)]

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 
 from longstride.router.errors import ApiError
 from longstride.router.output import Output
-from longstride.router.pacing import in_slices
+from longstride.router.pacing import next_turn, take_slice
 from longstride.router.placement import Placement
 from longstride.router.replicas import Replicas
 from longstride.v1.inference_pb2 import GenerateResponse
@@ -47,8 +47,11 @@ class Call:
             if not self._readable:
                 await self._wait()
                 continue
-            async for responses in in_slices(self._read()):
-                yield responses
+            responses = take_slice(self._read())
+            behind = bool(self._readable)
+            yield responses
+            if behind:
+                await next_turn()
 
     def _read(self) -> Iterator[tuple[int, GenerateResponse]]:
         """Takes one response from each readable output in turn."""

@@ -55,7 +55,9 @@ class Budget:
     def drafts(self, decoding: list[Request], room: int) -> list[int]:
         """Draft nodes for each request, roots left out: at most `room` in all."""
         # The target supplies one token itself, so drafts cannot help with the last.
-        helped = [r for r in decoding if r.call.speculates and r.tokens_left > 1]
+        helped = [
+            r for r in decoding if r.call.speculates and r.tokens_left > 1 and not r.plain_rounds
+        ]
         if not (self.drafting and helped):
             return [0] * len(decoding)
         if self._fixed_nodes:

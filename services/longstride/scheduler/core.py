@@ -10,6 +10,9 @@ from longstride.scheduler.seating import Seating
 from longstride.v1.job_pb2 import FINISH_ERROR, Replica, Run
 from longstride.v1.worker_pb2 import Plan, Result
 
+# A request that missed a round for want of its grammar's mask gets no drafts for this many more.
+PLAIN_ROUNDS = 4
+
 
 class InvalidJob(ValueError):
     """This replica can never run the job."""
@@ -139,6 +142,10 @@ class Core:
         """Records what a round did for a request. Returns how many tokens it emitted."""
         token_ids = run.token_ids[:]
         request.output.extend(token_ids)
+        if token_ids:
+            request.plain_rounds -= request.plain_rounds > 0
+        elif request.output and not chunk:
+            request.plain_rounds = PLAIN_ROUNDS
         request.emitting -= not chunk or request.committed + chunk == request.prefill_end
         if chunk and run.prompt_scores:
             request.drop_repeated_scores(run)

@@ -57,6 +57,7 @@ class Request:
         self.limit = self.prompt_length + prompt.max_tokens
         self.started = False  # admitted at least once
         self.ended = False  # finished, failed or cancelled
+        self.plain_rounds = 0  # still to go without drafts, since its grammar was late
         self.cached_tokens = 0  # at the first admission
         scored = self.call.job.HasField("prompt_logprobs") and not output  # Scores come first.
         self._scores_owed = self.prompt_length - 1 if scored else 0
