@@ -79,13 +79,10 @@ def test_running_out_of_memory_keeps_its_figures(figures):
 
 
 @pytest.mark.parametrize("name", ["PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"])
-def test_the_target_drops_only_the_allocator_settings_that_bar_sharing(monkeypatch, name):
+def test_a_worker_drops_only_the_allocator_settings_that_bar_sharing(monkeypatch, name):
     asked = "backend:cudaMallocAsync,max_split_size_mb:64, expandable_segments: True"
     monkeypatch.setenv(name, asked)
-    for settings in {"link": "grpc"}, {"speculation": "off"}:
-        choose_shareable_allocator(Config("model", **settings))
-        assert os.environ[name] == asked
-    choose_shareable_allocator(Config("model"))
+    choose_shareable_allocator()
     assert os.environ[name] == "backend:native,max_split_size_mb:64, expandable_segments:False"
 
 

@@ -33,6 +33,6 @@ def run(args: argparse.Namespace) -> None:
     with supervised(name, folder) if folder else nullcontext():
         config = Config(**given_settings(args))
         introduce(name, config)
-        if name == "target-worker":
-            choose_shareable_allocator(config)
+        if name.endswith("-worker"):
+            choose_shareable_allocator()
         import_module(f"longstride.{name.replace('-', '_')}.service").run(config)

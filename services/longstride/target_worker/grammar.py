@@ -42,6 +42,7 @@ class Compiler:
             self.tokenizer = LLTokenizer(text, n_vocab=max(vocab, known), eos_token=ends or None)
         except Exception as error:  # Such a model still serves everything else.
             self._problem = str(error).replace(str(folder), "the model")
+        self._idle = Grammar(self, "start: /(?s:.*)/")
         # By cache scope too, or the time to the first token would tell of another key's schemas.
         self.grammar = functools.lru_cache(256)(lambda scope, text: Grammar(self, text))
 
@@ -64,10 +65,13 @@ class Compiler:
 
     def unlocked_consume(self) -> Consume:
         """Consumes tokens without the GIL, which llguidance releases only for several matchers."""
-        if self.tokenizer is None:
-            return LLMatcher.consume_token
-        executor, idle = LLExecutor(1), LLMatcher(self.tokenizer, "start: /(?s:.*)/", log_level=0)
-        return lambda matcher, token: executor.consume_token_par([(matcher, token), (idle, token)])
+        tools = functools.cache(lambda: (LLExecutor(1), self._idle.matcher()))
+
+        def consume(matcher: LLMatcher, token: int) -> None:
+            executor, idle = tools()
+            executor.consume_token_par([(matcher, token), (idle, token)])
+
+        return consume
 
 
 class Grammar:

@@ -38,6 +38,9 @@ class Allowance:
 
 BACKGROUND_SECONDS = 0.1  # after which background work stops, unless a later round still wants it
 BACKGROUND_NICENESS = 10
+# Calls whose masks take this long share a quarter of the cores, so that they leave the rest free.
+VERY_SLOW_SECONDS = 0.01
+ABANDONED_SECONDS = 1.0  # Work that waited for a thread is dropped if no round has wanted it since.
 
 
 @dataclass(eq=False)
@@ -46,6 +49,7 @@ class _Call:
 
     cost: float = 0.0  # a moving average of the seconds that a mask takes
     background: Future[None] | None = None
+    wanted: float = 0.0  # when a round last lacked one of its masks
 
     def charge(self, seconds: float) -> None:
         self.cost += 0.1 * (seconds - self.cost)
@@ -90,7 +94,10 @@ class Masking:
         # Threads start on demand. A round that leaves one behind in a slow mask takes another.
         threads = len(trees.chunks)
         self._foreground = ThreadPoolExecutor(threads, "masks")
-        self._background = ThreadPoolExecutor(threads, "slow", os.nice, (BACKGROUND_NICENESS,))
+        self._background, self._very_slow = (
+            ThreadPoolExecutor(count, "slow-masks", os.nice, (BACKGROUND_NICENESS,))
+            for count in (threads, max(len(os.sched_getaffinity(0)) // 4, 1))
+        )
 
     def admit(self, admission: Admission) -> None:
         self._seats.pop(admission.future_index, None)
@@ -200,19 +207,23 @@ class Masking:
                 )
 
     def _send_to_background(self, seats: list[_Seat]) -> list[Future[None]]:
-        """A call has one thread at a time. Returns the work that this begins."""
+        """A call has one thread at a time. Returns the new work that may be done soon."""
         behind = defaultdict(list)
         for seat in sorted(seats, key=lambda seat: seat.served):
             if not seat.follower.ready:
                 behind[seat.call].append(seat)
         begun = []
         for call, own in behind.items():
+            call.wanted = time.monotonic()
             if call.background:
                 if not call.background.done():
                     continue
                 call.background.result()
-            call.background = self._background.submit(_mask_roots, self.compiler, own)
-            begun.append(call.background)
+            if call.cost < VERY_SLOW_SECONDS:
+                call.background = self._background.submit(_mask_roots, self.compiler, own)
+                begun.append(call.background)
+            else:
+                call.background = self._very_slow.submit(_mask_roots, self.compiler, own)
         return begun
 
 
@@ -234,6 +245,8 @@ def _mask_trees(trees: list[_Tree], share: float, late: threading.Event) -> None
 
 
 def _mask_roots(compiler: Compiler, seats: list[_Seat]) -> None:
+    if time.monotonic() > seats[0].call.wanted + ABANDONED_SECONDS:
+        return
     consume, deadline = compiler.unlocked_consume(), time.monotonic() + BACKGROUND_SECONDS
     for seat in seats:
         with seat.follower.lock:
