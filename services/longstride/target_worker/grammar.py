@@ -110,6 +110,7 @@ class Follower:
         self.known = len(job.prompt)  # tokens of the prompt and the output
         self.started = False  # False while it has a grammar to compile or old output to read
         self.root: Mask = None  # the next token's mask, while `ready`
+        self.root_seconds = 0.0  # that it took
         self.problem = ""  # why `root` allows nothing
         self._grammar = compiler.grammar(job.cache_salt, job.grammar)
         self._output: list[int] = []
@@ -141,7 +142,9 @@ class Follower:
                 self._read += 1
                 if self._read < len(self._output) and time.monotonic() > deadline:
                     return
+            began = time.thread_time()
             self.root = self._mask(self._phase)
+            self.root_seconds = time.thread_time() - began
             self._root_at, self.started = self._prompt_length + self._read, True
         except GrammarError as error:
             self.root, self.problem = np.zeros_like(self._endings), str(error)

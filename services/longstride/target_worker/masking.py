@@ -48,11 +48,13 @@ class _Call:
     """The choices of a call share a grammar, so one that is slow speaks for them all."""
 
     cost: float = 0.0  # a moving average of the seconds that a mask takes
+    in_foreground: bool = False  # At the start of a round: an earlier one left its mask behind.
     background: Future[None] | None = None
     wanted: float = 0.0  # when a round last lacked one of its masks
 
     def charge(self, seconds: float) -> None:
-        self.cost += 0.1 * (seconds - self.cost)
+        """One slow mask counts at once, and is forgotten over many quick ones."""
+        self.cost = max(0.9 * self.cost + 0.1 * seconds, seconds / 3)
 
 
 @dataclass(eq=False)
@@ -182,7 +184,8 @@ class Masking:
         share = allowance.each + allowance.shared / max(len(trees), 1)
         quick, slow = [], []
         for tree in trees:
-            if tree.seat.follower.started and tree.seat.call.cost < share:
+            follower, call = tree.seat.follower, tree.seat.call
+            if follower.started and call.cost < share and not call.in_foreground:
                 quick.append(tree)
             else:
                 slow.append(tree.seat)
@@ -195,9 +198,6 @@ class Masking:
                 work.result(allowance.overrun + share * len(quick))
             except TimeoutError:
                 late.set()
-                for tree in quick:
-                    if tree.seat.follower.lock.locked():
-                        tree.seat.call.charge(allowance.overrun)
         if not all(seat.follower.ready for seat in slow):
             wait(begun, began + allowance.background - time.monotonic())
             if alone and not any(tree.seat.follower.ready for tree in trees):  # Nobody is held up.
@@ -233,7 +233,7 @@ def _mask_trees(trees: list[_Tree], share: float, late: threading.Event) -> None
         if late.is_set() or call.cost >= share or not follower.lock.acquire(blocking=False):
             continue
         try:
-            began = time.thread_time()
+            began, call.in_foreground = time.thread_time(), True
             if not follower.started:
                 continue
             if not follower.ready:
@@ -241,6 +241,7 @@ def _mask_trees(trees: list[_Tree], share: float, late: threading.Event) -> None
             follower.visit(tree.tokens, tree.parents, tree.masks, began + share)
             call.charge((time.thread_time() - began) / (1 + len(tree.masks)))
         finally:
+            call.in_foreground = False
             follower.lock.release()
 
 
@@ -250,11 +251,9 @@ def _mask_roots(compiler: Compiler, seats: list[_Seat]) -> None:
     consume, deadline = compiler.unlocked_consume(), time.monotonic() + BACKGROUND_SECONDS
     for seat in seats:
         with seat.follower.lock:
-            began, started = time.thread_time(), seat.follower.started
             if not seat.follower.ready:
                 seat.follower.catch_up(consume, deadline)
-                if started:  # Compiling says nothing of the masks to come.
-                    seat.call.charge(time.thread_time() - began)
+                seat.call.charge(seat.follower.root_seconds)
         seat.served = time.monotonic()
         if seat.served > deadline:
             return
