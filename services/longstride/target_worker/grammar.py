@@ -7,7 +7,7 @@ import enum
 import functools
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -17,8 +17,8 @@ from tokenizers import Tokenizer
 from longstride.tokenizer import tokenizer_json
 from longstride.v1.job_pb2 import Job
 
-# One bit for each allowed token, as [ceil(vocab / 32)] uint32. None allows them all.
-Mask = np.ndarray | None
+# One bit for each allowed token, lowest first, in whole 32-bit words. None allows them all.
+Mask = bytes | None
 Consume = Callable[[LLMatcher, int], object]
 
 
@@ -42,9 +42,16 @@ class Compiler:
             self.tokenizer = LLTokenizer(text, n_vocab=max(vocab, known), eos_token=ends or None)
         except Exception as error:  # Such a model still serves everything else.
             self._problem = str(error).replace(str(folder), "the model")
+        self.nothing, self.embedded = self.mask_of([]), self.mask_of(range(vocab))
         self._idle = Grammar(self, "start: /(?s:.*)/")
         # By cache scope too, or the time to the first token would tell of another key's schemas.
         self.grammar = functools.lru_cache(256)(lambda scope, text: Grammar(self, text))
+
+    def mask_of(self, tokens: Sequence[int]) -> bytes:
+        """Leaves out tokens beyond the embedding."""
+        ids, bits = np.array(tokens, int), np.zeros(-(-self.vocab // 32) * 32, bool)
+        bits[ids[ids < self.vocab]] = True
+        return np.packbits(bits, bitorder="little").tobytes()
 
     def compile(self, grammar: str) -> LLMatcher:
         if self.tokenizer is None:
@@ -87,7 +94,11 @@ class Grammar:
 
 
 def allows(mask: Mask, token: int) -> bool:
-    return mask is None or bool(mask[token // 32] >> token % 32 & 1)
+    return mask is None or bool(mask[token // 8] >> token % 8 & 1)
+
+
+def _combine(operation: np.ufunc, first: bytes, second: bytes) -> bytes:
+    return operation(np.frombuffer(first, np.uint32), np.frombuffer(second, np.uint32)).tobytes()
 
 
 class _Phase(enum.Enum):
@@ -116,12 +127,13 @@ class Follower:
         self._output: list[int] = []
         self._prompt_length, self._root_at = self.known, -1
         self._start = job.grammar_start_token if job.HasField("grammar_start_token") else None
-        self._endings = np.zeros(-(-compiler.vocab // 32), np.uint32)
-        self._last_word = np.uint32(2 ** (compiler.vocab % 32 or 32) - 1)
-        eos = compiler.tokenizer.eos_tokens if compiler.tokenizer else ()
-        for token in (*job.stop_token_ids, *eos):
-            if token < compiler.vocab:  # llguidance picks an end token if none is named.
-                self._endings[token // 32] |= 1 << token % 32
+        tokenizer, self._nothing = compiler.tokenizer, compiler.nothing
+        self._endings = compiler.mask_of(
+            [*job.stop_token_ids, *(tokenizer.eos_tokens if tokenizer else ())]
+        )
+        self._embedded = (
+            compiler.embedded if tokenizer and tokenizer.vocab_size > compiler.vocab else None
+        )
         self._restart()
 
     @property
@@ -147,7 +159,7 @@ class Follower:
             self.root_seconds = time.thread_time() - began
             self._root_at, self.started = self._prompt_length + self._read, True
         except GrammarError as error:
-            self.root, self.problem = np.zeros_like(self._endings), str(error)
+            self.root, self.problem = self._nothing, str(error)
             self._root_at = self.known
 
     def visit(
@@ -183,15 +195,17 @@ class Follower:
     def _mask(self, phase: _Phase) -> Mask:
         if phase is not _Phase.ACTIVE:
             return self._endings if phase is _Phase.ENDED else None
-        words = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)[: len(self._endings)]
-        mask = words | self._endings if self._matcher.is_accepting() else words.copy()
-        mask[-1] &= self._last_word
-        if self._matcher.is_error() or not mask.any():
+        mask = self._matcher.compute_bitmask()[: len(self._nothing)]
+        if self._matcher.is_accepting():
+            mask = _combine(np.bitwise_or, mask, self._endings)
+        if self._embedded:
+            mask = _combine(np.bitwise_and, mask, self._embedded)
+        if self._matcher.is_error() or mask == self._nothing:
             raise GrammarError(
                 f"the grammar reaches a dead end after {self._read} tokens "
                 "of output: nothing can follow them, or the grammar is too complex at that point"
             )
-        return mask
+        return self.root if mask == self.root else mask  # Inside a string, a tree has one mask.
 
     def _step(self, phase: _Phase, token: int, consume: Consume) -> _Phase:
         if phase is _Phase.WAITING:

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
 import numpy as np
+import torch
 from llguidance import LLMatcher
 from torch import Tensor
 
@@ -153,15 +154,10 @@ class Masking:
                 self.problems[tree.entry] = follower.problem
             masks = {0: follower.root} | tree.masks
             sizes[1, tree.entry] = tree.cut(masks) - 1
-            rows += [
-                np.concatenate([np.array([tree.entry, node], np.uint32), mask]).view(np.int32)
-                for node, mask in masks.items()
-                if mask is not None
-            ]
+            rows += [(tree.entry, node, mask) for node, mask in masks.items() if mask]
         self._sizes = None if sizes.tolist() == [chunks, drafts] else sizes
         if rows:
-            table = self._trees.chunks.new_empty(len(rows), len(rows[0]))
-            forbid(logits, self._trees, upload(np.stack(rows), table))
+            forbid(logits, self._trees, self._upload(rows))
 
     def trim(self) -> None:
         """Hide from the acceptance what has no mask."""
@@ -177,6 +173,14 @@ class Masking:
 
     def warm_up(self, logits: Tensor) -> None:
         forbid(logits, self._trees, self._trees.chunks.new_zeros(1, 2 + -(-logits.shape[1] // 32)))
+
+    def _upload(self, rows: list[tuple[int, int, bytes]]) -> Tensor:
+        """[rows, 2 + words]: each entry, node and mask. This is megabytes, so it is copied once."""
+        table = self._trees.chunks.new_empty(len(rows), 2 + len(self.compiler.nothing) // 4)
+        staged = torch.empty(table.shape, dtype=table.dtype, pin_memory=table.is_cuda)
+        for row, (entry, node, mask) in zip(staged.numpy(), rows, strict=True):
+            row[0], row[1], row[2:] = entry, node, np.frombuffer(mask, np.int32)
+        return table.copy_(staged, non_blocking=True)
 
     def _compute(self, trees: list[_Tree], alone: bool) -> None:
         """Quick grammars get their masks now. Slow ones get only their roots', when they can."""
