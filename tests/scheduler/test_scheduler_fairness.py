@@ -70,6 +70,49 @@ def test_a_request_takes_pages_from_a_wide_call():
     finish(rig)
 
 
+def test_samples_of_many_prompts_run_together_and_prefill_each_prompt_once():
+    rig = Rig(PLAIN, pages=300, max_running_requests=32, max_rows=128)
+    for seed in range(12):
+        rig.submit_call([text(301, seed)], 4, 10)
+    finish(rig)
+    admissions = [each for plan in rig.plans for each in plan.admissions]
+    assert len(admissions) == 48 and sum(not each.cached_pages for each in admissions) == 12
+    assert len(rig.plans) < 80
+
+
+def test_a_single_request_passes_groups_that_wait_for_groups():
+    rig = Rig(PLAIN, max_running_requests=32)
+    for seed in range(12):
+        rig.submit_call([text(10, seed)], 4, 60)
+    step(rig, 5)
+    short = rig.submit(text(10, seed=99))
+    assert rounds_until(rig, lambda: short.output) <= 4
+    finish(rig)
+    assert sum(len(plan.admissions) for plan in rig.plans) == 48 + 1 + 1
+
+
+def test_a_group_gets_its_turn_in_a_flood_of_single_requests():
+    rig = Rig(PLAIN, max_running_requests=32)
+    for seed in range(40):
+        rig.submit(text(4, seed), 10)
+    group = rig.submit_call([text(10)], 4, 10)
+    for seed in range(100):
+        rig.submit_call([text(4, seed)], 1, 10)
+        for _ in range(3):
+            rig.submit(text(4, seed), 10)
+        step(rig)
+    assert all(request.ended for request in group)
+
+
+def test_choices_preempt_nobody_while_they_wait_for_their_prompt():
+    rig = Rig(PLAIN, max_running_requests=16, max_rows=64)
+    rig.submit_call([text(4)], 16, 100)
+    step(rig, 3)
+    rig.submit_call([text(400, seed=1)], 8, 100)
+    finish(rig)
+    assert sum(len(plan.admissions) for plan in rig.plans) == 16 + 8 + 8
+
+
 def test_single_requests_never_displace_each_other():
     rig = Rig(PLAIN, max_running_requests=2)
     for seed in range(5):
@@ -151,6 +194,14 @@ def test_a_round_admits_a_bounded_amount_of_prompts(monkeypatch):
     rig.submit_call([text(400)], 32, 20)
     finish(rig)
     assert max(len(plan.admissions) for plan in rig.plans) == 3
+
+
+def test_prompts_that_cannot_pass_a_long_one_leave_it_its_turn(monkeypatch):
+    monkeypatch.setattr(seating, "ADMISSION_BYTES", 4 * 200 * 3)
+    rig = Rig(PLAIN, pages=150)
+    for seed, length in enumerate([500] + [200] * 4):
+        rig.submit(text(length, seed))
+    finish(rig)
 
 
 @in_event_loop

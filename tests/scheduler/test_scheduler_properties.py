@@ -7,6 +7,7 @@ from simulated_device import VOCABULARY, Rig, expected_output, text
 
 from longstride.config import Config
 from longstride.rpc.metrics import REGISTRY
+from longstride.scheduler import seating
 from longstride.v1.job_pb2 import FINISH_ERROR
 
 
@@ -113,7 +114,9 @@ def run_scenario(seed, page_size, lookahead):
 
 @pytest.mark.parametrize("lookahead", [0, 1])
 @pytest.mark.parametrize("page_size", [1, 3, 16])
-def test_no_page_or_token_is_lost_shared_wrongly_or_repeated(page_size, lookahead):
+def test_no_page_or_token_is_lost_shared_wrongly_or_repeated(page_size, lookahead, monkeypatch):
+    monkeypatch.setattr(seating, "GROUP_SHARE", 0.25)
+    monkeypatch.setattr(seating, "ADMISSION_BYTES", 400)
     events = ["longstride_retractions_total", "longstride_cached_tokens_total"]
     before = [REGISTRY.get_sample_value(name) for name in events]
     for seed in range(40):

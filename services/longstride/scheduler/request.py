@@ -30,6 +30,18 @@ class Call:
         # Ordered sets, oldest first.
         self.waiting: OrderedDict[Request, None] = OrderedDict()
         self.running: dict[Request, None] = {}
+        # Choices of a prompt share its pages only while they run together, so this many take one
+        # turn, unless a narrower call has had to preempt one of them.
+        self.group, self.split = 1, False
+        self.dequeued = 0
+
+    def rank(self, seats: int) -> int:
+        """Where the call stands in line while it holds `seats`. The lowest goes first."""
+        return seats if seats >= self.group or self.split else 0
+
+    def claim(self, seats: int) -> int:
+        """While it holds `seats`, it may preempt a call that holds more than this."""
+        return max(seats + 1, self.group)
 
 
 class Prompt:
@@ -40,6 +52,7 @@ class Prompt:
         self.tokens = array("i", token_ids)
         ids = np.frombuffer(self.tokens, np.int32)
         self.id_range = int(ids.min(initial=0)), int(ids.max(initial=0))
+        self.choices = 0
         self.keys: list[bytes] = []  # of the pages that depend on no output, as far as needed
         self.pages_found = 0  # of those, how many the cache had at the last look
 
@@ -50,6 +63,7 @@ class Request:
     def __init__(self, prompt: Prompt, seed: int, output: Sequence[int] = ()) -> None:
         """`output` is what another replica has emitted for it."""
         self.prompt, self.call, self.seed = prompt, prompt.call, seed
+        prompt.choices += 1
         self.output = array("i", output)  # as reported so far
         self.weights = ""  # the fingerprint of the only weights that may continue it, if any
         self.arrived = time.monotonic()

@@ -1,7 +1,8 @@
 """Decides which requests run, and gives each its future index and its pages.
 
 Calls, not requests, get equal shares. The call with the fewest running requests is admitted first,
-and takes the place of a choice from a call that has at least two more.
+and takes the place of a choice from a call that has at least two more. But the choices of a prompt
+take their turn as a group, which only a narrower call may split.
 """
 
 import time
@@ -10,7 +11,7 @@ from itertools import islice
 
 from longstride.scheduler import metrics
 from longstride.scheduler.pages import PagePool
-from longstride.scheduler.request import Request
+from longstride.scheduler.request import Prompt, Request
 from longstride.scheduler.waiting import WaitingQueue
 from longstride.v1.job_pb2 import Replica
 from longstride.v1.worker_pb2 import Plan
@@ -21,15 +22,17 @@ WORTH_WAITING_TOKENS = 64
 ADMISSION_BYTES = 2**21
 # Later requests may pass one that waits for pages, while they hold this share of its need.
 PASSING_SHARE = 0.25
+# The most of the seats that one turn gives to the choices of a prompt.
+GROUP_SHARE = 0.125
 
 
 class Seating:
     def __init__(self, replica: Replica) -> None:
         self.pool = PagePool(replica.pages)
-        self.queue = WaitingQueue()
         self.running: dict[Request, None] = {}  # an ordered set, oldest admission first
         # No more requests run than a round has rows for, so no decoding request misses a round.
         self._seats = min(replica.max_running_requests, replica.max_rows, replica.max_logit_rows)
+        self.queue = WaitingQueue(max(int(GROUP_SHARE * self._seats), 1))
         self._future_indices = list(reversed(range(self._seats)))
         self._page_size = replica.page_size
         self._slack = 2 * replica.max_run  # the round being planned, and the one not yet seen
@@ -79,22 +82,25 @@ class Seating:
         Unless `admitting`, only requests that have run before are considered.
         """
         free = len(self._future_indices)
-        if not self.queue or not (free or any(len(r.call.running) > 1 for r in self.running)):
+        if not self.queue:
+            return []
+        widest = max((len(request.call.running) for request in self.running), default=0)
+        if not free and widest < 2:
             return []
         self._prefilling = [r for r in self.running if r.committed < r.prefill_end]
         self._next, self._kept_pages, self._bytes_left = None, 0, ADMISSION_BYTES
         line: list[tuple[int, Request]] = []
         coming = free + len(self._leaving)
-        for seats, request in self._line(admitting):
-            if len(line) >= coming and not self._preempt(seats):
+        for claim, request in self._line(admitting, widest):
+            if len(line) >= coming and not self._preempt(claim):
                 break
-            line.append((seats, request))
+            line.append((claim, request))
         free = len(self._future_indices)
         if line and free:
-            seats, head = line[0]
+            claim, head = line[0]
             shortage = self._keep_pages(head, self._find(head))
             shortage -= sum(self.pool.unshared(request.pages) for request in self._leaving)
-            while shortage > 0 and (freed := self._preempt(seats)):
+            while shortage > 0 and (freed := self._preempt(claim)):
                 shortage -= freed
         return [request for _, request in line[:free]]
 
@@ -107,10 +113,11 @@ class Seating:
 
     def admit(self, request: Request, plan: Plan) -> bool:
         """Seats one of the candidates, unless it must wait."""
-        if self._bytes_left <= 0 or self._awaits_prefill(request):
+        # Others' attempts must not use up the turn of the first in line: none may be able to run.
+        if self._bytes_left <= 0 and request is not self._next:
             return False
         kept = 0 if self._may_pass(request) else self._kept_pages
-        if kept > self.pool.available():
+        if kept > self.pool.available() or self._awaits_prefill(request):
             return False
         self._bytes_left -= 4 * request.length + request.call.job_bytes
         cached = self._find(request)
@@ -134,27 +141,34 @@ class Seating:
             metrics.CACHED_TOKENS.inc(request.cached_tokens)
         return True
 
-    def _line(self, admitting: bool) -> Iterator[tuple[int, Request]]:
+    def _line(self, admitting: bool, widest: int) -> Iterator[tuple[int, Request]]:
         """The front of the queue, without the requests that would not take a seat now."""
-        order = (each for each in self.queue.in_fair_order() if admitting or each[1].started)
-        hashed = 0
-        for seats, request in list(islice(order, 2 * self._seats)):
+        order = (each for each in self.queue.in_fair_order(widest) if admitting or each[1].started)
+        hashed, prompts = 0, set[Prompt]()
+        for claim, request in list(islice(order, 2 * self._seats)):
             known = len(request.prompt.keys)
-            if not self._awaits_prefill(request):
-                yield seats, request
+            if not self._awaits_prefill(request, request.prompt in prompts):
+                prompts.add(request.prompt)
+                yield claim, request
             hashed += 4 * self._page_size * (len(request.prompt.keys) - known)
             if hashed > ADMISSION_BYTES:
                 return
 
-    def _awaits_prefill(self, request: Request) -> bool:
-        """Whether a prefill under way will publish enough of this request's pages."""
+    def _awaits_prefill(self, request: Request, follows_choice: bool = False) -> bool:
+        """Whether a prefill will publish enough of this request's pages.
+
+        With `follows_choice`, another choice of its prompt is about to begin one.
+        """
         prompt, most = request.prompt, request.reusable_pages
         found = min(prompt.pages_found, most)
         prompt.pages_found = found = found + len(self.pool.find(request.reusable_keys(found)))
         probe = found + (WORTH_WAITING_TOKENS - 1) // self._page_size
-        return probe < most and any(
+        if probe >= most:
+            return False
+        key = request.key(probe)
+        return follows_choice or any(
             leader.pages_published <= probe < leader.full_pages(leader.prefill_end)
-            and leader.key(probe) == request.key(probe)
+            and leader.key(probe) == key
             for leader in self._prefilling
         )
 
@@ -181,20 +195,21 @@ class Seating:
         """A small request may take pages that are kept for a large one, but not for ever."""
         if (first := self._next) is None or request is first:
             return True
-        if len(request.call.running) > len(first.call.running):
+        if request.call.rank(len(request.call.running)) > first.call.rank(len(first.call.running)):
             return False
-        later = [each for each in self.running if each.arrived > first.arrived]
-        taken = sum(len(each.pages) + 1 for each in later) + self._pages_needed(request) + 1
         need = self._pages_needed(first)
-        return taken <= min(PASSING_SHARE * need, self.pool.size - need)
+        room = min(PASSING_SHARE * need, self.pool.size - need) - self._pages_needed(request) - 1
+        later = (each for each in self.running if each.arrived > first.arrived)
+        return room >= 0 and sum(len(each.pages) + 1 for each in later) <= room
 
     def _victim(self) -> Request:
         return max(reversed(self.running), key=lambda request: len(request.call.running))
 
-    def _preempt(self, seats: int) -> int:
-        """Unseats a request for a call with `seats`, if that is fair. Returns the pages freed."""
-        if not self.running or len((victim := self._victim()).call.running) < seats + 2:
+    def _preempt(self, claim: int) -> int:
+        """Unseats a request of a call with more seats than `claim`. Returns the pages freed."""
+        if not self.running or len((victim := self._victim()).call.running) <= claim:
             return 0
+        victim.call.split |= len(victim.call.running) <= victim.call.group
         freed = self.pool.unshared(victim.pages)
         self.unseat(victim)
         metrics.PREEMPTIONS.inc()

@@ -9,7 +9,8 @@ from longstride.scheduler.request import Call, Request
 
 
 class WaitingQueue:
-    def __init__(self) -> None:
+    def __init__(self, largest_group: int) -> None:
+        self._largest_group = largest_group
         self._calls: OrderedDict[Call, None] = OrderedDict()  # the longest without a turn first
         self._count = 0
 
@@ -25,13 +26,14 @@ class WaitingQueue:
         return any(next(iter(call.waiting)).started for call in self._calls)
 
     def add(self, request: Request) -> None:
-        """One that has run goes first in its call, and first of all if none of that call runs."""
+        """One that has run goes first in its call, and first of all if that call has rank 0."""
         call = request.call
         call.waiting[request] = self._calls[call] = None
+        call.group = min(request.prompt.choices, self._largest_group)
         self._count += 1
         if request.started:
             call.waiting.move_to_end(request, last=False)
-            if not call.running:
+            if not call.rank(len(call.running)):
                 self._calls.move_to_end(call, last=False)
 
     def discard(self, request: Request) -> None:
@@ -39,22 +41,30 @@ class WaitingQueue:
         if request in call.waiting:
             del call.waiting[request]
             self._count -= 1
-            if call.waiting:
-                self._calls.move_to_end(call)
-            else:
+            call.dequeued += not request.started
+            if not call.waiting:
                 del self._calls[call]
+            elif call.dequeued % call.group == 0:
+                self._calls.move_to_end(call)
 
     def ahead_of(self, choices: int) -> int:
         """How many requests a new call would wait for, as calls take turns."""
         return sum(min(len(call.waiting), choices) for call in self._calls)
 
-    def in_fair_order(self) -> Iterator[tuple[int, Request]]:
-        """Each request with the seats that its call holds by its turn, fewest first."""
-        heap = [(len(call.running), turn, call) for turn, call in enumerate(self._calls)]
+    def in_fair_order(self, widest: int) -> Iterator[tuple[int, Request]]:
+        """Each request with its call's claim by its turn.
+
+        Within a rank, calls go first that could preempt one which holds `widest` seats.
+        """
+
+        def place(call: Call, seats: int, turn: int) -> tuple[int, bool, int, int, Call]:
+            return call.rank(seats), call.claim(seats) >= widest, turn, seats, call
+
+        heap = [place(call, len(call.running), turn) for turn, call in enumerate(self._calls)]
         heapq.heapify(heap)
         rest: dict[Call, Iterator[Request]] = {}
         while heap:
-            seats, turn, call = heapq.heappop(heap)
+            _, _, turn, seats, call = heapq.heappop(heap)
             if request := next(rest.setdefault(call, iter(call.waiting)), None):
-                yield seats, request
-                heapq.heappush(heap, (seats + 1, turn, call))
+                yield call.claim(seats), request
+                heapq.heappush(heap, place(call, seats + 1, turn))
