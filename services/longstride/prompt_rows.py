@@ -16,7 +16,7 @@ from longstride.router.limits import ROLES
 DECODER = json.JSONDecoder(parse_float=Decimal)
 
 _CONVERSATIONS = ("messages", "conversations", "conversation")
-_QUESTIONS = ("instruction", "prompt", "question", "query", "problem", "turns")
+_QUESTIONS = ("instruction", "prompt", "question", "query", "problem", "turns", "input")
 _ROLE_NAMES = {
     "human": "user",
     **dict.fromkeys(("gpt", "chatgpt", "bot", "bing", "bard", "model"), "assistant"),

@@ -1,5 +1,6 @@
 """What a worker comes back with after a restart. Each Rig is a start with the same --state-dir."""
 
+import json
 import resource
 import shutil
 
@@ -86,6 +87,24 @@ def test_a_model_that_changed_is_named_but_another_model_starts_afresh(start, ol
     with pytest.raises(SetupError, match="no longer holds the weights that were served"):
         start(old.target)
     assert start(new.target).target.fingerprint() != first
+
+
+def test_a_head_that_overrules_its_config_is_updated_and_comes_back(start, old, new):
+    for pair in old, new:
+        config = pair.target / "config.json"
+        config.write_text(
+            json.dumps(json.loads(config.read_text()) | {"tie_word_embeddings": True})
+        )
+    assert not update(start(old.target).target, folder(new.target))
+    assert start(old.target).verifier.model.head.equal(new.model.lm_head.weight)
+
+
+def test_an_update_needs_nothing_of_the_first_checkpoint(start, old, new):
+    """Trainers delete their oldest checkpoints."""
+    rig = start(old.target)
+    shutil.rmtree(old.target)
+    assert not update(rig.target, folder(new.target))
+    assert rig.verifier.model.head.equal(new.model.lm_head.weight)
 
 
 @pytest.mark.parametrize("rounding", ["unquant", "fp8"])

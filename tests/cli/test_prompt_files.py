@@ -72,6 +72,12 @@ def test_a_row_may_be_a_string_or_a_list_of_turns(tmp_path):
     ]
 
 
+def test_input_is_the_question_where_there_is_no_other(tmp_path):
+    rows = [{"instruction": "", "input": "a"}, {"input": [{"role": "user", "content": "b"}]}]
+    (path := tmp_path / "rows.json").write_text(json.dumps(rows))
+    assert read_prompts(path) == [ask("a"), ask("b")]
+
+
 def test_json_after_a_plain_line_is_never_taken_as_text(tmp_path):
     assert read(tmp_path, f"Hi\n{HELLO}\n", "prompts.txt") == [ask("Hi"), ask("Hello", "chat")]
     with pytest.raises(SetupError, match="line 2: expected one whole JSON"):

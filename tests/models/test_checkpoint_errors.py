@@ -160,11 +160,6 @@ def test_a_head_given_as_the_model(tmp_path, kind):
     refused(rf"is a draft head \({kind}\); pass it as --draft", Rig, tmp_path)
 
 
-def test_a_tied_model_with_a_head_of_its_own(target, tmp_path):
-    edit_config(shutil.copytree(target, tmp_path / "tied"), tie_word_embeddings=True)
-    refused("its head and embedding differ", Rig, tmp_path / "tied")
-
-
 def test_tokenizers(target, tmp_path):
     def with_words(name, words, added):
         folder = shutil.copytree(target, tmp_path / name)

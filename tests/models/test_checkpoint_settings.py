@@ -9,7 +9,9 @@ from draft_oracles import edit_config
 from fp8_models import MOE
 from lattice_probe import PROMPT
 from rig import Rig, job
+from safetensors.torch import load_file, save_file
 from tiny_models import SHAPE, write_head, write_target
+from transformers import AutoModelForCausalLM
 
 from longstride.config import Config
 from longstride.errors import SetupError
@@ -47,6 +49,29 @@ def test_yarns_attn_factor_reaches_the_logits(tmp_path):
     rig.run(job(PROMPT, 1))
     exact = model(torch.tensor([PROMPT])).logits[0, -1]
     torch.testing.assert_close(rig.verifier.logits[0], exact, atol=3e-4, rtol=0)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("stored", ["a trained head", "a copy", "only the head"])
+def test_a_tied_model_as_fine_tuning_tools_save_it(tmp_path, stored):
+    """Merging an adapter unties the two tables, and safetensors keeps one name of a shared one."""
+    model = write_target(tmp_path / "untied")
+    tensors, folder = model.state_dict(), tmp_path / "tied"
+    if stored == "a copy":
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    elif stored == "only the head":
+        del tensors["model.embed_tokens.weight"]
+    model.config.save_pretrained(folder)
+    edit_config(folder, tie_word_embeddings=True)
+    save_file(tensors, folder / "model.safetensors")
+
+    rig = Rig(folder, folder)
+    rig.run(job(PROMPT, 1))
+    exact = AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([PROMPT])).logits[0, -1]
+    torch.testing.assert_close(rig.verifier.logits[0], exact, atol=3e-4, rtol=0)
+    target, draft = rig.verifier.model, rig.proposer.draft.model
+    assert draft.head.equal(target.head)
+    assert target.shape.tied == (stored != "a trained head")
 
 
 @pytest.mark.parametrize(
@@ -191,6 +216,15 @@ def test_dsparks_prefixed_keys(target, tmp_path):
     settings = {"dspark_block_size": 3, "dspark_noise_token_id": 7, "dspark_markov_rank": 4}
     options = opened(target, write_head(tmp_path, "dspark", **settings)).model.options
     assert (options.block, options.mask_token, options.markov_rank) == (3, 7, 4)
+
+
+def test_dsparks_tensors_as_modelopt_first_named_them(target, tmp_path):
+    file = write_head(tmp_path, "dspark") / "model.safetensors"
+    saved = {key: tensor.clone() for key, tensor in load_file(file).items()}
+    bare = {key.removeprefix("markov_head."): tensor for key, tensor in saved.items()}
+    save_file(bare | {"confidence_proj.bias": torch.zeros(1)}, file)
+    assert bare.keys() != saved.keys()
+    torch.testing.assert_close(opened(target, tmp_path).tensors, saved)
 
 
 MIXED = {"layer_types": ["full_attention", "sliding_attention"], "sliding_window": 9}

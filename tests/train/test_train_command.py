@@ -149,6 +149,10 @@ def test_a_drafter_that_cannot_be_written_needs_no_more_training(
     assert {path.name for path in tmp_path.iterdir()} == {"config.json", "model.safetensors"}
 
 
+def test_a_seed_that_torch_cannot_take_is_refused_at_once(target, tmp_path, fails):
+    assert "--seed must fit in 64 bits" in fails(target, tmp_path, f"--seed={2**64}")
+
+
 def test_damaged_progress_is_named(target, tmp_path, fails):
     (tmp_path / "progress").mkdir()
     (tmp_path / "progress/answers.pt").write_bytes(b"PK\x03\x04")

@@ -41,6 +41,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if not 0 < args.minutes < math.inf:
         raise SetupError(f"--minutes must be positive, not {args.minutes}")
+    if not -(2**63) <= args.seed < 2**64:
+        raise SetupError(f"--seed must fit in 64 bits, not {args.seed}")
     from longstride.process import adopt_environment
 
     adopt_environment()

@@ -5,6 +5,7 @@ import json
 import logging
 import zipfile
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,8 @@ from longstride.models.matrices import (
     write,
 )
 from longstride.models.quantisation import Quantisation
-from longstride_kernels.fp8 import E4M3, Matrix, Scaled, pick, quantise, stored, widen
+from longstride.models.shape import Shape
+from longstride_kernels.fp8 import E4M3, Matrix, Scaled, pick, quantise, stored
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +42,15 @@ def open_tensors(name: str, revision: str | None) -> dict[str, Tensor]:
         raise SetupError(f"model {name!r} has no model.safetensors or pytorch_model.bin")
     tensors = {key: tensor for file in files for key, tensor in _read_shard(file).items()}
     return {key.removeprefix("model."): value for key, value in tensors.items()}
+
+
+def with_stored_head(shape: Shape, tensors: Mapping[str, Tensor] | None) -> Shape:
+    """As in transformers, a head that differs from the embedding overrules tie_word_embeddings."""
+    head, table = ((tensors or {}).get(f"{key}.weight") for key in ("lm_head", "embed_tokens"))
+    if shape.tied and head is not None and table is not None and not head.to(table).equal(table):
+        log.info("tie_word_embeddings is passed over, since the checkpoint has a head of its own")
+        return replace(shape, tied=False)
+    return shape
 
 
 def load_pickled(file: Path) -> Any:
@@ -136,6 +147,8 @@ def match_tensors(
     """The source of each of the model's tensors, read on demand. Any misfit is an error now."""
     views, how = dict(checkpoint_views(model)), model.shape.quantisation
     tensors = standardise(tensors, how)
+    if "lm_head.weight" in tensors.keys() - views.keys():  # A tied table may have either name.
+        tensors.setdefault("embed_tokens.weight", tensors["lm_head.weight"])
     # Some checkpoints hold RoPE tables, or a copy of a head that is tied to the embedding.
     spare = {key for key in tensors if key == "lm_head.weight" or "rotary_emb" in key}
     fp8 = {key for key, tensor in tensors.items() if how and tensor.dtype == E4M3}
@@ -152,12 +165,6 @@ def match_tensors(
     for key, view in views.items():
         if problem := _misfit(tensors[key], tensors.get(key + SCALE), view, how):
             raise SetupError(f"{name}: {key} {problem}")
-    if "lm_head.weight" in tensors.keys() - views.keys() and "embed_tokens.weight" in tensors:
-        head, table = (
-            read_matrix(tensors, f"{k}.weight", how) for k in ("lm_head", "embed_tokens")
-        )
-        if not widen(head).equal(widen(table)):
-            raise SetupError(f"{name} sets tie_word_embeddings, but its head and embedding differ")
     return ((key, read_matrix(tensors, key, how)) for key in views)
 
 

@@ -40,6 +40,8 @@ _MASK_EMBEDDING = "mask_embedding.pt"
 _RENAMED = {
     r"^midlayer\.": "layers.0.",
     r"^logit_head\.": "",
+    r"^(markov_w[12])\.": r"markov_head.\1.",
+    r"^confidence_proj\.": "confidence_head.proj.",
     r"^(layers\.[1-9]\d*)\.hidden_norm\.": r"\1.input_layernorm.",
     r"^aux_norm_low\.": "fc_norm.0.",
     r"^aux_norm_mid\.": "fc_norm.1.",

@@ -9,7 +9,7 @@ from torch import Tensor
 from longstride.config import Config
 from longstride.errors import SetupError
 from longstride.hub import locate
-from longstride.models.checkpoint import checkpoint_views, match_tensors
+from longstride.models.checkpoint import checkpoint_views, match_tensors, with_stored_head
 from longstride.models.decoder import Decoder
 from longstride.models.dflash import DFlash, DFlashOptions
 from longstride.models.draft_head import DraftHead, offsets_to_tokens
@@ -110,7 +110,7 @@ def open_draft(config: Config, target: Shape, device: torch.device = _CPU) -> Dr
     _check_flags(config, source)
     standalone = source.kind == "standalone"
     shape = (
-        _decoder_shape(config.draft, config.draft_revision, name)
+        with_stored_head(_decoder_shape(config.draft, config.draft_revision, name), source.tensors)
         if standalone
         else _head_shape(source)
     )

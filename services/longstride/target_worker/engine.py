@@ -9,7 +9,7 @@ from longstride.errors import SetupError
 from longstride.hub import locate
 from longstride.models.checkpoint import materialise, size_in_bytes
 from longstride.models.decoder import Decoder
-from longstride.models.drafts import open_draft, target_shape
+from longstride.models.drafts import open_draft
 from longstride.models.ranks import Ranks
 from longstride.models.shape import read_config
 from longstride.target_worker.fingerprint import fingerprint
@@ -40,7 +40,7 @@ class TargetEngine:
         self.device = choose_device(config.device)
         folder = locate(config.model, config.revision)
         settings = read_config(folder)
-        shape = target_shape(config)
+        shape = source.shape()
         dtype = choose_dtype(config.dtype, self.device, shape)
         with torch.device("meta"):
             model, *shards = (Decoder(shape, Ranks(own, config.tp)) for own in range(config.tp))

@@ -13,7 +13,6 @@ from longstride.config import Config
 from longstride.errors import SetupError
 from longstride.models.checkpoint import materialise
 from longstride.models.decoder import Decoder
-from longstride.models.drafts import target_shape
 from longstride.models.ranks import Ranks
 from longstride.process import CHECK_SECONDS
 from longstride.target_worker.fingerprint import fingerprint
@@ -65,10 +64,10 @@ def _serve(config: Config, ranks: Ranks, leader: _Leader, rendezvous: int) -> No
     device = choose_device(config.device)
     leader.report(RankReport(supply=measure_supply(device)))
     replica = leader.order().replica
-    shape = target_shape(config)
+    source = WeightSource(config)
+    shape = source.shape()
     with torch.device("meta"):
         model = Decoder(shape, ranks)
-    source = WeightSource(config)
     materialise(model, source.open(), source.name, device, getattr(torch, replica.dtype))
     leader.report(RankReport(loaded=Done()))
     ranks.join(rendezvous, device)

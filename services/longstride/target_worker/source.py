@@ -5,7 +5,9 @@ from torch import Tensor
 from longstride.config import Config
 from longstride.errors import SetupError
 from longstride.hub import locate
-from longstride.models.checkpoint import open_tensors
+from longstride.models.checkpoint import open_tensors, with_stored_head
+from longstride.models.drafts import target_shape
+from longstride.models.shape import Shape
 from longstride.state import START_AFRESH, TargetState
 
 
@@ -13,6 +15,11 @@ class WeightSource:
     def __init__(self, config: Config) -> None:
         self._config, self._before = config, TargetState.read(config)
         self.name = f"model {self._before.folder if self._before else config.model!r}"
+
+    def shape(self) -> Shape:
+        """Only for a tied model does it need the weights, which may have to be downloaded."""
+        shape = target_shape(self._config)
+        return with_stored_head(shape, self.open()) if shape.tied else shape
 
     def open(self) -> dict[str, Tensor] | None:
         """None stands for random weights."""
@@ -32,8 +39,8 @@ class WeightSource:
         config, before = self._config, self._before
         if before and before.fingerprint != fingerprint:
             raise SetupError(
-                f"{self.name} no longer holds the weights that were served; "
-                f"put them back, or {START_AFRESH}"
+                f"{self.name} no longer holds the weights that were served, or its config, "
+                f"--dtype or --quantization has changed; put them back, or {START_AFRESH}"
             )
         if config.state_dir and not (before or config.random_weights):
             folder = locate(config.model, config.revision).resolve()  # A branch or a link can move.

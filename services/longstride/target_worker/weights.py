@@ -8,7 +8,13 @@ from pathlib import Path
 from torch import Tensor
 
 from longstride.hub import locate, tokenizer_fingerprint
-from longstride.models.checkpoint import match_tensors, open_tensors, outline, unstacked
+from longstride.models.checkpoint import (
+    match_tensors,
+    open_tensors,
+    outline,
+    unstacked,
+    with_stored_head,
+)
 from longstride.models.drafts import target_shape
 from longstride.models.vocabularies import check_tokenizers
 from longstride.rpc.metrics import set_info
@@ -27,19 +33,21 @@ class TargetWeights(Weights):
     def __init__(self, engine: TargetEngine) -> None:
         super().__init__(engine.verifier.config, engine.verifier.model, {})
         self._engine = engine
+        self._first_folder = locate(self.config.model, self.config.revision)  # It may be deleted.
         if engine.team:  # Rank 0 stages and checks it all, so no other rank can refuse a part.
             self.whole = outline(engine.verifier.model)
         set_info(weights=self.fingerprint())
 
     def read(self, folder: str) -> Iterator[tuple[str, Matrix]]:
         name, config = f"model {folder!r}", replace(self.config, model=folder, revision=None)
-        check_same(self.whole.shape, target_shape(config), name)
+        shape, tensors = target_shape(config), open_tensors(folder, None)
+        check_same(self.whole.shape, with_stored_head(shape, tensors), name)
         self._check_tokenizer(Path(folder), name)
-        return match_tensors(self.whole, open_tensors(folder, None), name)
+        return match_tensors(self.whole, tensors, name)
 
     def _check_tokenizer(self, folder: Path, name: str) -> None:
         """The routers keep MODEL's, so weights trained with another would give nonsense."""
-        served, vocab = locate(self.config.model, self.config.revision), self.whole.shape.vocab
+        served, vocab = self._first_folder, self.whole.shape.vocab
         has_one = (folder / "tokenizer.json").is_file()
         if has_one and tokenizer_fingerprint(folder) != tokenizer_fingerprint(served):
             check_tokenizers((folder, served), (vocab, vocab), name)
