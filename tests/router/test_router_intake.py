@@ -176,6 +176,22 @@ def test_sizes_are_checked_before_tokenising(server, encoded):
     assert len(encoded) == 1
 
 
+@pytest.mark.parametrize(
+    ("last", "options", "cause"),
+    [
+        ("", {}, "has no tokens"),
+        ([-1], {}, "outside the vocabulary"),
+        ("1" * 2 * CONTEXT, {}, TOO_LONG),
+        ("a", {"regex": "("}, "cannot be compiled"),
+    ],
+    ids=range(4),
+)
+def test_a_batch_is_refused_with_little_of_it_tokenised(server, encoded, last, options, cause):
+    fits = " something" * (CONTEXT // 4)
+    assert cause in refusal(server, TEXT, {"prompt": [fits] * 20 + [last]} | options)
+    assert len(encoded) <= 1
+
+
 def test_a_reply_may_repeat_only_so_much_of_its_request(server, monkeypatch):
     prompts, jobs = {"prompt": [[1] * 2000] * 8, "n": 128}, len(server.scheduler.jobs)
     assert "echoed or scored" in refusal(server, TEXT, prompts | {"echo": True, "logprobs": 2})

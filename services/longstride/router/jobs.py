@@ -14,7 +14,7 @@ from longstride.router.grammars import build_grammar, output_format, restricts_c
 from longstride.router.limits import MAX_REPEATED_TOKENS, check_ids, check_request
 from longstride.router.model_files import ModelFiles
 from longstride.router.prediction import Prediction
-from longstride.router.vocabulary import Vocabulary
+from longstride.router.vocabulary import Vocabulary, estimate_tokens
 from longstride.v1.inference_pb2 import GenerateRequest
 from longstride.v1.job_pb2 import Job, Replica
 
@@ -58,10 +58,7 @@ def prepare(
     choices: int = 1,
     echo: bool = False,
 ) -> Iterator[tuple[int, Prepared]]:
-    """Yields the request's own prompt, which has index 0, and `more_prompts` under its options.
-
-    The longest come first, so that a call is refused before much of it has been tokenised.
-    """
+    """Yields the request's own prompt, which has index 0, and `more_prompts` under its options."""
     context = replica.max_model_len
     check_request(request, replica.vocab_size)
     prompts = [request.prompt or request.token_ids, *more_prompts]
@@ -72,7 +69,7 @@ def prepare(
     repeated = echo or request.HasField("prompt_logprobs")
     copies, tokens = choices * (1 + request.prompt_logprobs) if repeated else 0, 0
     prompt: Sequence[int]
-    for index, given in sorted(enumerate(prompts), key=lambda entry: -len(entry[1])):
+    for index, given in _likeliest_refusals_first(prompts, files, context):
         if request.messages:
             prompt, reply = _conversation(request, files, context)
         elif isinstance(given, str):
@@ -103,6 +100,23 @@ async def add_grammar(prepared: Prepared, files: ModelFiles) -> None:
     )
     if start is not None:
         job.grammar_start_token = start
+
+
+def _likeliest_refusals_first(
+    prompts: Sequence[RawPrompt], files: ModelFiles, context: int
+) -> list[tuple[int, RawPrompt]]:
+    """Each with its index, so that a batch is refused before much of it has been tokenised."""
+
+    def rank(entry: tuple[int, RawPrompt]) -> tuple[int, int]:
+        _, prompt = entry
+        if not (prompt and isinstance(prompt, str) and files.vocabulary):
+            return 0, 0  # It needs no tokenising.
+        size, backend = len(prompt.encode()), files.vocabulary.backend
+        far_too_long = size > context and estimate_tokens(backend, prompt) > 1.25 * context
+        return 1 if far_too_long else 2, -size
+
+    entries = list(enumerate(prompts))
+    return sorted(entries, key=rank) if len(entries) > 1 else entries
 
 
 def _job(request: GenerateRequest, files: ModelFiles, replica: Replica, cache_scope: bytes) -> Job:

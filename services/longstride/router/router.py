@@ -109,10 +109,10 @@ class Router:
         ready: dict[int, Prepared] = {}
         while len(ready) <= len(more_prompts):  # One at a time, so that calls take turns.
             index, prepared = await self._intake.run(record, steps.__next__)
+            if not ready and needs_grammar(request):  # Early, since it may be refused.
+                await add_grammar(prepared, files)
             ready[index] = prepared
         batch = [ready[index] for index in range(len(ready))]
-        if needs_grammar(request):
-            await add_grammar(batch[0], files)
         batch[0].job.request_id = record.id
         reading, unread = asyncio.timeout(None), MAX_UNREAD_ROUNDS if stream else 1
         call = record.call = Call(

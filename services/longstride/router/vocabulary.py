@@ -15,8 +15,8 @@ LEAST_LOGPROB = -9999.0  # JSON has no infinity.
 MAX_CHARS, MAX_CHARS_PER_TOKEN = 2**21, 16
 # A long text's tokens are counted a piece at a time. A cut adds fewer tokens than the slack.
 _PIECE, _SLACK = 2**15, 64
-# Whether to count at all is judged from this many characters of each piece.
-_SAMPLE = 2**9
+# An estimate tokenises `_SAMPLE` characters of every `_STRIDE`.
+_SAMPLE, _STRIDE = 2**7, 2**13
 
 
 class Vocabulary:
@@ -86,21 +86,23 @@ def tokenize(backend: Tokenizer, text: str, add_special: bool = False) -> list[i
     return backend.encode_batch_fast([text], add_special_tokens=add_special)[0].ids
 
 
+def estimate_tokens(backend: Tokenizer, text: str) -> float:
+    """From a sample, taken at random so that no text can be made to look shorter than it is."""
+    starts = range(0, len(text), _STRIDE)
+    places = (start + random.randrange(min(_STRIDE, len(text) - start)) for start in starts)
+    sample = "".join(text[place : place + _SAMPLE] for place in places)
+    return len(tokenize(backend, sample)) * len(text) / len(sample)
+
+
 def check_tokens(backend: Tokenizer, param: str, text: str, context: int) -> None:
     """Refuses a text of many more than `context` tokens, having tokenised little more than those.
 
-    The sample spares a text that fits from being tokenised twice. It only decides whether to count,
-    and is taken at random so that no text can be made to look shorter than it is.
+    The estimate spares a text that fits from being tokenised twice.
     """
-    if len(text) <= _PIECE:
-        return
-    starts = range(0, len(text), _PIECE)
-    places = (start + random.randrange(_PIECE) for start in starts)
-    sample = "".join(text[place : place + _SAMPLE] for place in places)
-    if len(tokenize(backend, sample)) * (_PIECE // _SAMPLE) <= context:
+    if len(text) <= _PIECE or estimate_tokens(backend, text) <= context:
         return
     least = 0
-    for start in starts:
+    for start in range(0, len(text), _PIECE):
         least += len(tokenize(backend, text[start : start + _PIECE])) - _SLACK
         if least > context:
             raise too_long(param, f"has at least {least} tokens", context)
