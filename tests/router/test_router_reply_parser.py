@@ -50,6 +50,12 @@ EXACT = '{"é": 0.12345678901234567890123,"a":1e400, "a": 1.10}'
         (QWEN, f"<think>A\n{tag(F)}\n</think>", ("A", "", [CALL])),
         (QWEN, f"<think>A\n{tag(F)}\n{tag(F)}", ("A", "", [CALL, CALL])),
         (QWEN, f"<think>A {tag(F)} B\n</think>\n\nC", ("A B", "C", [CALL])),
+        (QWEN, f"<think>A{tag(F)}</think>\n\n{tag(F)}", ("A", "", [CALL])),
+        (
+            QWEN,
+            f"<think>{tag(F)}</think>{tag(OTHER)}{tag(F)}",
+            ("", "", [CALL, ("other", CALL[1])]),
+        ),
         (QWEN, f"<think>A{tag(F)}\nDone.", ("A", "Done.", [CALL])),
         (QWEN, "<think>" + tag('{"arguments": {"a": 1}, "name": "f"}'), ("", "", [CALL])),
         (QWEN, "<think>Use <tool_call>\n</think>B", ("Use <tool_call>", "B", [])),

@@ -39,6 +39,8 @@ class ReplyParser:
         self._nesting = Nesting()
         # Text after a call inside <think>: reasoning if </think> follows, and otherwise the answer.
         self._aside: list[str] = []
+        self._call: list[str] = []  # The current call's name and arguments, in pieces.
+        self._early_calls: set[str] = set()  # The same, joined, of each call inside <think>.
         self._new_reasoning: list[str] = []
         self._new_text: list[str] = []
         self._out = GenerateResponse()
@@ -119,7 +121,8 @@ class ReplyParser:
         """Collects JSON until it shows a name and the start of arguments, or ends."""
         self._held.append(self._scan(lambda depth: depth != 1))
         if self._nesting.depth > 1:
-            if self._is_tool(name := call_head("".join(self._held))):
+            may_repeat = self._early_calls and not self._thinking
+            if not may_repeat and self._is_tool(name := call_head("".join(self._held))):
                 self._begin_call(name, "{")
                 self._state, self._nesting.lenient = self._arguments, True
                 return
@@ -128,10 +131,13 @@ class ReplyParser:
         self._state = self._unusual_call
 
     def _unusual_call(self) -> None:
-        """A call in another order or without arguments is sent whole."""
+        """A call in another order, without arguments, or that may be a repeat is sent whole."""
         self._hold_json()
         name, arguments = whole_call("".join(self._held))
-        if self._is_tool(name):
+        if not self._thinking and name + arguments in self._early_calls:  # It has been sent.
+            self._held.clear()
+            self._state = self._call_end
+        elif self._is_tool(name):
             self._begin_call(name, arguments)
             self._state = self._call_end
         else:
@@ -142,6 +148,7 @@ class ReplyParser:
             parts = self._out.tool_calls
             part = parts[-1] if parts else parts.add(index=self.calls - 1)
             part.arguments += text
+            self._call.append(text)
         if self._nesting.depth > 1 and not self._ended():
             raise _Undecided
         self._state = self._call_tail
@@ -157,6 +164,8 @@ class ReplyParser:
         # The output may end inside the closer.
         if self._comes(closer) or closer.startswith(self._ahead(closer)):
             self._at += len(self._ahead(closer))
+        if self._thinking:
+            self._early_calls.add("".join(self._call))
         self._state = self._after_call
 
     def _after_call(self) -> None:
@@ -167,6 +176,7 @@ class ReplyParser:
         call_id = f"call_{secrets.token_hex(12)}"
         call = ToolCall(index=self.calls, id=call_id, name=name, arguments=arguments)
         self._out.tool_calls.append(call)
+        self._call = [name, arguments]
         self.calls += 1
         self.answering = True
         self._held.clear()
