@@ -13,7 +13,7 @@ from longstride.v1.inference_pb2 import Message, Tool, ToolCall
 # What SDKs echo back from a reply, and what applications and gateways note for themselves.
 _BOOKKEEPING = {
     *("id", "type", "index", "status", "annotations", "citations", "parsed", "parsed_arguments"),
-    *("metadata", "response_metadata", "provider_specific_fields"),
+    *("metadata", "response_metadata", "provider_specific_fields", "extras"),
     *("providerOptions", "providerMetadata", "cache_control", "prompt_cache_breakpoint"),
     *("timestamp", "time", "created", "created_at", "createdAt", "agent", "sender", "weight"),
     *("model", "provider", "usage", "finish_reason", "stop_reason", "logprobs", "token_ids"),

@@ -71,6 +71,11 @@ def test_a_reply_can_be_sent_back_as_the_sdk_dumps_it(read):
     assert read([reply.model_dump()]).messages == in_python([plain]).messages
 
 
+def test_langchains_notes_on_a_part_are_ignored():
+    part = {"type": "text", "text": "Hi", "id": "lc_1", "extras": {"signature": "a"}}
+    assert in_python([{"role": "user", "content": [part]}]) == in_python(HI)
+
+
 @both
 @pytest.mark.parametrize(
     ("fields", "path"),
