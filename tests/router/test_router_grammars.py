@@ -73,8 +73,9 @@ def test_llama_may_answer_in_json_beside_its_tools():
         ('root ::= "(" root ")" | "x"', ["((x))"], ["(x"]),
         ('start: a\na: "x" a? // a\n  | [a] "y" -> a\nunused: "x" unused', ["xxy"], ["z"]),
         ('start: "%json " %json {"const": 9007199254740993}', ["%json 9007199254740993"], []),
+        ('start: "a" <think> "<b>" /<c>/', ["a<think><b><c>"], ["a<b><c>"]),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_callers_grammar_keeps_its_meaning(grammar, allowed, refused):
     Probe(grammar=grammar).check(allowed, refused)
@@ -91,6 +92,23 @@ def test_a_constant_may_spell_an_added_token(token):
     assert json.loads(guidance.decode_str(written)) == token
 
 
+@pytest.mark.parametrize(
+    ("fields", "opening", "forced"),
+    [
+        ({"grammar": '%llguidance {"no_forcing": false}\nstart: /[xy]/ /a{99}/'}, "y", False),
+        ({"regex": "[xy](a{400}){400}"}, "y", False),
+        ({"json_schema": '{"pattern": "^[xy]a{160000}$"}'}, '"y', False),
+        ({"regex": "[xy]a{99}"}, "y", True),
+    ],
+    ids=range(4),
+)
+def test_text_that_may_be_endless_is_not_read_ahead(fields, opening, forced):
+    """Having read to the end of the only possible text, llguidance allows just one token."""
+    probe = Probe(**fields)
+    assert probe.matcher.consume_tokens(probe.backend.encode(opening).ids)
+    assert (probe.matcher.compute_logit_bias().count(200) == 1) == forced
+
+
 def test_an_ambiguous_regex_runs_to_its_end():
     Probe(regex=r"(\w+ ?){1,300}").check(["internationalization of the words " * 20], ["a  b"])
 
@@ -105,8 +123,10 @@ def test_an_ambiguous_regex_runs_to_its_end():
         ({"regex": r"a\b"}, "word boundaries are not supported"),
         ({"regex": "(a{1000}){1000}{1000}"}, TOO_COMPLEX),
         ({"grammar": 'start: %json {"const": 9007199254740993, "x-guidance": {}}'}, "0993 would"),
+        ({"grammar": 'start: "a" <|nope|>'}, r"the model has no token <\|nope\|>$"),
+        ({"grammar": 'start: /a+/ "a"'}, TOO_COMPLEX),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_dead_ends_are_refused_in_plain_words(fields, message):
     with pytest.raises(ApiError, match=message) as caught:

@@ -6,12 +6,16 @@ from decimal import Decimal
 from itertools import permutations
 from pathlib import Path
 from typing import Annotated, Literal
+from unittest.mock import Mock
 
 import pydantic
 import pytest
 from grammar_probe import Probe, as_json, call, check_format, check_tool, record, tool
 
 from longstride.router.errors import ApiError
+from longstride.router.structured import trial
+from longstride.router.structured.containers import json_rules
+from longstride.router.structured.json_grammar import text_rule
 
 INT, TEXT = {"type": "integer"}, {"type": "string"}
 SPAN = record({"end": INT, "start": INT})
@@ -87,8 +91,9 @@ def test_an_object_may_have_thousands_of_properties():
         ({"multipleOf": 0.01, "exclusiveMinimum": 0}, ["19.9", "19.990", 3], [0, "0.001"]),
         ({"maximum": 1.7976931348623157e308, "minimum": 5e-324}, ["1e308", "5e-324"], ["2e308", 0]),
         ({"minimum": 0, "exclusiveMinimum": True, "maximum": 1}, ["1e-5", "1.0"], [0, "1e1"]),
+        ({"multipleOf": 0.25, "maximum": 2}, [1.5, "1.50", "-0.75", "2.0", 1], [1.2, 1.251, 2.25]),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_numbers_are_exact(schema, allowed, refused):
     check_format(schema, allowed, refused)
@@ -140,20 +145,21 @@ def test_a_range_holds_exactly_its_numbers():
         ({"oneOf": [{"const": index} for index in range(2000)]}, [1999], [2000]),
         ({"anyOf": [{"not": {}}, INT], "uniqueItems": False}, [1], ['"a"']),
         (record({"next": {"$ref": "#"}}), [{"next": {"next": {}}}], [{"next": 1}]),
+        (record({"a": INT | {"required": True}, "b": {"required": False}}), [{"a": 1}], [{"b": 1}]),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_keywords_are_enforced(schema, allowed, refused):
     check_format(schema, allowed, refused)
 
 
 class Cat(pydantic.BaseModel):
-    kind: Literal["cat"]
+    kind: Literal["cat"] = "cat"
     lives: int = pydantic.Field(9, le=2**63 - 1)
 
 
 class Dog(pydantic.BaseModel):
-    kind: Literal["dog"]
+    kind: Literal["dog"] = "dog"
 
 
 class Home(pydantic.BaseModel):
@@ -171,9 +177,18 @@ class Order(pydantic.BaseModel, regex_engine="python-re"):
 
 def test_pydantic_schemas_are_served():
     home = {"rooms": {"down": 2}, "pet": {"lives": 7, "kind": "cat"}}
-    check_format(Home.model_json_schema(), [home], [{"pet": {"kind": "fish"}}])
+    check_format(Home.model_json_schema(), [home], [{"pet": {"kind": "fish"}}, {"pet": {}}])
     order = {"size": "M", "tags": ["a"], "receipt": "a/b", "code": "x1", "price": "1.50"}
     check_tool(Order.model_json_schema(), [order], [order | {"size": "XL"}, order | {"code": 1}])
+
+
+def test_a_repeated_format_is_tried_once(monkeypatch):
+    tried = Mock(wraps=trial.LLMatcher)
+    monkeypatch.setattr(trial, "LLMatcher", tried)
+    trial.grammar_problem.cache_clear()
+    schema = record({f"day{index}": TEXT | {"format": "date"} for index in range(50)})
+    text_rule(schema, json_rules())
+    assert tried.call_count == 1
 
 
 UNENFORCEABLE = [

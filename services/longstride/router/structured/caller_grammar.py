@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from decimal import Decimal
+from itertools import starmap
 from typing import Any
 
 from llguidance import gbnf_to_lark
@@ -16,24 +17,30 @@ from longstride.router.structured.spec import GrammarError
 _TOKEN = re.compile(
     r"""(?P<blank>(?:\#|//)[^\n]*|[ \t\r]+)
     | (?P<directive>%(?:json|regex|llguidance))\s*(?=\{)
-    | "(?:\\.|[^"\\])*"i? | /(?:\\.|[^/\\])+/[imslux]* | <[^<>\s]+>
+    | "(?:\\.|[^"\\])*"i? | /(?:\\.|[^/\\])+/[imslux]*
+    | <\[[^<>\s]+> | (?P<added><[^<>\s]+>)
     | \{[\d\s,]*\} | ~\s*\d+(?:\s*\.\.\s*\d+)? | :: | -> | [%@]?[\w-]+ | .""",
     re.VERBOSE | re.DOTALL,
 )
 _MAY_BE_ABSENT = re.compile(r"[?*]|\{\s*(0+\s*[,}]|,).*|~\s*0+\b.*", re.DOTALL)
 
 
-def to_lark(text: str, include_schema: Callable[[Schema], str]) -> str:
+def to_lark(text: str, added_ids: dict[str, int], include_schema: Callable[[Schema], str]) -> str:
     """`include_schema` gives the symbol that takes the place of a `%json` schema."""
     text = text.removeprefix("\ufeff")
     if not gbnf_to_lark.is_lark_syntax(text):
         text = _from_gbnf(text)
     tokens = list(_tokens(text))
     _check_rules_end([token for token, kind in tokens if kind != "blank"])
-    return "".join(
-        _schema(token, include_schema) if token.startswith("%json") and kind else token
-        for token, kind in tokens
-    )
+
+    def translated(token: str, kind: str | None) -> str:
+        if kind == "added":  # By its id, since the trial's tokenizer has only bytes.
+            if token not in added_ids:
+                raise GrammarError(f"the model has no token {token}")
+            return f"<[{added_ids[token]}]>"
+        return _schema(token, include_schema) if token.startswith("%json") and kind else token
+
+    return "".join(starmap(translated, tokens))
 
 
 def _from_gbnf(text: str) -> str:

@@ -5,16 +5,24 @@ backs up, so two alternatives that begin with the same text must cut it into the
 """
 
 import json
+import math
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 ANY_TEXT = "/(?s:.*)/"
+MAX_FORCED_CHARS = 2**20
 
 
 class Rules:
-    """The lines of a grammar."""
+    """The lines of a grammar.
+
+    With `forcing`, text that the grammar leaves no choice in gets its usual tokens. llguidance
+    then reads to the end of such text in one step, with no limit on its time or memory.
+    """
 
     def __init__(self) -> None:
+        self.forcing = True
         self._lines: list[str] = []
         self._names: dict[tuple[str, str], str] = {}
         self._count = 0
@@ -32,6 +40,12 @@ class Rules:
 
     def terminal(self, *alternatives: str) -> str:
         return self._shared("T", " | ".join(alternatives))
+
+    def note_regex(self, regex: str) -> None:
+        """Turns forcing off if a caller's counted repeats could spell out a very long text."""
+        counts = (max(float(count), 1) for count in re.findall(r"\{\s*([0-9]+)", regex))
+        if len(regex) * math.prod(counts) > MAX_FORCED_CHARS:
+            self.forcing = False
 
     def text(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._lines])

@@ -51,8 +51,8 @@ class Range:
 
     @property
     def decimal(self) -> bool:
-        """Whether the step is a power of ten or absent, which `terminal` needs."""
-        return self.step is None or re.fullmatch("10*|1/10+", str(self.step)) is not None
+        """Whether the last digits show a multiple, which `terminal` needs."""
+        return self.step is None or bool(re.fullmatch(r"10*|1/10+|1/\d{1,3}", str(self.step)))
 
     def without_step(self) -> "Range":
         return Range(self.low, self.high, Fraction(1) if self.integer else None, self.integer)
@@ -88,6 +88,9 @@ class Range:
     def _syntax(self) -> str:
         if self.step is None:
             return _INTEGER + _FRACTION
+        if 1 < (parts := self.step.denominator) < 1000:  # Such as quarters.
+            fractions = (_digits(Decimal(part) / parts)[1] or "0" for part in range(parts))
+            return rf"{_INTEGER}(\.({'|'.join(fractions)})0*)?"
         if self.step < 1:
             return rf"{_INTEGER}(\.[0-9]{{1,{str(self.step).count('0')}}}0*)?"
         whole = f"(0|[1-9][0-9]*0{{{str(self.step).count('0')}}})"

@@ -31,10 +31,7 @@ _NOT_AN_OBJECT = r"\s*[^{\s]"
 
 
 def compile_reply(spec: ReplySpec) -> Grammar:
-    grammar = _Builder(spec).build()
-    if problem := grammar_problem(grammar.text, with_position=spec.text_format == "grammar"):
-        raise GrammarError(problem)
-    return grammar
+    return _Builder(spec).build()
 
 
 def _unescaped(text: str) -> str:
@@ -59,19 +56,24 @@ class _Builder:
             answers += self._answers_with_calls(spec.calls, calls)
         start, start_token = self._with_reasoning(self._rules.rule(*answers), calls)
         grammars = [{"lark_grammar": self._rules.text(start)}, *self._included]
+        text = json.dumps({"grammars": grammars})
+        if problem := grammar_problem(text, with_position=spec.text_format == "grammar"):
+            raise GrammarError(problem)
         # llguidance would force text such as "<think>" as its added token, and then refuse that.
         source = _unescaped("".join(each["lark_grammar"] for each in grammars))
-        if any(_unescaped(token) in source for token in self._added_ids):
+        if not self._rules.forcing or any(_unescaped(token) in source for token in self._added_ids):
             grammars[0]["lark_grammar"] += '\n%llguidance {"no_forcing": true}'
         return Grammar(json.dumps({"grammars": grammars}), start_token)
 
     def _text(self) -> str:
         name, text = self._spec.text_format, self._spec.text
         if name == "regex":
+            self._rules.note_regex(text)
             (regex,) = json.loads(LLMatcher.grammar_from_regex(text))["grammars"]
             return self._include(regex["lark_grammar"])
         if name == "grammar":
-            return self._include(to_lark(text, self._include_schema))
+            self._rules.forcing = False  # `/a+/ "a"` would force "a" for ever.
+            return self._include(to_lark(text, self._added_ids, self._include_schema))
         return text_rule(ANY_OBJECT if name == "json_object" else parse(text), self._rules)
 
     def _include(self, lark: str) -> str:

@@ -93,6 +93,7 @@ class Scalars:
         return self._rules.terminal(key)
 
     def can_match_keys(self, pattern: str) -> bool:
+        self._rules.note_regex(pattern)
         try:
             re.compile(pattern, re.ASCII)
             problem = grammar_problem(f"start: KEY\nKEY: {_search(pattern)}")
@@ -107,6 +108,8 @@ class Scalars:
         checks = [
             {keyword: value} for keyword in ("pattern", "format") for value in case.all(keyword)
         ]
+        for pattern in case.all("pattern"):
+            self._rules.note_regex(pattern)
         problem = _problem(schema | {"allOf": checks})
         if problem not in ("", MATCHES_NOTHING):
             checks = [check for check in checks if self._can_check(case, check)]

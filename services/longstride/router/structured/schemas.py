@@ -277,8 +277,12 @@ def _join(base: str, reference: str) -> str:
 
 
 def _modernised(schema: dict[str, Any]) -> dict[str, Any]:
-    """The keywords of older drafts as 2020-12 spells them, and `type` as a list."""
+    """The keywords of older drafts and OpenAPI as 2020-12 spells them, and `type` as a list."""
     schema = dict(schema)
+    if isinstance(schema.get("required"), bool):  # It is for the object that has this property.
+        del schema["required"]
+    if (names := _required_elsewhere(schema)) and isinstance(schema.get("required", []), list):
+        schema["required"] = [*schema.get("required", []), *names]
     if _is_text(schema.get("type")):
         schema["type"] = [schema["type"]]
     if isinstance(schema.get("items"), list):
@@ -288,6 +292,22 @@ def _modernised(schema: dict[str, Any]) -> dict[str, Any]:
         if is_flag and schema.pop(exclusive) and inclusive in schema:
             schema[exclusive] = schema.pop(inclusive)
     return schema
+
+
+def _required_elsewhere(schema: dict[str, Any]) -> list[str]:
+    """The properties that say so themselves, as in draft 3, and a union's tag.
+
+    pydantic needs the tag to read a union, but does not list it as required if it has a default.
+    """
+    names = []
+    match schema:
+        case {"discriminator": {"propertyName": str(tag)}}:
+            names.append(tag)
+    if isinstance(properties := schema.get("properties"), dict):
+        for name, inner in properties.items():
+            if isinstance(inner, dict) and inner.get("required") is True:
+                names.append(name)
+    return names
 
 
 def _by_identity(values: Iterable[Any]) -> dict[Hashable, Any]:

@@ -34,6 +34,7 @@ def byte_tokenizer() -> LLTokenizer:
     return LLTokenizer(backend.to_str(), n_vocab=2**18, eos_token=0, slices=[])
 
 
+@cache  # Schemas repeat their patterns. Only a fork fills this, and it ends with its grammar.
 def grammar_problem(grammar: str, opening: str = "", with_position: bool = False) -> str:
     """Why `grammar` cannot be used, or nothing.
 
