@@ -1,10 +1,13 @@
 """A call's prompts travel once, and only the job that brings replicas down is given up."""
 
+import asyncio
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 from router_harness import EOS, ScriptedScheduler, bare_model, fails, serving, wait_for
 
 from longstride.router import placement, scheduler_stream
+from longstride.router.turns import Turns
 
 POISON = 666
 
@@ -67,3 +70,41 @@ def test_a_call_sends_each_prompt_and_its_settings_once(tmp_path):
     assert [job.prompt[0] for job in replica.jobs] == [7] * 32 + [8] * 32
     assert len({job.seed for job in replica.jobs}) == 64
     assert replica.received_bytes < 2 * 2000 * 4 + 8000
+
+
+def test_the_choices_of_a_call_bring_down_no_more_replicas_than_one_would(tmp_path, monkeypatch):
+    monkeypatch.setattr(placement, "RETRY_SECONDS", 0.02)
+    monkeypatch.setattr(scheduler_stream, "RETRY_SECONDS", 0.02)
+    model, replica = bare_model(tmp_path), Fragile(tmp_path)
+    with serving(schedulers=[replica], **model) as server:
+        assert server.http("/v1/completions", {"prompt": [POISON], "n": 16})[0] == 503
+        assert replica.deaths == placement.MAX_LOSSES
+
+
+def test_a_long_line_of_suspects_is_cleared_in_few_steps_and_only_the_guilty_is_charged():
+    async def run(guilty):
+        turns, acting, charges, steps = Turns(), {}, Counter(), 0
+
+        def join(member):
+            turns.join(member, member, lambda alone: acting.update({member: alone}))
+
+        for member in range(2000):
+            join(member)
+        await asyncio.sleep(0)
+        while acting:
+            tried, steps = dict(acting), steps + 1
+            acting.clear()
+            for member, alone in tried.items():
+                if guilty in tried and not alone:
+                    join(member)
+                else:
+                    charges[member] += member == guilty
+                    turns.leave(member)
+            await asyncio.sleep(0)
+        assert len(charges) == 2000
+        return steps, +charges
+
+    steps, charges = asyncio.run(run(None))
+    assert steps < 50 and not charges
+    steps, charges = asyncio.run(run(1500))
+    assert steps < 200 and charges == {1500: 1}

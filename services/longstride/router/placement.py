@@ -4,12 +4,13 @@ All that depends on the text stays in the Output. A replica rebuilds the rest, s
 and penalties, from the job and the tokens so far.
 
 A job may be what brings its replicas down, but everything beside it loses them too. So a job that
-loses two in a row is a suspect, suspects are tried one at a time, and only the one on trial is
+loses two in a row is a suspect, suspects are tried in turn, and only one that is on trial alone is
 charged for a further loss.
 """
 
 import asyncio
 import time
+from functools import partial
 from typing import Protocol
 
 from longstride.router import metrics
@@ -45,6 +46,7 @@ class Placement:
         self._job_id = 0
         self._rounds = 0  # in which the current replica has given tokens
         self._charges = 0  # losses since it was last cleared
+        self._in_company = False  # on trial beside other suspects
         self._full: set[SchedulerStream] = set()
         self._deadline = 0.0
         self._cancelled = False
@@ -98,7 +100,7 @@ class Placement:
                     self.weights = self.stream.replica.weights_fingerprint
                 metrics.FAILOVERS.inc(self.losses > 0)
             elif self._rounds == CLEARING_ROUNDS:
-                self._charges = 0
+                self._charges, self._in_company = 0, False
                 self._replicas.suspects.leave(self)
         self._owner.advance(self._index)
 
@@ -106,7 +108,7 @@ class Placement:
         if self._cancelled:  # Another choice of the call failed on the same loss.
             return
         self.losses += 1
-        self._charges += 1
+        self._charges += not self._in_company
         if self._charges == MAX_LOSSES:
             message = f"the request lost {MAX_LOSSES} replicas in turn: {reason}"
             return self._owner.fail(unavailable(message))
@@ -114,7 +116,11 @@ class Placement:
         if self._charges < SUSPECT_LOSSES:
             self.place(reason)
         else:
-            self._replicas.suspects.join(self, lambda: self.place(reason))
+            self._replicas.suspects.join(self, self.call_id, partial(self._stand_trial, reason))
+
+    def _stand_trial(self, reason: str, alone: bool) -> None:
+        self._in_company = not alone
+        self.place(reason)
 
     def _fits(self, stream: SchedulerStream) -> bool:
         prepared, replica = self.output.prepared, stream.replica
