@@ -113,6 +113,25 @@ def test_choices_preempt_nobody_while_they_wait_for_their_prompt():
     assert sum(len(plan.admissions) for plan in rig.plans) == 16 + 8 + 8
 
 
+def test_a_short_prompt_passes_groups_that_wait_for_one_prefill():
+    rig = Rig(PLAIN, pages=4096, max_running_requests=32, max_rows=32)
+    for _ in range(20):
+        rig.submit_call([text(1000)], 4)
+    step(rig)
+    short = rig.submit(text(10, seed=1))
+    assert rounds_until(rig, lambda: short.output) <= 2
+
+
+def test_nobody_is_preempted_for_a_prompt_that_still_would_not_fit():
+    rig = Rig(PLAIN, pages=400, max_running_requests=32)
+    rig.submit(text(800), 100)
+    wide = rig.submit_call([text(8, seed=1)], 8, 40)[0].call
+    step(rig, 5)
+    large = rig.submit(text(1200, seed=2))
+    step(rig, 10)
+    assert len(wide.running) == 8 and not large.started
+
+
 def test_single_requests_never_displace_each_other():
     rig = Rig(PLAIN, max_running_requests=2)
     for seed in range(5):

@@ -100,8 +100,9 @@ class Seating:
             claim, head = line[0]
             shortage = self._keep_pages(head, self._find(head))
             shortage -= sum(self.pool.unshared(request.pages) for request in self._leaving)
-            while shortage > 0 and (freed := self._preempt(claim)):
-                shortage -= freed
+            if 0 < shortage <= self._preemptible_pages(claim):
+                while shortage > 0 and (freed := self._preempt(claim)):
+                    shortage -= freed
         return [request for _, request in line[:free]]
 
     def tokens_to_prefill(self, request: Request) -> int:
@@ -143,7 +144,8 @@ class Seating:
 
     def _line(self, admitting: bool, widest: int) -> Iterator[tuple[int, Request]]:
         """The front of the queue, without the requests that would not take a seat now."""
-        order = (each for each in self.queue.in_fair_order(widest) if admitting or each[1].started)
+        order = self.queue.in_fair_order(widest, self._leads)
+        order = (each for each in order if admitting or each[1].started)
         hashed, prompts = 0, set[Prompt]()
         for claim, request in list(islice(order, 2 * self._seats)):
             known = len(request.prompt.keys)
@@ -153,6 +155,12 @@ class Seating:
             hashed += 4 * self._page_size * (len(request.prompt.keys) - known)
             if hashed > ADMISSION_BYTES:
                 return
+
+    def _leads(self, request: Request) -> bool:
+        """Whether other choices of its prompt will wait for its prefill."""
+        return request.prompt.choices > 1 and (
+            self.tokens_to_prefill(request) > WORTH_WAITING_TOKENS + self._page_size
+        )
 
     def _awaits_prefill(self, request: Request, follows_choice: bool = False) -> bool:
         """Whether a prefill will publish enough of this request's pages.
@@ -204,6 +212,11 @@ class Seating:
 
     def _victim(self) -> Request:
         return max(reversed(self.running), key=lambda request: len(request.call.running))
+
+    def _preemptible_pages(self, claim: int) -> int:
+        """An upper bound on what `_preempt` can free."""
+        calls = {request.call for request in self.running}
+        return sum(len(each.pages) for call in calls for each in islice(call.running, claim, None))
 
     def _preempt(self, claim: int) -> int:
         """Unseats a request of a call with more seats than `claim`. Returns the pages freed."""

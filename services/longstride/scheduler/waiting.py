@@ -2,7 +2,7 @@
 
 import heapq
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain
 
 from longstride.scheduler.request import Call, Request
@@ -51,10 +51,13 @@ class WaitingQueue:
         """How many requests a new call would wait for, as calls take turns."""
         return sum(min(len(call.waiting), choices) for call in self._calls)
 
-    def in_fair_order(self, widest: int) -> Iterator[tuple[int, Request]]:
+    def in_fair_order(
+        self, widest: int, leads: Callable[[Request], bool]
+    ) -> Iterator[tuple[int, Request]]:
         """Each request with its call's claim by its turn.
 
-        Within a rank, calls go first that could preempt one which holds `widest` seats.
+        Within a rank, calls go first that could preempt one which holds `widest` seats. A call that
+        holds none offers only its first request, if that `leads` others which must wait for it.
         """
 
         def place(call: Call, seats: int, turn: int) -> tuple[int, bool, int, int, Call]:
@@ -67,4 +70,5 @@ class WaitingQueue:
             _, _, turn, seats, call = heapq.heappop(heap)
             if request := next(rest.setdefault(call, iter(call.waiting)), None):
                 yield call.claim(seats), request
-                heapq.heappush(heap, place(call, seats + 1, turn))
+                if seats or not leads(request):
+                    heapq.heappush(heap, place(call, seats + 1, turn))
