@@ -59,8 +59,8 @@ class Seating:
                 self.queue.add(request)
 
     def retract(self) -> None:
-        """Unseats the newest request of the calls that have the most."""
-        self.unseat(self._victim())
+        """Unseats the newest request of the calls that have the most. A group counts as one."""
+        self.unseat(max(reversed(self.running), key=lambda r: r.call.rank(len(r.call.running) - 1)))
         metrics.RETRACTIONS.inc()
 
     def reserve(self, may_retract: bool) -> bool:
