@@ -132,6 +132,17 @@ def test_nobody_is_preempted_for_a_prompt_that_still_would_not_fit():
     assert len(wide.running) == 8 and not large.started
 
 
+@pytest.mark.parametrize(("length", "splits"), [(60, True), (200, False)])
+def test_a_group_gives_pages_only_to_a_much_smaller_request(length, splits):
+    rig = Rig(PLAIN, pages=140, max_running_requests=32)
+    group = rig.submit_call([text(8)], 4, 130)
+    step(rig, 110)
+    other = rig.submit(text(length, seed=1), 2)
+    step(rig, 5)
+    assert other.ended == group[0].call.split == splits
+    finish(rig)
+
+
 def test_single_requests_never_displace_each_other():
     rig = Rig(PLAIN, max_running_requests=2)
     for seed in range(5):

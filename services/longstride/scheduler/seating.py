@@ -24,6 +24,8 @@ ADMISSION_BYTES = 2**21
 PASSING_SHARE = 0.25
 # The most of the seats that one turn gives to the choices of a prompt.
 GROUP_SHARE = 0.125
+# A group gives up pages only to a request that needs less than this share of what it holds.
+SPLITTING_SHARE = 0.25
 
 
 class Seating:
@@ -91,7 +93,8 @@ class Seating:
         self._next, self._kept_pages, self._bytes_left = None, 0, ADMISSION_BYTES
         line: list[tuple[int, Request]] = []
         coming = free + len(self._leaving)
-        for claim, request in self._line(admitting, widest):
+        seats_are_scarce = free < GROUP_SHARE * self._seats
+        for claim, request in self._line(admitting, widest if seats_are_scarce else 0):
             if len(line) >= coming and not self._preempt(claim):
                 break
             line.append((claim, request))
@@ -101,7 +104,7 @@ class Seating:
             shortage = self._keep_pages(head, self._find(head))
             shortage -= sum(self.pool.unshared(request.pages) for request in self._leaving)
             if 0 < shortage <= self._preemptible_pages(claim):
-                while shortage > 0 and (freed := self._preempt(claim)):
+                while shortage > 0 and self._owes_pages(head) and (freed := self._preempt(claim)):
                     shortage -= freed
         return [request for _, request in line[:free]]
 
@@ -217,6 +220,14 @@ class Seating:
         """An upper bound on what `_preempt` can free."""
         calls = {request.call for request in self.running}
         return sum(len(each.pages) for call in calls for each in islice(call.running, claim, None))
+
+    def _owes_pages(self, request: Request) -> bool:
+        """Whether the widest call must give up pages, though that may split its group."""
+        call = self._victim().call
+        if len(call.running) > call.group:
+            return True
+        held = set[int]().union(*(each.pages for each in call.running))
+        return self._pages_needed(request) < SPLITTING_SHARE * len(held)
 
     def _preempt(self, claim: int) -> int:
         """Unseats a request of a call with more seats than `claim`. Returns the pages freed."""
