@@ -83,9 +83,10 @@ def as_json(value: Any) -> str:
 def read_tool(value: Any, path: str) -> Tool:
     fields = _Fields(value, path)
     function = fields.function()
+    description = function.take("description", str, "a string")
     tool = Tool(
         name=function.text("name", required=True),
-        description=function.text("description"),
+        description=description and well_formed(description),
         parameters=function.json("parameters"),
         strict=any([each.take("strict", bool, "true or false") for each in (function, fields)]),
     )

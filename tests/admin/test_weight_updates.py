@@ -217,6 +217,8 @@ def test_a_broken_upload_changes_nothing(client, admin, old):
         ]:
             with pytest.raises(grpc.RpcError, match=cause):
                 AdminStub(channel).UpdateWeights(iter(requests), timeout=60)
+        with pytest.raises(grpc.RpcError, match="not valid protobuf"):
+            channel.stream_unary("/longstride.v1.Admin/UpdateWeights")(iter([b"\xff"]), timeout=60)
     with pytest.raises(OSError, match="disk failed"):
         admin.update_weights(failing(), timeout=60)
     assert old.wrote(PROMPT, answer(client).token_ids)

@@ -81,3 +81,8 @@ def test_a_template_may_read_a_description_that_was_not_given():
         "{% for t in tools or [] %}{{ 'f:' + t.function.description }}{% endfor %}<tool_call>"
     )
     assert model.text([HI], tools=[tool()]) == "f:<tool_call>"
+
+
+def test_an_empty_description_is_printed_only_if_it_was_given():
+    given, absent = (chat("qwen3").text([HI], tools=[tool(description=d)]) for d in ("", None))
+    assert '"description": ""' in given and '"description"' not in absent

@@ -137,7 +137,10 @@ class History:
             or {"type": "object", "properties": {}},
             "strict": tool.strict,
         }
-        given = _Function({name: value for name, value in fields.items() if value})
+        described = ["description"] if tool.HasField("description") else []
+        given = _Function(
+            {key: value for key, value in fields.items() if value or key in described}
+        )
         return {"type": "function", "function": given}
 
 

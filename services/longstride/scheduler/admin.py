@@ -7,6 +7,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 import grpc
+from google.protobuf.message import DecodeError
 
 from longstride.errors import SetupError
 from longstride.scheduler.engine import POLL_SECONDS, Engine
@@ -92,6 +93,8 @@ async def _read(context: grpc.aio.ServicerContext) -> UpdateWeightsRequest:
         request = await asyncio.wait_for(context.read(), SILENT_SECONDS)
     except TimeoutError:
         raise SetupError(f"the upload was silent for {SILENT_SECONDS} s") from None
+    except DecodeError:
+        raise SetupError("the upload is not valid protobuf") from None
     if request is grpc.aio.EOF or not request.WhichOneof("kind"):
         raise SetupError("the upload is incomplete: give a folder, or tensors and then `end`")
     return request
