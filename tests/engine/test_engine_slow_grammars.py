@@ -64,7 +64,7 @@ def test_trees_that_are_cut_anywhere_give_the_same_tokens(tiny_rig, reference, m
 
 def test_an_ambiguous_grammar_leaves_the_rounds_and_gets_there_in_the_end(tiny_rig):
     rig = tiny_rig(speculation="off")
-    rig.verifier.masking.allowance = Allowance(shared=0, each=1e-4)
+    rig.verifier.masking.allowance = Allowance(shared=0, call=0, each=1e-4)
     ambiguous = "start: e\ne: e e | /[a-z ]/"
     slow = rig.submit(job(prompt(0), 100, grammar=ambiguous, logit_bias={EOS: -100}))
     rig.run()

@@ -8,7 +8,7 @@ import math
 import os
 import threading
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
@@ -32,15 +32,16 @@ class Allowance:
     """What grammars may take of a round, in seconds."""
 
     shared: float = 0.004  # of CPU time, divided among the requests
-    each: float = 0.001  # more for each request
+    call: float = 0.001  # more for each call, divided among its requests
+    each: float = 0.0003  # more for each request
     overrun: float = 0.05  # the wait beyond that for a mask which turns out to be slow
     background: float = 0.002  # the wait for masks that were begun in the background
 
 
 BACKGROUND_SECONDS = 0.1  # after which background work stops, unless a later round still wants it
 BACKGROUND_NICENESS = 10
-# Calls whose masks take this long share a quarter of the cores, so that they leave the rest free.
-VERY_SLOW_SECONDS = 0.01
+# Calls with this many masks in a row of this length share a quarter of the cores.
+VERY_SLOW_MASKS, VERY_SLOW_SECONDS = 3, 0.01
 ABANDONED_SECONDS = 1.0  # Work that waited for a thread is dropped if no round has wanted it since.
 
 
@@ -49,6 +50,7 @@ class _Call:
     """The choices of a call share a grammar, so one that is slow speaks for them all."""
 
     cost: float = 0.0  # a moving average of the seconds that a mask takes
+    very_slow: int = 0  # masks in a row that took VERY_SLOW_SECONDS
     in_foreground: bool = False  # At the start of a round: an earlier one left its mask behind.
     background: Future[None] | None = None
     wanted: float = 0.0  # when a round last lacked one of its masks
@@ -56,6 +58,7 @@ class _Call:
     def charge(self, seconds: float) -> None:
         """One slow mask counts at once, and is forgotten over many quick ones."""
         self.cost = max(0.9 * self.cost + 0.1 * seconds, seconds / 3)
+        self.very_slow = self.very_slow + 1 if seconds >= VERY_SLOW_SECONDS else 0
 
 
 @dataclass(eq=False)
@@ -71,6 +74,7 @@ class _Tree:
     entry: int
     tokens: list[int]
     parents: list[int]
+    share: float = 0.0  # the seconds that its masks may take
     masks: dict[int, Mask] = field(default_factory=dict)  # of draft nodes, as they are computed
 
     def cut(self, masks: dict[int, Mask]) -> int:
@@ -185,11 +189,14 @@ class Masking:
     def _compute(self, trees: list[_Tree], alone: bool) -> None:
         """Quick grammars get their masks now. Slow ones get only their roots', when they can."""
         allowance = self.allowance
-        share = allowance.each + allowance.shared / max(len(trees), 1)
+        widths = Counter(tree.seat.call for tree in trees)
         quick, slow = [], []
         for tree in trees:
             follower, call = tree.seat.follower, tree.seat.call
-            if follower.started and call.cost < share and not call.in_foreground:
+            tree.share = (
+                allowance.shared / len(trees) + allowance.call / widths[call] + allowance.each
+            )
+            if follower.started and call.cost < tree.share and not call.in_foreground:
                 quick.append(tree)
             else:
                 slow.append(tree.seat)
@@ -197,9 +204,9 @@ class Masking:
         began = time.monotonic()
         if quick:
             late = threading.Event()
-            work = self._foreground.submit(_mask_trees, quick, share, late)
+            work = self._foreground.submit(_mask_trees, quick, late)
             try:
-                work.result(allowance.overrun + share * len(quick))
+                work.result(allowance.overrun + sum(tree.share for tree in quick))
             except TimeoutError:
                 late.set()
         if not all(seat.follower.ready for seat in slow):
@@ -223,7 +230,7 @@ class Masking:
                 if not call.background.done():
                     continue
                 call.background.result()
-            if call.cost < VERY_SLOW_SECONDS:
+            if call.very_slow < VERY_SLOW_MASKS:
                 call.background = self._background.submit(_mask_roots, self.compiler, own)
                 begun.append(call.background)
             else:
@@ -231,10 +238,10 @@ class Masking:
         return begun
 
 
-def _mask_trees(trees: list[_Tree], share: float, late: threading.Event) -> None:
+def _mask_trees(trees: list[_Tree], late: threading.Event) -> None:
     for tree in trees:
         follower, call = tree.seat.follower, tree.seat.call
-        if late.is_set() or call.cost >= share or not follower.lock.acquire(blocking=False):
+        if late.is_set() or call.cost >= tree.share or not follower.lock.acquire(blocking=False):
             continue
         try:
             began, call.in_foreground = time.thread_time(), True
@@ -242,7 +249,7 @@ def _mask_trees(trees: list[_Tree], share: float, late: threading.Event) -> None
                 continue
             if not follower.ready:
                 follower.catch_up(LLMatcher.consume_token, math.inf)
-            follower.visit(tree.tokens, tree.parents, tree.masks, began + share)
+            follower.visit(tree.tokens, tree.parents, tree.masks, began + tree.share)
             call.charge((time.thread_time() - began) / (1 + len(tree.masks)))
         finally:
             call.in_foreground = False
