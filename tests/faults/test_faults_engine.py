@@ -91,7 +91,7 @@ def test_workers_that_cannot_share_memory_fall_back_and_say_why(caplog):
     replies = [LinkMessage(offer={"error": "no handle"}), LinkMessage(linked={"id": 7})]
     link, _, link_id = join_link(Config("model"), torch.device("cuda"), iter(replies), [].append)
     assert (link.name, link_id) == ("grpc", 7)
-    assert "cannot share GPU memory (no handle)" in caplog.text
+    assert "cannot share GPU memory: no handle" in caplog.text
 
 
 def test_tensors_inside_one_allocation_are_mapped_once_and_at_their_offsets(monkeypatch):

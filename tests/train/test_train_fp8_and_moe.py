@@ -32,7 +32,7 @@ def test_a_drafter_learns_it_and_loses_little_in_fp8(tmp_path, monkeypatch):
         rates.append(outcome.tokens_per_round)
     assert rates[1] > 0.85 * rates[0] > 2
 
-    monkeypatch.setattr(trial, "_prompts", lambda _: [prompt])
+    monkeypatch.setattr(trial, "_prompts", lambda *_: [prompt])
     monkeypatch.setattr(trial, "ANSWER_TOKENS", 16)
     settings = {"model": str(target), "draft": str(draft), "device": "cpu"}
     findings = examine(trial.run_trial(settings, 60))
