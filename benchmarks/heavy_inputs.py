@@ -27,7 +27,9 @@ class Heavy:
 
 @dataclass(frozen=True)
 class Answer:
-    status: str  # "200", "400", "INVALID_ARGUMENT", ..., "open" when time ran out, or "broken"
+    # An HTTP or gRPC status, "open" when time ran out, "broken", or "dead end" for the 400 of a
+    # grammar that failed while it was being served.
+    status: str
     seconds: float
 
     @property
@@ -36,7 +38,7 @@ class Answer:
 
     @property
     def clean(self) -> bool:
-        return self.refused or self.status in ("200", "OK", "open")
+        return self.refused or self.status in ("200", "OK", "open", "dead end")
 
 
 def completion(**body):
@@ -151,6 +153,8 @@ def send(requests: list[Heavy], http_address: str, grpc_address: str, seconds: f
                 async for piece in reply.content.iter_any():
                     if b'"type":"server_error"' in piece and reply.status == 200:
                         return "broken"
+                    if b"reaches a dead end" in piece:
+                        return "dead end"
                 return str(reply.status)
         except TimeoutError:
             return "open"
