@@ -29,9 +29,8 @@ class Core:
         self.admitting = True  # If not, only retracted requests leave the queue.
         self.node_budget = 1  # of the widest tree in the latest round that decoded
         self._round = 0
-        # For each entry of each unreported round: its request and prompt chunk, 0 if decoding.
-        self._flights: deque[list[tuple[Request, int]]] = deque()
-        self._plans: deque[Plan] = deque()  # of the same rounds
+        # Each unreported plan, and for each entry its request and prompt chunk, 0 if decoding.
+        self._flights: deque[tuple[Plan, list[tuple[Request, int]]]] = deque()
 
     def submit(self, request: Request) -> None:
         context = min(self.replica.max_model_len, self.pool.size * self.replica.page_size)
@@ -101,8 +100,7 @@ class Core:
             request.in_flight += 1
             request.emitting += request.prefill_planned == request.prefill_end
         self.budget.launch(plan, [request for request, _ in flight])
-        self._flights.append(flight)
-        self._plans.append(plan)
+        self._flights.append((plan, flight))
         self._round += 1
         return plan
 
@@ -111,10 +109,11 @@ class Core:
         if not self._flights or result.round != self._round - len(self._flights) + 1:
             raise ValueError(f"the target worker reported round {result.round} out of turn")
         self.budget.observe(result, seconds)
-        metrics.count_trees(self._plans.popleft(), result)
+        plan, flight = self._flights.popleft()
+        metrics.count_trees(plan, result)
         news = []
         generated = decoded = drafted = accepted = 0
-        for (request, chunk), run in zip(self._flights.popleft(), result.runs, strict=True):
+        for (request, chunk), run in zip(flight, result.runs, strict=True):
             request.in_flight -= 1
             if request.ended:
                 self.seating.settle(request)

@@ -42,7 +42,11 @@ class Compiler:
             self.tokenizer = LLTokenizer(text, n_vocab=max(vocab, known), eos_token=ends or None)
         except Exception as error:  # Such a model still serves everything else.
             self._problem = str(error).replace(str(folder), "the model")
-        self.nothing, self.embedded = self.mask_of([]), self.mask_of(range(vocab))
+        self.nothing = self.mask_of([])
+        self.eos_tokens = self.tokenizer.eos_tokens if self.tokenizer else []
+        # The tokens that have rows in the embedding, if the tokenizer has others too.
+        surplus = self.tokenizer and self.tokenizer.vocab_size > vocab
+        self.embedded: Mask = self.mask_of(range(vocab)) if surplus else None
         self._idle = Grammar(self, "start: /(?s:.*)/")
         # By cache scope too, or the time to the first token would tell of another key's schemas.
         self.grammar = functools.lru_cache(256)(lambda scope, text: Grammar(self, text))
@@ -118,23 +122,22 @@ class Follower:
 
     def __init__(self, compiler: Compiler, job: Job) -> None:
         self.lock = threading.Lock()
-        self.known = len(job.prompt)  # tokens of the prompt and the output
         self.started = False  # False while it has a grammar to compile or old output to read
         self.root: Mask = None  # the next token's mask, while `ready`
         self.root_seconds = 0.0  # that it took
         self.problem = ""  # why `root` allows nothing
         self._grammar = compiler.grammar(job.cache_salt, job.grammar)
         self._output: list[int] = []
-        self._prompt_length, self._root_at = self.known, -1
+        self._prompt_length, self._root_at = len(job.prompt), -1
         self._start = job.grammar_start_token if job.HasField("grammar_start_token") else None
-        tokenizer, self._nothing = compiler.tokenizer, compiler.nothing
-        self._endings = compiler.mask_of(
-            [*job.stop_token_ids, *(tokenizer.eos_tokens if tokenizer else ())]
-        )
-        self._embedded = (
-            compiler.embedded if tokenizer and tokenizer.vocab_size > compiler.vocab else None
-        )
+        self._nothing, self._embedded = compiler.nothing, compiler.embedded
+        self._endings = compiler.mask_of([*job.stop_token_ids, *compiler.eos_tokens])
         self._restart()
+
+    @property
+    def known(self) -> int:
+        """Tokens of the prompt and the output."""
+        return self._prompt_length + len(self._output)
 
     @property
     def ready(self) -> bool:
@@ -142,7 +145,6 @@ class Follower:
 
     def feed(self, tokens: Iterable[int]) -> None:
         self._output += tokens
-        self.known = self._prompt_length + len(self._output)
 
     def catch_up(self, consume: Consume, deadline: float) -> None:
         """Reads what was fed and computes `root`, unless the monotonic `deadline` comes first."""

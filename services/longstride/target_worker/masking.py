@@ -14,13 +14,12 @@ from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
 import numpy as np
-import torch
 from llguidance import LLMatcher
 from torch import Tensor
 
 from longstride.target_worker.grammar import Compiler, Follower, Mask, allows
 from longstride.v1.worker_pb2 import Admission
-from longstride.worker.device import Milestone, download, upload
+from longstride.worker.device import Milestone, download, host_buffer, upload
 from longstride.worker.exchange import view_runs
 from longstride.worker.future_map import Round
 from longstride_kernels.forbid import forbid
@@ -181,7 +180,7 @@ class Masking:
     def _upload(self, rows: list[tuple[int, int, bytes]]) -> Tensor:
         """[rows, 2 + words]: each entry, node and mask. This is megabytes, so it is copied once."""
         table = self._trees.chunks.new_empty(len(rows), 2 + len(self.compiler.nothing) // 4)
-        staged = torch.empty(table.shape, dtype=table.dtype, pin_memory=table.is_cuda)
+        staged = host_buffer(table)
         for row, (entry, node, mask) in zip(staged.numpy(), rows, strict=True):
             row[0], row[1], row[2:] = entry, node, np.frombuffer(mask, np.int32)
         return table.copy_(staged, non_blocking=True)

@@ -118,17 +118,21 @@ def ints(device: torch.device, *shape: int) -> Tensor:
     return torch.zeros(shape, dtype=torch.int32, device=device)
 
 
+def host_buffer(tensor: Tensor) -> Tensor:
+    """An empty host tensor that can be copied to or from `tensor` without a wait."""
+    return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
+
+
 def upload(values: Sequence[float] | np.ndarray, to: Tensor) -> Tensor:
     """Enqueue a copy of host values into `to`, and return it."""
-    staged = torch.empty(to.shape, dtype=to.dtype, pin_memory=to.is_cuda)
+    staged = host_buffer(to)
     staged.numpy()[...] = values
     return to.copy_(staged, non_blocking=True)
 
 
 def download(tensor: Tensor) -> Tensor:
     """Enqueue a copy to the host. It is valid once the stream has passed this point."""
-    staged = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
-    return staged.copy_(tensor, non_blocking=True)
+    return host_buffer(tensor).copy_(tensor, non_blocking=True)
 
 
 class Milestone:
