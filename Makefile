@@ -42,7 +42,7 @@ bench: install
 	$(BIN)/python benchmarks/plot.py build/bench.json build/bench.svg
 
 chaos: install
-	PYTHONPATH=tests:benchmarks $(BIN)/python tests/faults/chaos.py
+	PYTHONPATH=benchmarks $(BIN)/python -m tests.e2e.faults.chaos
 
 lint: install $(PROTOC)
 	$(BIN)/ruff check

@@ -17,7 +17,7 @@ from transformers import AutoTokenizer
 import longstride
 from longstride.bench.report import summarise
 from longstride.bench.timing import grpc_sender, run_users
-from longstride.prompts import ask, read_prompts
+from longstride.prompts.reading import ask, read_prompts
 
 OWN_PROMPTS, MAX_TOKENS = 96, 192
 SHAPES = {"chain": (16, 1), **{str(nodes): (nodes, None) for nodes in (16, 32, 64, 128)}}

@@ -13,12 +13,13 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from longstride.config import Config
-from longstride.models.checkpoint import materialise, open_tensors
+from longstride.drafters.registry import target_config
 from longstride.models.decoder import Decoder
-from longstride.models.drafts import target_shape
-from longstride.prompts import read_prompts
+from longstride.prompts.reading import read_prompts
 from longstride.train.dense import DenseContext
-from longstride_kernels.fp8 import quantise
+from longstride.weights.checkpoint import load_weights
+from longstride.weights.files import open_tensors
+from longstride_kernels.gemm.fp8 import quantize
 
 CPU = torch.device("cpu")
 
@@ -42,14 +43,16 @@ def own_answers(name, count, length):
 
 
 def logprobs(name, texts, dtype, quantization="auto", as_gpu=False):
-    shape = target_shape(Config(name, quantization=quantization))
+    shape = target_config(Config(name, quantization=quantization))
     with torch.device("meta"):
         model = Decoder(shape)
-    materialise(model, open_tensors(name, None), name, CPU, dtype)
+    load_weights(model, open_tensors(name, None), name, CPU, dtype)
     states = []
-    with patch("longstride.models.linear.narrow", quantise if as_gpu else lambda x: x):
+    with patch(
+        "longstride.layers.linear.quantize_activations", quantize if as_gpu else lambda x: x
+    ):
         for tokens, start in texts:
-            context = DenseContext(model.shape.rope_table(len(tokens), CPU))
+            context = DenseContext(model.config.rope_table(len(tokens), CPU))
             states.append(model(tokens[None], context)[0][0, start - 1 :])
     return (torch.cat(states).float() @ model.head.float().T).log_softmax(1)
 

@@ -19,7 +19,7 @@ import prompt_kinds
 from openai import OpenAI
 from targets import against
 
-from longstride.prompts import ask
+from longstride.prompts.reading import ask
 
 MEAN = "geometric mean"
 

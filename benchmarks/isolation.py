@@ -24,9 +24,9 @@ from simulated import NO_REPEATS, SHAPES, TARGETS
 from tokenizers import Tokenizer
 
 import longstride
-from longstride.client import RequestError
+from longstride.client.inference import RequestError
 from longstride.hub import locate
-from longstride.models.shape import read_config
+from longstride.settings_file import read_config
 
 CONTEXT = 40_960
 MIB = 2**20

@@ -17,8 +17,8 @@ import torch
 from round_time import resolve
 from torch.profiler import ProfilerActivity, profile
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from rig import Rig, job
+sys.path.append(str(Path(__file__).parents[1]))
+from tests.support.rig import Rig, job
 
 ROUNDS = 10
 

@@ -8,7 +8,7 @@ import shutil
 import statistics
 from collections import defaultdict
 
-from longstride.prompts import ask, read_prompts
+from longstride.prompts.reading import ask, read_prompts
 
 CHAT = [
     "Why do leaves change colour in autumn?",

@@ -22,12 +22,12 @@ import psutil
 import uvloop
 from tokenizers import Tokenizer
 
-from longstride.client import AsyncClient, RequestError
+from longstride.client.inference import AsyncClient, RequestError
 from longstride.config import Config
 from longstride.hub import locate, tokenizer_fingerprint
-from longstride.ports import free_port
 from longstride.router import service
 from longstride.rpc.channels import PROTOCOL_VERSION, SERVER_OPTIONS
+from longstride.supervisor.ports import free_port
 from longstride.v1 import scheduler_pb2_grpc
 from longstride.v1.job_pb2 import FINISH_LENGTH, Replica, Run
 from longstride.v1.scheduler_pb2 import Submissions, Update, Updates

@@ -4,7 +4,7 @@ import json
 import tempfile
 from pathlib import Path
 
-from longstride.models.shape import read_config
+from longstride.settings_file import read_config
 
 SHAPES = Path(__file__).parent / "shapes"
 TARGETS = ("qwen3-8b", "qwen3-4b", "qwen3-30b-a3b", "llama-3.1-8b", "tiny")

@@ -17,7 +17,7 @@ from simulated import ACCEPT_LENGTH, NO_REPEATS, TARGETS, simulate
 import longstride
 from longstride.bench.timing import grpc_sender
 from longstride.bench.workload import Workload
-from longstride.prompts import read_prompts
+from longstride.prompts.reading import read_prompts
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 INPUT_TOKENS = 512

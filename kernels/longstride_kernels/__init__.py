@@ -1,1 +1,1 @@
-"""One operation a file: its Triton kernel and its plain torch twin."""
+"""One operation a file: its Triton kernel and its plain torch reference."""

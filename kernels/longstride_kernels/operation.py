@@ -1,4 +1,4 @@
-"""Pairs a Triton kernel with its torch twin, and picks between them."""
+"""Pairs a Triton kernel with its torch reference, and picks between them."""
 
 from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar
@@ -12,16 +12,16 @@ Memo = dict[object, Any]
 
 
 class Operation(Generic[P, R]):
-    """Runs the kernel on a GPU, and the twin on a CPU or wherever gradients are on.
+    """Runs the kernel on a GPU, and the reference on a CPU or wherever gradients are on.
 
     The first argument, a tensor or a table of tensors, gives the device.
     """
 
-    def __init__(self, kernel: Callable[P, R], twin: Callable[P, R]) -> None:
-        self.kernel, self.twin = kernel, twin
+    def __init__(self, kernel: Callable[P, R], reference: Callable[P, R]) -> None:
+        self.kernel, self.reference = kernel, reference
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         first: Any = args[0]
         on_gpu = (first[0] if isinstance(first, tuple) else first).is_cuda
-        chosen = self.kernel if on_gpu and not torch.is_grad_enabled() else self.twin
+        chosen = self.kernel if on_gpu and not torch.is_grad_enabled() else self.reference
         return chosen(*args, **kwargs)

@@ -20,12 +20,12 @@ class Requests(NamedTuple):
     """The FutureMap: what the device knows about each running request."""
 
     tokens: Tensor  # [R, token_stride] prompt, then output
-    pages: Tensor  # [R, page_stride]
+    page_table: Tensor  # [R, page_stride]
     stop_tokens: Tensor  # [R, a power of two] padded with -1
-    length: Tensor  # [R] positions that have KV
-    known: Tensor  # [R] tokens known; length + 1 while decoding
+    seq_lens: Tensor  # [R] positions that have KV
+    num_tokens: Tensor  # [R] tokens known; length + 1 while decoding
     finished: Tensor  # [R] sticky
-    limit: Tensor  # [R] the most tokens, prompt included
+    max_lens: Tensor  # [R] the most tokens, prompt included
     top_k: Tensor  # [R]
     seed_low: Tensor  # [R]
     seed_high: Tensor  # [R]
@@ -38,16 +38,16 @@ class Requests(NamedTuple):
 
     def kv_slots(self, slot: int, positions: Tensor) -> Tensor:
         """Where a request's positions lie in the KV pool."""
-        page = self.pages[slot, positions // self.page_size]
+        page = self.page_table[slot, positions // self.page_size]
         return page * self.page_size + positions % self.page_size
 
 
 class Entries(NamedTuple):
     """The plan of the current round. Unused entries have the spare slot and a chunk of 0."""
 
-    slots: Tensor  # [E]
-    chunks: Tensor  # [E] known tokens to run
-    drafts: Tensor  # [E] the most draft nodes
+    future_indices: Tensor  # [E]
+    chunk_lens: Tensor  # [E] known tokens to run
+    num_drafts: Tensor  # [E] the most draft nodes
     round: Tensor  # [1]
     min_score: Tensor  # [1] float32; the log of the plan's min_probability
 
@@ -65,7 +65,7 @@ class Proposals(NamedTuple):
 
     rounds: Tensor  # [E]
     positions: Tensor  # [E] the root's position
-    drafts: Tensor  # [E] nodes after the root
+    num_drafts: Tensor  # [E] nodes after the root
     tokens: Tensor  # [E, N]
     parents: Tensor  # [E, N]
 
@@ -74,8 +74,8 @@ class Trees(NamedTuple):
     """The target's checked copy of the trees, and where their nodes lie in the pass."""
 
     starts: Tensor  # [E] position of the chunk's first token
-    chunks: Tensor  # [E] 0 for a finished request; the chunk's last token is the root
-    drafts: Tensor  # [E]
+    chunk_lens: Tensor  # [E] 0 for a finished request; the chunk's last token is the root
+    num_drafts: Tensor  # [E]
     tokens: Tensor  # [E, N]
     parents: Tensor  # [E, N]
     depths: Tensor  # [E, N]
@@ -84,7 +84,7 @@ class Trees(NamedTuple):
     first_nodes: Tensor  # [E] the root's row of logits; the drafts follow
     node_rows: Tensor  # [L] the pass's row behind each row of logits
     node_entries: Tensor  # [L]
-    node_slots: Tensor  # [L] -1 for padding
+    node_future_indices: Tensor  # [L] -1 for padding
     node_positions: Tensor  # [L] position of the token to choose
 
 
@@ -94,32 +94,32 @@ class Batch(NamedTuple):
     A row sees its request's pages up to its own position, then the entry's scratch under `mask`.
     """
 
-    slots: Tensor  # [E]
-    row_starts: Tensor  # [E]
-    row_counts: Tensor  # [E]
-    paged: Tensor  # [E], or as far as entries have rows: positions held in pages
+    future_indices: Tensor  # [E]
+    query_starts: Tensor  # [E]
+    query_lens: Tensor  # [E]
+    paged_lens: Tensor  # [E], or as far as entries have rows: positions held in pages
     scratch_starts: Tensor  # [E] a slot of the KV pool
-    scratch_counts: Tensor  # [E]
+    scratch_lens: Tensor  # [E]
     # [entries, rows, scratch] int8, strided. 0 hides a key. Otherwise its magnitude is 1 + the
     # distance between the two positions, and it is negative for a key that comes later.
     mask: Tensor
     tokens: Tensor  # [T]
     positions: Tensor  # [T]
-    kv_slots: Tensor  # [T] where the row's K and V go; -1 for padding
+    slot_mapping: Tensor  # [T] where the row's K and V go; -1 for padding
 
 
-class Runs(NamedTuple):
+class Accepted(NamedTuple):
     """What a round decided."""
 
-    committed: Tensor  # [E] positions that gained KV
-    emitted: Tensor  # [E]
-    drafted: Tensor  # [E]
+    num_committed: Tensor  # [E] positions that gained KV
+    num_emitted: Tensor  # [E]
+    num_drafts: Tensor  # [E]
     finish: Tensor  # [E]
     tokens: Tensor  # [E, MAX_RUN]
 
 
 def active(counts: Tensor) -> list[tuple[int, int]]:
-    """For twins: (entry, count) wherever the count is positive."""
+    """For references: (entry, count) wherever the count is positive."""
     return [(entry, count) for entry, count in enumerate(counts.tolist()) if count > 0]
 
 
@@ -133,7 +133,7 @@ def locate(sizes, index):
 @triton.jit
 def kv_slot(requests, slot, position, mask):
     """`Requests.kv_slots` for kernels."""
-    row = requests.pages + slot * requests.page_stride
+    row = requests.page_table + slot * requests.page_stride
     page = tl.load(row + position // requests.page_size, mask, other=0)
     return page * requests.page_size + position % requests.page_size
 

@@ -7,18 +7,18 @@ from longstride.config import Config
 from longstride.errors import SetupError
 
 if TYPE_CHECKING:
-    from longstride.admin import AdminClient
-    from longstride.client import AsyncClient, Client
-    from longstride.launcher import launch
+    from longstride.client.admin import AdminClient
+    from longstride.client.inference import AsyncClient, Client
+    from longstride.supervisor.launch import launch
 
 __all__ = ["AdminClient", "AsyncClient", "Client", "Config", "SetupError", "launch"]
 
 # These need gRPC, so they are imported on first use.
 _MODULES = {
-    "AdminClient": "admin",
+    "AdminClient": "client",
     "AsyncClient": "client",
     "Client": "client",
-    "launch": "launcher",
+    "launch": "supervisor.launch",
 }
 
 

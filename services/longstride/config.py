@@ -1,6 +1,6 @@
 """The one configuration. Every service receives all of it, and each field is an option."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, Literal, get_args, get_origin
 
 from longstride.errors import SetupError
@@ -256,3 +256,24 @@ class Config:
     @property
     def model_name(self) -> str:
         return self.served_model_name or self.model
+
+
+OPTIONS = [spec for spec in fields(Config) if spec.default is not MISSING]
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def command_line(config: Config) -> list[str]:
+    """The arguments that parse to `config`."""
+    words = [f"--model-path={config.model}"]
+    for spec in OPTIONS:
+        value = getattr(config, spec.name)
+        if value == spec.default:
+            continue
+        if isinstance(value, bool):
+            words.append(flag(spec.name if value else f"no_{spec.name}"))
+        else:
+            words.append(f"{flag(spec.name)}={value}")
+    return words

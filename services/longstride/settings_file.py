@@ -17,3 +17,7 @@ def read_settings(path: Path) -> dict[str, Any]:
     if not isinstance(settings, dict):
         raise SetupError(f"{path} does not hold a JSON object")
     return settings
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    return read_settings(folder / "config.json")

@@ -11,7 +11,7 @@ import pytest
 from longstride.bench.report import summarise
 from longstride.bench.timing import Timing, run_users
 from longstride.cli.main import main
-from longstride.ports import free_port
+from longstride.supervisor.ports import free_port
 from longstride.v1 import inference_pb2 as pb
 from longstride.v1 import inference_pb2_grpc
 

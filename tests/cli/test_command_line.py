@@ -8,7 +8,7 @@ import pytest
 from longstride import Config
 from longstride.cli import options
 from longstride.cli.main import COMMANDS, build_parser, main
-from longstride.config import option
+from longstride.config import command_line, option
 
 
 def parse(*words):
@@ -28,7 +28,7 @@ def test_every_field_survives_the_trip_to_a_service():
     base = Config("-model", random_weights=True)
     for spec in fields(Config):
         config = replace(base, **{spec.name: other_value(spec)})
-        assert Config(**parse(*options.command_line(config))) == config
+        assert Config(**parse(*command_line(config))) == config
 
 
 def test_only_given_options_are_settings():
@@ -41,7 +41,7 @@ def test_new_fields_and_their_aliases_become_options(monkeypatch):
     width.metadata = {**width.metadata, "aliases": ("--breadth",)}
     shiny = option(True, "shines", "new")
     new = make_dataclass("New", [("width", int | None, width), ("shiny", bool, shiny)])
-    monkeypatch.setattr(options, "_OPTIONS", fields(new))
+    monkeypatch.setattr(options, "OPTIONS", fields(new))
     assert parse("m", "--breadth=3", "--no-shiny") == {"model": "m", "width": 3, "shiny": False}
 
 

@@ -3,10 +3,11 @@ import multiprocessing
 import random
 from concurrent.futures import ProcessPoolExecutor
 
-import kernel_process
 import pytest
 import torch
-from kernel_process import dump, launch, load, tensors
+
+from tests.kernels import interpreter as kernel_process
+from tests.kernels.interpreter import dump, launch, load, tensors
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 
@@ -43,14 +44,14 @@ def run_kernel(device, request):
 
 @pytest.fixture
 def compare(run_kernel):
-    """Calls an operation's kernel, and checks its result and arguments against the twin's.
+    """Calls an operation's kernel, and checks its result and arguments against the reference's.
 
     `defined(result, *args)` picks what to check, where the operation leaves the rest undefined.
     """
 
     def call(operation, *args, defined=lambda *everything: everything):
         copies = copy.deepcopy(args)
-        expected = defined(operation.twin(*copies), *copies)
+        expected = defined(operation.reference(*copies), *copies)
         result = run_kernel(operation.kernel, *args)
         for got, wanted in zip(tensors(defined(result, *args)), tensors(expected), strict=True):
             tolerance = TOLERANCES.get(wanted.dtype, 0)

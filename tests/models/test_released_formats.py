@@ -5,14 +5,14 @@ from dataclasses import fields, replace
 
 import pytest
 import torch
-from fp8_models import MOE
-from lattice_probe import PROMPT, drafting_rig, record
-from rig import Rig
 from safetensors.torch import load_file, save_file
-from tiny_models import SHAPE, write_head, write_target
 
-from longstride.models.shape import Mixture, Shape, read_shape
+from longstride.models.config import ModelConfig, MoEConfig, read_model_config
 from longstride.target_worker.fingerprint import settings_v1
+from tests.support.fp8_models import MOE
+from tests.support.lattice_probe import PROMPT, drafting_rig, record
+from tests.support.rig import Rig
+from tests.support.tiny_models import SHAPE, write_head, write_target
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 SLIDING = {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 2}
@@ -20,7 +20,7 @@ SLIDING = {"use_sliding_window": True, "sliding_window": 3, "max_window_layers":
 EXEMPT = {
     "max_positions": "changes no logit",
     "dtype": "the type that is served counts instead",
-    "quantisation": "the weights show it",
+    "quantization": "the weights show it",
 }
 
 
@@ -64,14 +64,14 @@ def changed(value):
 
 
 def test_every_field_of_a_shape_is_hashed_or_exempt():
-    shape = read_shape(SHAPE | MOE | {"model_type": "qwen3_moe"}, "model")
+    shape = read_model_config(SHAPE | MOE | {"model_type": "qwen3_moe"}, "model")
 
     def others(holder, kind):
         names = {field.name for field in fields(kind)} - EXEMPT.keys()
         return {name: replace(holder, **{name: changed(getattr(holder, name))}) for name in names}
 
-    shapes = others(shape, Shape)
-    for name, mixture in others(shape.mixture, Mixture).items():
+    shapes = others(shape, ModelConfig)
+    for name, mixture in others(shape.mixture, MoEConfig).items():
         shapes[f"mixture.{name}"] = replace(shape, mixture=mixture)
     text = settings_v1(shape, torch.float32)
     assert [name for name in shapes if settings_v1(shapes[name], torch.float32) == text] == []
@@ -81,8 +81,8 @@ def test_an_eagle3_head_as_train_writes_it_keeps_its_scores(tmp_path):
     """Its layer is named `midlayer`, and it has no `norm_output`."""
     target, head = tmp_path / "target", tmp_path / "head"
     write_target(target)
-    taps = {"eagle_aux_hidden_state_layer_ids": [1, 2, 0]}
-    file = write_head(head, "eagle3", eagle_config=taps) / "model.safetensors"
+    aux_layers = {"eagle_aux_hidden_state_layer_ids": [1, 2, 0]}
+    file = write_head(head, "eagle3", eagle_config=aux_layers) / "model.safetensors"
     save_file({k.replace("layers.0.", "midlayer."): v for k, v in load_file(file).items()}, file)
     fix_weights(target)
     fix_weights(head)

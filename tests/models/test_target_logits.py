@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from fp8_models import MOE
-from lattice_probe import PROMPT, write_tree
-from rig import Rig, job
-from tiny_models import greedy, write_target
 
-from longstride.models.checkpoint import open_tensors
+from longstride.weights.files import open_tensors
+from tests.support.fp8_models import MOE
+from tests.support.lattice_probe import PROMPT, write_tree
+from tests.support.rig import Rig, job
+from tests.support.tiny_models import greedy, write_target
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 ORIGINAL = {"original_max_position_embeddings": 64}
@@ -36,9 +36,9 @@ def tree_logits(rig, script):
 
     def tamper(round):
         paths.clear()
-        if round.drafting:
+        if round.num_trees:
             requests, slot = rig.verifier.requests, round.entries[0].future_index
-            paths.append(requests.tokens[slot, : requests.known[slot]].tolist())
+            paths.append(requests.tokens[slot, : requests.num_tokens[slot]].tolist())
             first, second = script[len(paths[0]) - len(PROMPT) :][:2]
             tokens = [first ^ 1, first, second, second ^ 1, second, 7, 8]
             write_tree(rig, tokens, parents)

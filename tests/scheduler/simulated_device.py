@@ -5,8 +5,8 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from longstride.config import Config
-from longstride.scheduler.core import Core
 from longstride.scheduler.request import Call, Prompt, Request
+from longstride.scheduler.scheduler import Scheduler
 from longstride.v1.job_pb2 import FINISH_ERROR, FINISH_LENGTH, FINISH_STOP, Job, Replica, Run
 from longstride.v1.worker_pb2 import Result
 
@@ -20,7 +20,7 @@ def make_replica(**changes):
         pages=1024,
         page_size=4,
         max_running_requests=8,
-        max_rows=512,
+        max_batch_tokens=512,
         max_logit_rows=512,
         max_nodes=128,
         max_run=4,
@@ -75,7 +75,7 @@ class Device:
         self.rng = rng  # without one, every run is as long as it can be
         self.failure_rate = failure_rate
         self.slots = [None] * (replica.pages * replica.page_size)
-        self.futures = {}
+        self.future_map = {}
         self.tables = {}  # page tables as of the newest plan
         self.pending = deque()
         self.round = 0
@@ -86,7 +86,7 @@ class Device:
         assert plan.round == self.round
         indices = [entry.future_index for entry in plan.entries]
         assert indices and len(set(indices)) == len(indices)
-        assert sum(e.chunk + e.drafts for e in plan.entries) <= self.replica.max_rows
+        assert sum(e.chunk + e.drafts for e in plan.entries) <= self.replica.max_batch_tokens
         assert sum(1 + e.drafts for e in plan.entries) <= self.replica.max_logit_rows
         busy = {entry.future_index for earlier in self.pending for entry in earlier.entries}
         for admission in plan.admissions:
@@ -111,7 +111,7 @@ class Device:
             assert not (written and admission.job.HasField("prompt_logprobs"))
             future = Future(admission.job, tokens, list(admission.cached_pages), written)
             future.contents = [self._content(future, position) for position in range(written)]
-            self.futures[admission.future_index] = future
+            self.future_map[admission.future_index] = future
         return Result(round=plan.round, runs=[self._run(entry) for entry in plan.entries])
 
     def _content(self, future, position):
@@ -132,7 +132,7 @@ class Device:
             future.written = stop
 
     def _run(self, entry):
-        future = self.futures[entry.future_index]
+        future = self.future_map[entry.future_index]
         future.pages += entry.new_pages
         assert (len(future.pages) - 1) * self.replica.page_size < future.limit
         if future.finished:
@@ -180,7 +180,7 @@ class Rig:
 
     def __init__(self, config=None, rng=None, failure_rate=0.0, **shape):
         self.replica = make_replica(**shape)
-        self.core = Core(config or Config("model"), self.replica)
+        self.core = Scheduler(config or Config("model"), self.replica)
         self.device = Device(self.replica, rng, failure_rate)
         self.device.is_published = self.core.pool._key_of.__contains__
         self.plans = []

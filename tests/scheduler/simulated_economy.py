@@ -9,14 +9,14 @@ from collections import deque
 from dataclasses import dataclass
 
 import numpy as np
-from simulated_device import make_job, make_replica
 
-from longstride.buckets import buckets
 from longstride.config import Config
-from longstride.scheduler.core import Core
+from longstride.rpc.buckets import buckets
 from longstride.scheduler.request import Request
+from longstride.scheduler.scheduler import Scheduler
 from longstride.v1.job_pb2 import FINISH_LENGTH, Run
 from longstride.v1.worker_pb2 import Result
+from tests.scheduler.simulated_device import make_job, make_replica
 
 SIZES = buckets(32768)
 RANKS = 0.6, 0.13, 0.06, 0.035, 0.02, 0.015, 0.01, 0.007  # how often the model's nth token is right
@@ -101,10 +101,10 @@ class Economy:
         self.machine = machine = MACHINES[machine]
         self.replica = make_replica(
             max_model_len=2**17, pages=2**14, page_size=1024, max_running_requests=users,
-            max_rows=2**15, max_logit_rows=1024, max_nodes=64, max_run=32,
+            max_batch_tokens=2**15, max_logit_rows=1024, max_nodes=64, max_run=32,
             device_type=machine.device, draft_depths=[0, *machine.depths],
         )  # fmt: skip
-        self.core = Core(Config("model", **options), self.replica)
+        self.core = Scheduler(Config("model", **options), self.replica)
         self.texts, self.users, self.context = texts, users, context
         self.length, self.noise, self.slowdown, self._trees = 100_000, 0.03, 1, 0
         self.rng, self.pending, self.slots, self.kinds = random.Random(0), deque(), {}, {}

@@ -5,14 +5,14 @@ import signal
 import sys
 
 import torch
-from tiny_models import write_target, write_tokenizer
 
 from longstride.cli.main import main
 from longstride.train import trainer as trainer_module
+from longstride.train.distill import Student
 from longstride.train.generation import Writer
 from longstride.train.settings import Training
-from longstride.train.student import Student
 from longstride.train.trainer import Trainer
+from tests.support.tiny_models import write_target, write_tokenizer
 
 CONTEXT = 64
 

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from learnable_target import trainer, write_learnable
-from rig import Rig, job
 from safetensors.torch import load_file, save_file
-from tiny_models import HIDDEN, VOCAB
 
+from longstride.train.distill import EAGLE_SCORED_DEPTH
 from longstride.train.rehearsal import rehearse
 from longstride.train.settings import METHODS
-from longstride.train.student import EAGLE_SCORED_DEPTH
+from tests.support.rig import Rig, job
+from tests.support.tiny_models import HIDDEN, VOCAB
+from tests.train.learnable_target import trainer, write_learnable
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -52,9 +52,9 @@ class Trained:
         runs = [len(run.token_ids) for outcome in outcomes for run in outcome.runs[1:]]
         return sum(runs) / len(runs)
 
-    def features(self, tokens, taps):
+    def features(self, tokens, aux_layers):
         states = self.reference(torch.tensor([tokens]), output_hidden_states=True).hidden_states
-        return torch.cat([states[tap] for tap in taps], -1)
+        return torch.cat([states[tap] for tap in aux_layers], -1)
 
 
 @pytest.fixture(scope="module", params=METHODS)
@@ -80,7 +80,9 @@ def served(trained):
     def close_round(round):
         if rows:
             requests, slot = rig.proposer.requests, round.entries[0].future_index
-            rounds.append((requests.tokens[slot, : requests.known[slot]].tolist(), torch.cat(rows)))
+            rounds.append(
+                (requests.tokens[slot, : requests.num_tokens[slot]].tolist(), torch.cat(rows))
+            )
             rows.clear()
 
     drafter.branches, rig.tamper = record, close_round
@@ -110,11 +112,11 @@ def test_rehearsal_gives_the_served_logits_at_every_depth(trained, served):
     model, tokens, chain, logits = served
     root, whole = len(tokens) - 1, tokens + chain
     # Neither other roots, another sequence nor the target's later states may show through.
-    features = trained.features(whole, model.taps)
+    features = trained.features(whole, model.aux_layers)
     features[:, root:] = 100
     rehearsed = rehearse(
         model,
-        model.shape.rope_table(128, torch.device("cpu")),
+        model.config.rope_table(128, torch.device("cpu")),
         torch.tensor([whole[::-1], whole]),
         torch.cat([features.flip(1), features]),
         torch.tensor([[3, 4, 5], [root - 2, root, root + 1]]),
@@ -169,8 +171,8 @@ def eagle3_logits(trained, tokens, chain):
     model.load_state_dict(loaded.state_dict())
     model.embed_tokens.weight.data = trained.reference.model.embed_tokens.weight.data
     assert model.t2d.nonzero().flatten().equal(model.d2t + torch.arange(len(model.d2t)))
-    taps = [i + 1 for i in model.config.eagle_config["eagle_aux_hidden_state_layer_ids"]]
-    states, ids = model.project_hidden_states(trained.features(tokens[:-1], taps)), tokens[1:]
+    aux_layers = [i + 1 for i in model.config.eagle_config["eagle_aux_hidden_state_layer_ids"]]
+    states, ids = model.project_hidden_states(trained.features(tokens[:-1], aux_layers)), tokens[1:]
     for token in chain:
         embedded, positions = model.embed_input_ids(torch.tensor([ids])), torch.arange(len(ids))
         last = model.backbone(embedded, states, None, None, positions[None])[:, -1:]
@@ -273,4 +275,6 @@ def test_the_pinned_layout_opens(trained, tmp_path):
     save_file(pinned_tensors(trained.method), tmp_path / "model.safetensors")
     drafter = Rig(trained.target, tmp_path).proposer.drafter
     meant = {"dflash": ((2, 3), 15), "dspark": ((2, 3), 16), "eagle3": ((2, 3, 1), None)}
-    assert (drafter.model.taps, getattr(drafter.model, "depth", None)) == meant[trained.method]
+    assert (drafter.model.aux_layers, getattr(drafter.model, "depth", None)) == meant[
+        trained.method
+    ]

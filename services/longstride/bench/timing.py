@@ -12,10 +12,11 @@ from typing import Any
 
 import aiohttp
 
-from longstride.client import AsyncClient, Prompt, RequestError, Trust
+from longstride.client.inference import AsyncClient, RequestError, Trust
 from longstride.errors import SetupError
-from longstride.json_text import dumps
-from longstride.prompts import ChatPrompt
+from longstride.prompts.reading import ChatPrompt
+from longstride.rpc.json_text import dumps
+from longstride.rpc.messages import Prompt
 from longstride.rpc.secret import bearer
 
 log = logging.getLogger(__name__)

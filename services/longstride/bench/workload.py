@@ -10,8 +10,8 @@ from typing import Any
 
 from longstride.bench.report import summarise
 from longstride.bench.timing import Send, Timing, run_users
-from longstride.client import Prompt
-from longstride.prompts import ChatPrompt, ask
+from longstride.prompts.reading import ChatPrompt, ask
+from longstride.rpc.messages import Prompt
 
 log = logging.getLogger(__name__)
 

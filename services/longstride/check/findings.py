@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import PurePath
 
 from longstride.check.trial import Answer, Trial
+from longstride.drafters.registry import target_config
 from longstride.hub import locate
-from longstride.models.drafts import target_shape
-from longstride.models.shape import read_config
+from longstride.settings_file import read_config
 
 # The gap in logprob within which rounding can swap two tokens.
 NEAR_TIE = {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.3}
@@ -33,20 +33,22 @@ def examine(trial: Trial) -> Findings:
         for answer, plain in zip(decoding.answers, trial.plain.answers, strict=False)
     ]
     differences = [gap for gap in gaps if gap is not None]
-    shape, dtype = target_shape(trial.config), trial.replica.dtype
-    rounds_inputs = shape.quantisation and trial.replica.device_type == "cuda"
+    shape, dtype = target_config(trial.config), trial.replica.dtype
+    rounds_inputs = shape.quantization and trial.replica.device_type == "cuda"
     amplified = rounds_inputs or (shape.mixture and dtype != "float32")
     ties = sum(gap <= (AMPLIFIED_TIE if amplified else NEAR_TIE[dtype]) for gap in differences)
     wrong, faults = len(differences) - ties, tree.faults + chain.faults
     first = sum(run > 1 for run in chain.runs) / len(chain.runs)
     tokens = Counter(token for answer in tree.answers for token in answer.tokens)
     chance = max(tokens.values()) / tokens.total()
-    numbers = f"{dtype} with FP8 weights" if shape.quantisation else dtype
+    numbers = f"{dtype} with FP8 weights" if shape.quantization else dtype
     rounded = ", rounded to FP8" if draft.fp8_head else ""
 
     facts = {
         "drafter": f"{draft.kind}, in the {draft.layout} layout{rounded}",
-        "taps": f"the states entering layers {list(draft.taps)}" if draft.taps else "none",
+        "taps": f"the states entering layers {list(draft.aux_layers)}"
+        if draft.aux_layers
+        else "none",
         "device": f"{trial.replica.device_name}, {numbers}",
         "text": f"{tokens.total()} greedy tokens for {len(tree.answers)} built-in prompts",
         "chain": f"{chain.tokens_per_round:.2f} tokens a round with {chain.nodes} nodes",
@@ -91,9 +93,9 @@ def _why_seldom_accepted(trial: Trial, guessing: bool) -> list[str]:
             "instruct model, or give --chat-template."
         )
     if guessing:
-        taps = "its config names the wrong taps, " if trial.draft.taps else ""
+        aux_layers = "its config names the wrong taps, " if trial.draft.aux_layers else ""
         causes.append(
-            f"The first depth is no better than chance: {taps}it is untrained, or it was made for "
+            f"The first depth is no better than chance: {aux_layers}it is untrained, or it was made for "
             "another model of this shape, such as the base in place of the instruct model."
         )
     else:

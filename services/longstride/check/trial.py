@@ -13,18 +13,18 @@ import torch
 from longstride.config import Config
 from longstride.draft_worker.loading import load_proposer
 from longstride.draft_worker.proposer import Proposer
+from longstride.drafters.limits import draft_limits
+from longstride.drafters.registry import Draft, open_draft
 from longstride.errors import SetupError
-from longstride.models.drafts import Draft, open_draft
-from longstride.prompts import read_prompts
+from longstride.prompts.encoder import PromptEncoder
+from longstride.prompts.reading import read_prompts
 from longstride.router.errors import ApiError
-from longstride.router.model_files import load_model_files
-from longstride.scheduler.core import Core
+from longstride.router.text.model_files import load_model_files
 from longstride.scheduler.request import Request
+from longstride.scheduler.scheduler import Scheduler
 from longstride.target_worker.engine import TargetEngine
-from longstride.train.encoder import PromptEncoder
 from longstride.v1.job_pb2 import FINISH_ERROR, Job, Replica, Score
 from longstride.worker.device import choose_device
-from longstride.worker.draft_limits import draft_limits
 
 ANSWER_TOKENS = 128
 MIN_ROUNDS = 8  # of each way of decoding, however slow they are
@@ -77,7 +77,7 @@ def run_trial(settings: dict[str, Any], seconds: float) -> Trial:
         config, no_suffix=True, speculative_num_draft_tokens=nodes, disable_overlap_schedule=True
     )
     files, engine = load_model_files(config), TargetEngine(config)
-    draft = open_draft(config, engine.verifier.model.shape, engine.device)
+    draft = open_draft(config, engine.verifier.model.config, engine.device)
     assert draft
     engine.verifier.warm_up()
 
@@ -131,7 +131,7 @@ def _decode(engine: TargetEngine, config: Config, jobs: list[Job], seconds: floa
     proposer = load_beside(engine, config) if config.speculates else None
     if proposer:
         proposer.warm_up()
-    core = Core(config, engine.replica)
+    core = Scheduler(config, engine.replica)
     answers = {Request.alone(job, engine.replica): Answer(list(job.prompt)) for job in jobs}
     for request in answers:
         core.submit(request)
@@ -141,7 +141,7 @@ def _decode(engine: TargetEngine, config: Config, jobs: list[Job], seconds: floa
         round = proposer.propose(plan) if proposer else None
         result = engine.run(plan).collect()
         if proposer and round:
-            proposer.absorb(round)
+            proposer.extend(round)
         for request, run in core.apply(result):
             if run.finish == FINISH_ERROR:
                 raise SetupError(f"the target cannot answer a prompt: {run.error}")

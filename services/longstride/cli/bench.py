@@ -80,7 +80,7 @@ def _benchmark(args: argparse.Namespace) -> dict[str, Any]:
 
     from longstride.bench.timing import grpc_sender, http_sender
     from longstride.bench.workload import Workload
-    from longstride.prompts import read_prompts
+    from longstride.prompts.reading import read_prompts
 
     chats = [] if args.input_tokens else read_prompts(args.prompts)
     options = request_options(args, grpc=args.api == "grpc")

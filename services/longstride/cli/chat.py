@@ -45,7 +45,7 @@ def _converse(answer: Callable[[Messages], str], opening: Messages) -> None:
 
     import grpc
 
-    from longstride.client import RequestError
+    from longstride.client.inference import RequestError
 
     history = opening
     with suppress(EOFError):

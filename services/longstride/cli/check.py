@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> None:
         raise SetupError("check cannot use --speculation off, --random-weights or --draft-device")
     if config.tp > 1:
         raise SetupError("check cannot use --tp: it runs in one process")
-    from longstride.process import adopt_environment
+    from longstride.rpc.child import adopt_environment
 
     adopt_environment()
     from longstride.check.findings import examine
@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> None:
 
     # These would report the trial's own sizes as if the user had chosen them.
     logging.getLogger("longstride.draft_worker.loading").setLevel(logging.WARNING)
-    logging.getLogger("longstride.target_worker.sizing").setLevel(logging.ERROR)
+    logging.getLogger("longstride.target_worker.memory_plan").setLevel(logging.ERROR)
     findings = examine(run_trial(settings, args.seconds))
     for name, fact in findings.facts.items():
         print(f"{name:<12} {fact}")

@@ -8,8 +8,7 @@ import signal
 import sys
 
 from longstride.cli import bench, chat, check, serve, service, train, update_weights
-from longstride.cli.options import show_error
-from longstride.errors import SetupError
+from longstride.errors import SetupError, show_error
 
 # A command's module has `add_arguments(parser)` and `run(args)`, and imports heavy packages only
 # inside `run`.

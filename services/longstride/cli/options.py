@@ -1,24 +1,14 @@
 """Turns Config's fields into command-line options, and back."""
 
 import argparse
-import sys
-from dataclasses import MISSING, Field, fields
+from dataclasses import Field
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
-from longstride.config import Config
+from longstride.config import OPTIONS, flag
 from longstride.errors import SetupError
 
-_OPTIONS = [spec for spec in fields(Config) if spec.default is not MISSING]
 _PLACEHOLDERS = {int: "N", float: "X"}
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def show_error(message: str) -> None:
-    print("longstride: error:", " ".join(message.splitlines()), file=sys.stderr, flush=True)
 
 
 def _parsing(spec: Field[Any]) -> dict[str, Any]:
@@ -39,9 +29,9 @@ def add_config_options(parser: argparse.ArgumentParser) -> None:
     model = parser.add_mutually_exclusive_group()
     model.add_argument("model", nargs="?", metavar="MODEL", help="a Hugging Face name or a folder")
     model.add_argument("--model-path", metavar="MODEL", help="another way to give MODEL")
-    titles = dict.fromkeys(spec.metadata["group"] for spec in _OPTIONS)
+    titles = dict.fromkeys(spec.metadata["group"] for spec in OPTIONS)
     groups = {title: parser.add_argument_group(title) for title in titles}
-    for spec in _OPTIONS:
+    for spec in OPTIONS:
         text = spec.metadata["help"]
         if spec.default is not None and spec.default is not False:
             text += f" (default: {spec.default})"
@@ -56,7 +46,7 @@ def add_config_options(parser: argparse.ArgumentParser) -> None:
 
 
 def given_options(args: argparse.Namespace) -> dict[str, Any]:
-    return {spec.name: getattr(args, spec.name) for spec in _OPTIONS if spec.name in args}
+    return {spec.name: getattr(args, spec.name) for spec in OPTIONS if spec.name in args}
 
 
 def given_settings(args: argparse.Namespace) -> dict[str, Any]:
@@ -65,17 +55,3 @@ def given_settings(args: argparse.Namespace) -> dict[str, Any]:
     if not model:
         raise SetupError("give a MODEL: a Hugging Face name or a folder")
     return {"model": model, **given_options(args)}
-
-
-def command_line(config: Config) -> list[str]:
-    """The arguments that parse to `config`."""
-    words = [f"--model-path={config.model}"]
-    for spec in _OPTIONS:
-        value = getattr(config, spec.name)
-        if value == spec.default:
-            continue
-        if isinstance(value, bool):
-            words.append(flag(spec.name if value else f"no_{spec.name}"))
-        else:
-            words.append(f"{flag(spec.name)}={value}")
-    return words

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from longstride.cli.options import add_config_options, flag, given_options, given_settings
-from longstride.config import Config
+from longstride.cli.options import add_config_options, given_options, given_settings
+from longstride.config import Config, flag
 from longstride.errors import SetupError
 
 if TYPE_CHECKING:
-    from longstride.client import Client
+    from longstride.client.inference import Client
 
 _SAMPLING = ("max_tokens", "temperature", "top_p", "top_k", "min_p", "seed")
 
@@ -65,7 +65,7 @@ def add_request_options(parser: argparse.ArgumentParser, defaults: dict[str, Any
 
 def request_options(args: argparse.Namespace, grpc: bool = True) -> dict[str, Any]:
     """The fields of each request. Those for gRPC are checked before any server starts."""
-    from longstride.client import build_request
+    from longstride.rpc.messages import build_request
 
     options = {name: getattr(args, name) for name in _SAMPLING} | args.options
     options = {name: value for name, value in options.items() if value is not None}
@@ -79,8 +79,8 @@ def request_options(args: argparse.Namespace, grpc: bool = True) -> dict[str, An
 @contextmanager
 def connect(args: argparse.Namespace) -> Iterator[tuple["Client", str]]:
     """A client and the HTTP address of a server: a new one given MODEL, else a running one."""
-    from longstride.client import RequestError
-    from longstride.launcher import launch
+    from longstride.client.inference import RequestError
+    from longstride.supervisor.launch import launch
 
     try:
         if args.model or args.model_path:
@@ -101,9 +101,9 @@ def connect(args: argparse.Namespace) -> Iterator[tuple["Client", str]]:
 def _find(settings: dict[str, Any], tls: bool | str) -> tuple["Client", str]:
     from grpc import StatusCode
 
-    from longstride.client import Client, RequestError
+    from longstride.client.inference import Client, RequestError
     from longstride.rpc.secret import first_key
-    from longstride.supervisor import public_addresses
+    from longstride.supervisor.supervisor import public_addresses
 
     if others := sorted(settings.keys() - {"host", "port", "grpc_port", "api_key_file"}):
         raise SetupError(f"{flag(others[0])} needs MODEL: it cannot change a running server")

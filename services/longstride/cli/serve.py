@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from longstride.supervisor import Terminated, supervise
+    from longstride.supervisor.supervisor import Terminated, supervise
 
     def terminate(*_: object) -> None:
         raise Terminated

@@ -19,16 +19,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from longstride.process import die_with, supervised
+    from longstride.rpc.child import die_with, supervised
     from longstride.rpc.metrics import introduce
     from longstride.worker.allocator import choose_shareable_allocator
 
     if args.rank:
         rank, parent, *files = args.rank
         die_with(parent)
-        from longstride.target_worker import member
+        from longstride.target_worker.parallel import follower
 
-        return member.run(Config(**given_settings(args)), rank, *files)
+        return follower.run(Config(**given_settings(args)), rank, *files)
     name, folder = args.command, args.supervisor_folder
     with supervised(name, folder) if folder else nullcontext():
         config = Config(**given_settings(args))

@@ -10,7 +10,7 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
-from longstride.client import Chunk, Result, join
+from longstride.client.inference import Chunk, Result, join
 
 COLOURS = ["cyan", "yellow", "magenta", "green"]
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

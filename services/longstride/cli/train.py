@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> None:
         raise SetupError(f"--minutes must be positive, not {args.minutes}")
     if not -(2**63) <= args.seed < 2**64:
         raise SetupError(f"--seed must fit in 64 bits, not {args.seed}")
-    from longstride.process import adopt_environment
+    from longstride.rpc.child import adopt_environment
 
     adopt_environment()
     from longstride.train.trainer import Trainer

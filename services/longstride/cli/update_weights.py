@@ -22,8 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     import grpc
 
-    from longstride.admin import AdminClient
-    from longstride.client import RequestError
+    from longstride.client.admin import AdminClient
+    from longstride.client.inference import RequestError
     from longstride.rpc.secret import first_key
 
     secret = first_key("--service-secret-file", args.service_secret_file)

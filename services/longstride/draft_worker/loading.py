@@ -8,13 +8,13 @@ from torch import Tensor
 
 from longstride.config import Config
 from longstride.draft_worker.proposer import Proposer
+from longstride.drafters.head import Borrowed, DraftHead, is_copy
+from longstride.drafters.limits import draft_depths
+from longstride.drafters.registry import open_draft, target_config
 from longstride.errors import SetupError
-from longstride.models.checkpoint import materialise
-from longstride.models.draft_head import Borrowed, DraftHead, is_copy
-from longstride.models.drafts import open_draft, target_shape
 from longstride.v1.job_pb2 import Replica
-from longstride.worker.draft_limits import draft_depths
-from longstride.worker.exchange import Exchange
+from longstride.weights.checkpoint import load_weights
+from longstride.worker.link.exchange import Exchange
 
 log = logging.getLogger(__name__)
 
@@ -23,11 +23,13 @@ def load_proposer(
     config: Config, replica: Replica, device: torch.device, shared: dict[str, Tensor]
 ) -> Proposer:
     """`shared` holds the target's embedding and head, and its exchange if that is mapped."""
-    target = target_shape(config)
+    target = target_config(config)
     draft = open_draft(config, target, device)
     if draft_depths(config, draft, replica.device_type == "cuda") != replica.draft_depths:
         raise SetupError("the draft worker needs the same speculation options as the target worker")
-    exchange = Exchange.allocate(replica, len(draft.taps) * target.hidden if draft else 0, device)
+    exchange = Exchange.allocate(
+        replica, len(draft.aux_layers) * target.hidden if draft else 0, device
+    )
     exchange = replace(
         exchange, **{name: shared[name] for name in vars(exchange) if name in shared}
     )
@@ -36,10 +38,10 @@ def load_proposer(
     if config.speculative_token_map and not (draft and draft.kind == "eagle"):
         log.warning("--speculative-token-map is ignored: only EAGLE and EAGLE-2 heads use one")
     if draft:
-        taps = f", reading layers {list(draft.taps)}" if draft.taps else ""
+        aux_layers = f", reading layers {list(draft.aux_layers)}" if draft.aux_layers else ""
         rounded = ", rounded to FP8" if draft.fp8_head else ""
-        log.info("loading %s drafter %r%s%s", draft.kind, config.draft, taps, rounded)
-        materialise(draft.model, draft.tensors, "the drafter", device, exchange.hidden.dtype)
+        log.info("loading %s drafter %r%s%s", draft.kind, config.draft, aux_layers, rounded)
+        load_weights(draft.model, draft.tensors, "the drafter", device, exchange.hidden.dtype)
         if isinstance(draft.model, DraftHead):
             embedding = shared["embedding"]
             borrowed = Borrowed(embedding, shared.get("head", embedding))

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 import grpc
 
 from longstride.config import Config
-from longstride.draft_worker.linking import join_link
+from longstride.draft_worker.handshake import join_link
 from longstride.draft_worker.loading import load_proposer
-from longstride.draft_worker.meter import Meter
+from longstride.draft_worker.metrics import DraftMetrics
 from longstride.draft_worker.rounds import run_rounds
 from longstride.draft_worker.weights import DraftWeights
 from longstride.errors import SetupError
@@ -73,12 +73,12 @@ def run(config: Config) -> None:
             proposer.warm_up()
             log.info("linked to the target by %s", link.name)
             plans = host.plans()
-            rounded = proposer.draft and proposer.draft.taps and proposer.draft.fp8_head
+            rounded = proposer.draft and proposer.draft.aux_layers and proposer.draft.fp8_head
             copies = (link.name == "grpc" and shared) or config.speculative_token_map or rounded
             copied = replica.weights_fingerprint if copies else ""
             ready = DraftReady(link=link.name, link_id=link_id, weights_fingerprint=copied)
             worker.replies.put(ready)
-            run_rounds(plans, proposer, link, Meter(proposer, outbox.put))
+            run_rounds(plans, proposer, link, DraftMetrics(proposer, outbox.put))
         finally:
             link.release()
         os._exit(0)  # An orderly exit could wait for a GPU whose other worker is gone.

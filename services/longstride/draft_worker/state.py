@@ -8,14 +8,14 @@ from typing import IO, Any
 import torch
 
 from longstride.config import Config
+from longstride.drafters.head import DraftHead
 from longstride.errors import SetupError
-from longstride.models.checkpoint import load_pickled
+from longstride.layers.linear import Linear
 from longstride.models.decoder import Decoder
-from longstride.models.draft_head import DraftHead
-from longstride.models.linear import Linear
 from longstride.state import StateFile
-from longstride.worker.staging import Staging
-from longstride_kernels.fp8 import Matrix, Scaled
+from longstride.weights.files import load_pickled
+from longstride.worker.updates.staging import Staging
+from longstride_kernels.gemm.fp8 import Fp8Tensor, Matrix
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ class DrafterState:
                 _borrow_only(self._model, saved["borrowed"])
             staging = stage()
             for name, kept in saved["tensors"].items():
-                staging.add(name, Scaled(*kept) if isinstance(kept, tuple) else kept)
+                staging.add(name, Fp8Tensor(*kept) if isinstance(kept, tuple) else kept)
         except SetupError as error:
             raise SetupError(
                 f"the drafter's updates cannot come back: {error}; "
@@ -63,7 +63,7 @@ class DrafterState:
         # The latest go last, since a stack of experts overlaps the single ones.
         tensors = {name: kept for name, kept in earlier.items() if name not in update}
         for name, matrix in update.items():
-            tensors[name] = matrix[:3] if isinstance(matrix, Scaled) else matrix
+            tensors[name] = matrix[:3] if isinstance(matrix, Fp8Tensor) else matrix
         borrowed = [name for name in ("embed_tokens", "lm_head") if not getattr(self._model, name)]
         saved = {"tensors": tensors, "borrowed": borrowed}
         return self._file.preparing(lambda file: _save(saved, file))

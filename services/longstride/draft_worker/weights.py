@@ -8,16 +8,16 @@ from torch import Tensor
 
 from longstride.draft_worker.proposer import Proposer
 from longstride.draft_worker.state import DrafterState
+from longstride.drafters.dflash import DFlash
+from longstride.drafters.eagle import Eagle, Eagle3
+from longstride.drafters.head import DraftHead, offsets_to_tokens
+from longstride.drafters.registry import open_draft, target_config
 from longstride.errors import SetupError
-from longstride.models.checkpoint import checkpoint_views, match_tensors
-from longstride.models.dflash import DFlash
-from longstride.models.draft_head import DraftHead, offsets_to_tokens
-from longstride.models.drafts import open_draft, target_shape
-from longstride.models.eagle import Eagle, Eagle3
 from longstride.models.vocabularies import check_tokens
-from longstride.worker.staging import Staging
-from longstride.worker.updates import Weights, check_same
-from longstride_kernels.fp8 import Matrix
+from longstride.weights.checkpoint import checkpoint_views, match_tensors
+from longstride.worker.updates.service import Weights, check_same
+from longstride.worker.updates.staging import Staging
+from longstride_kernels.gemm.fp8 import Matrix
 
 
 class DraftWeights(Weights):
@@ -27,7 +27,7 @@ class DraftWeights(Weights):
         borrowed = {name: shared[name] for name in shared.keys() & {"embedding", "head"}}
         super().__init__(proposer.config, proposer.draft.model, borrowed)
         self._draft, self._vocabulary = proposer.draft, proposer.drafter.vocabulary
-        self._target, self._device = target_shape(proposer.config), proposer.drafter.device
+        self._target, self._device = target_config(proposer.config), proposer.drafter.device
         folder = self.config.state_dir
         self._state = DrafterState(self.config, folder, self.model) if folder else None
 
@@ -50,7 +50,7 @@ class DraftWeights(Weights):
         assert draft and draft.tensors
         if draft.kind != (kind := self._draft.kind):
             raise SetupError(f"{name} is {draft.kind}, but {kind} is served; restart for it")
-        check_same(self.model.shape, draft.model.shape, name)
+        check_same(self.model.config, draft.model.config, name)
         if isinstance(self.model, DFlash | Eagle3):
             check_same(self.model.options, draft.model.options, name)
         served, offered = (dict(checkpoint_views(model)) for model in (self.model, draft.model))

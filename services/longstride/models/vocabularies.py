@@ -9,8 +9,8 @@ from torch import Tensor
 
 from longstride.errors import SetupError
 from longstride.hub import explain_failure
-from longstride.models.checkpoint import load_pickled
 from longstride.tokenizer import tokenizer_json
+from longstride.weights.files import load_pickled
 
 _MAX_PADDING = 1024  # rows by which two embedding tables for one tokenizer may differ
 

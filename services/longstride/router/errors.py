@@ -8,7 +8,7 @@ from typing import Any
 
 from grpc import StatusCode
 
-from longstride import json_text
+from longstride.rpc import json_text
 from longstride.v1.inference_pb2 import GenerateRequest
 
 _HTTP_STATUS = {

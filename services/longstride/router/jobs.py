@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from longstride.config import MAX_STOP_TOKENS
-from longstride.router.chat import Reply
 from longstride.router.errors import refused, too_long
-from longstride.router.grammars import build_grammar, output_format, restricts_calls
 from longstride.router.limits import MAX_REPEATED_TOKENS, check_ids, check_request
-from longstride.router.model_files import ModelFiles
 from longstride.router.prediction import Prediction
-from longstride.router.vocabulary import Vocabulary, estimate_tokens
+from longstride.router.structured.grammars import build_grammar, output_format, restricts_calls
+from longstride.router.text.chat import Reply
+from longstride.router.text.model_files import ModelFiles
+from longstride.router.text.vocabulary import Vocabulary, estimate_tokens
 from longstride.v1.inference_pb2 import GenerateRequest
 from longstride.v1.job_pb2 import Job, Replica
 

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Collection, Iterable
 
-from longstride import json_text
 from longstride.config import MAX_LOGIT_BIAS, MAX_LOGPROBS, MAX_STOP_TOKENS
 from longstride.router.errors import invalid, refused
+from longstride.rpc import json_text
 from longstride.v1.inference_pb2 import GenerateRequest
 
 MAX_REQUEST_BYTES = 16 * 2**20

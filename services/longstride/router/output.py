@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from grpc import StatusCode
 
 from longstride.router import metrics
-from longstride.router.chat import Thinking
-from longstride.router.detokenizer import Detokenizer
 from longstride.router.errors import ApiError
+from longstride.router.formats.parser import ReplyParser
 from longstride.router.jobs import Prepared
-from longstride.router.reply_parser import ReplyParser
+from longstride.router.text.chat import Thinking
+from longstride.router.text.detokenizer import Detokenizer
 from longstride.v1.inference_pb2 import GenerateResponse, Logprob, Speculation, Usage
 from longstride.v1.job_pb2 import FINISH_ERROR, FINISH_LENGTH, FINISH_STOP, Run, Score
 from longstride.v1.scheduler_pb2 import Update

@@ -11,13 +11,13 @@ from longstride.config import Config
 from longstride.router import limits, metrics
 from longstride.router.call import Call
 from longstride.router.errors import ApiError, overloaded, unavailable
-from longstride.router.grammars import start_compiler
 from longstride.router.intake import Intake
 from longstride.router.jobs import Prepared, RawPrompt, add_grammar, needs_grammar, prepare
-from longstride.router.model_files import ModelFiles
 from longstride.router.output import Output
 from longstride.router.record import Record
 from longstride.router.replicas import Replicas
+from longstride.router.structured.grammars import start_compiler
+from longstride.router.text.model_files import ModelFiles
 from longstride.v1.inference_pb2 import GenerateRequest, Model
 from longstride.v1.job_pb2 import Replica
 

@@ -17,13 +17,13 @@ from grpc_health.v1.health_pb2 import HealthCheckResponse
 from longstride.config import Config
 from longstride.errors import SetupError
 from longstride.router import record
+from longstride.router.api.grpc_api import INFERENCE, grpc_server
 from longstride.router.descriptors import raise_file_limit
 from longstride.router.errors import unavailable
-from longstride.router.grpc_api import INFERENCE, grpc_server
-from longstride.router.http_api import http_app
-from longstride.router.http_port import HttpPort, listeners
-from longstride.router.model_files import ModelFiles, load_model_files
+from longstride.router.http.port import HttpPort, listeners
+from longstride.router.http.server import http_app
 from longstride.router.router import Router
+from longstride.router.text.model_files import ModelFiles, load_model_files
 from longstride.router.tls import load_tls
 from longstride.rpc.channels import listen
 from longstride.rpc.racing import first

@@ -10,7 +10,7 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from longstride.errors import SetupError
-from longstride.scheduler.engine import POLL_SECONDS, Engine
+from longstride.scheduler.loop import POLL_SECONDS, SchedulerLoop
 from longstride.scheduler.workers import Workers
 from longstride.v1 import admin_pb2_grpc
 from longstride.v1.admin_pb2 import UpdateWeightsRequest, UpdateWeightsResponse
@@ -22,7 +22,7 @@ SILENT_SECONDS = 300  # after which an upload is dropped, so that others get the
 
 
 class Admin(admin_pb2_grpc.AdminServicer):
-    engine: Engine | None = None  # set once the replica serves
+    engine: SchedulerLoop | None = None  # set once the replica serves
 
     def __init__(self, workers: Workers, announce: Callable[[], None]) -> None:
         """`announce` tells the routers that the replica has changed."""
@@ -46,7 +46,7 @@ class Admin(admin_pb2_grpc.AdminServicer):
             raise
 
     async def _update(
-        self, engine: Engine, context: grpc.aio.ServicerContext, cleanup: ExitStack
+        self, engine: SchedulerLoop, context: grpc.aio.ServicerContext, cleanup: ExitStack
     ) -> UpdateWeightsResponse:
         def open_call(worker: str) -> Any:
             call = self._workers.weights[worker].Replace()
@@ -127,6 +127,6 @@ async def _commit(call: Any, borrower: Any) -> WeightReply:
     return reply
 
 
-def _resume(engine: Engine) -> None:
+def _resume(engine: SchedulerLoop) -> None:
     engine.core.admitting = True
     engine.dispatch()

@@ -13,7 +13,7 @@ from longstride.rpc.metrics import REGISTRY
 from longstride.v1.worker_pb2 import Plan, Result
 
 if TYPE_CHECKING:
-    from longstride.scheduler.core import Core
+    pass
 
 
 def _counter(name: str, help: str) -> Counter:
@@ -71,7 +71,7 @@ def count_trees(plan: Plan, result: Result) -> None:
 class Occupancy(Collector):
     """Read at scrape time. The page states come from one reading, so they always add up."""
 
-    core: "Core"
+    core: "Scheduler"
 
     def collect(self) -> Iterator[Metric]:
         core = self.core

@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 
 import grpc
 
-from longstride.scheduler.engine import Engine, Refusal
+from longstride.scheduler.loop import Refusal, SchedulerLoop
 from longstride.scheduler.request import Call, Prompt, Request
 from longstride.v1.job_pb2 import Run
 from longstride.v1.scheduler_pb2 import Submission, Submissions, Updates
@@ -22,7 +22,7 @@ MAX_UNSENT_UPDATES = 2**17
 class RouterStream:
     """One router's jobs. Updates gather while a write is pending, so rounds never wait for it."""
 
-    def __init__(self, engine: Engine, context: grpc.aio.ServicerContext) -> None:
+    def __init__(self, engine: SchedulerLoop, context: grpc.aio.ServicerContext) -> None:
         self._engine = engine
         self._context = context
         self._requests: dict[int, Request] = {}

@@ -17,7 +17,7 @@ from longstride.rpc.metrics import REGISTRY, export_metrics
 from longstride.rpc.racing import first
 from longstride.rpc.secret import AsyncGuard, service_keys
 from longstride.scheduler.admin import Admin
-from longstride.scheduler.engine import Engine
+from longstride.scheduler.loop import SchedulerLoop
 from longstride.scheduler.metrics import Occupancy
 from longstride.scheduler.routers import RouterStream
 from longstride.scheduler.workers import WorkerLost, Workers
@@ -31,14 +31,14 @@ SHUTDOWN_GRACE = 1.0
 LOAD_SECONDS = 0.25  # between reports to an idle router
 
 
-class Scheduler(scheduler_pb2_grpc.SchedulerServicer):
-    _engine: Engine
+class SchedulerService(scheduler_pb2_grpc.SchedulerServicer):
+    _engine: SchedulerLoop
 
     def __init__(self) -> None:
         self._open = asyncio.Event()
         self._streams: set[RouterStream] = set()
 
-    def open(self, engine: Engine) -> None:
+    def open(self, engine: SchedulerLoop) -> None:
         self._engine = engine
         self._open.set()
 
@@ -76,7 +76,7 @@ async def serve(config: Config, drain: asyncio.Event) -> None:
     """
     guard = AsyncGuard(service_keys(config, config.scheduler_address))
     server = grpc.aio.server(interceptors=[guard], options=SERVER_OPTIONS)
-    scheduler, status, workers = Scheduler(), health.aio.HealthServicer(), Workers()
+    scheduler, status, workers = SchedulerService(), health.aio.HealthServicer(), Workers()
     await status.set("", HealthCheckResponse.NOT_SERVING)
     await status.set("liveness", HealthCheckResponse.SERVING)
     scheduler_pb2_grpc.add_SchedulerServicer_to_server(scheduler, server)
@@ -101,7 +101,7 @@ async def serve(config: Config, drain: asyncio.Event) -> None:
         await first(workers.connect(config, channels), drain.wait())
         if drain.is_set():
             return
-        engine = admin.engine = Engine(config, workers)
+        engine = admin.engine = SchedulerLoop(config, workers)
         occupancy = Occupancy(engine.core)
         REGISTRY.register(occupancy)
         stack.callback(REGISTRY.unregister, occupancy)
@@ -118,7 +118,7 @@ async def serve(config: Config, drain: asyncio.Event) -> None:
             raise
 
 
-async def _idle(engine: Engine) -> None:
+async def _idle(engine: SchedulerLoop) -> None:
     while engine.load:
         await asyncio.sleep(0.05)
 

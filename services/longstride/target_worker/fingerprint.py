@@ -4,14 +4,14 @@ import hashlib
 
 import torch
 
+from longstride.models.config import ModelConfig
 from longstride.models.decoder import Decoder
-from longstride.models.shape import Shape
-from longstride.target_worker.shards import Shards
+from longstride.target_worker.parallel.gather import Shards
 
 _WORDS = 512  # of 8 bytes, in each sum
 
 
-def settings_v1(shape: Shape, dtype: torch.dtype) -> str:
+def settings_v1(shape: ModelConfig, dtype: torch.dtype) -> str:
     """Version 1 of the text that is hashed before the weights.
 
     Replicas of different releases compare fingerprints, so its keys, their order and its spelling
@@ -52,7 +52,7 @@ def fingerprint(model: Decoder) -> str:
     Every rank calls this. Rank 0 gets what it would get without the others.
     """
     digest = hashlib.sha256(settings_v1(model.split.whole, model.head.dtype).encode())
-    alone = model.ranks.count == 1
+    alone = model.ranks.size == 1
     for pieces in ([each] for each in model.parameters()) if alone else Shards(model).gather():
         rest = model.head.new_empty(0, dtype=torch.uint8)
         for piece in pieces:

@@ -6,8 +6,8 @@ from longstride.target_worker.backlog import Backlog
 from longstride.target_worker.verifier import Verifier
 from longstride.v1.worker_pb2 import Plan
 from longstride.worker.future_map import Round
-from longstride.worker.link import Link
-from longstride.worker.streak import Streak, is_plain
+from longstride.worker.link.base import Link
+from longstride.worker.link.streak import Streak, is_plain
 
 
 class Handover:
@@ -29,7 +29,9 @@ class Handover:
         """Call this before the plan is loaded."""
         if self._link and self._streak and not self._streak.extend(plan):
             self._backlog.write()
-            merged = replace(self._latest, committed=self._latest.committed * self._streak.length)
+            merged = replace(
+                self._latest, num_committed=self._latest.num_committed * self._streak.length
+            )
             self._link.post(merged, self._exchange.verified)
             self._streak = None
 

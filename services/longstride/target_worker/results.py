@@ -3,12 +3,12 @@
 import numpy as np
 from torch import Tensor
 
-from longstride.target_worker.logprobs import PendingScores
+from longstride.target_worker.sampling.logprobs import PendingScores
 from longstride.v1.job_pb2 import FINISH_ERROR, Run
 from longstride.v1.worker_pb2 import Result
 from longstride.worker.device import Milestone, download
-from longstride.worker.exchange import view_runs
 from longstride.worker.future_map import Round
+from longstride.worker.link.exchange import view_accepted
 
 _NO_TOKEN = "no token can follow: all are barred, or the logits are not finite"
 
@@ -30,12 +30,12 @@ class PendingResult:
         """
         self._round, self._scores, self._problems = round, scores, problems
         self._runs = download(results)
-        self._trace = download(trace) if round.drafting else None
+        self._trace = download(trace) if round.num_trees else None
         self._copied = Milestone(results.device)
 
     def collect(self) -> Result:
         self._copied.wait()
-        count, tables = len(self._round.entries), view_runs(self._runs)
+        count, tables = len(self._round.entries), view_accepted(self._runs)
         _, emitted, drafted, finish, tokens = (table[:count].tolist() for table in tables)
         runs = [
             Run(token_ids=tokens[i][: emitted[i]], drafted=drafted[i], finish=finish[i])

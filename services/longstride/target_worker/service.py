@@ -13,12 +13,12 @@ import grpc
 from prometheus_client import Counter, Gauge, Histogram
 
 from longstride.config import Config
-from longstride.process import abandon
+from longstride.rpc.child import abandon
 from longstride.rpc.metrics import REGISTRY
 from longstride.target_worker.engine import TargetEngine
-from longstride.target_worker.linking import offer_link, plan_link
+from longstride.target_worker.handshake import offer_link, plan_link
+from longstride.target_worker.parallel.launcher import RankLauncher
 from longstride.target_worker.results import PendingResult
-from longstride.target_worker.team import Team
 from longstride.target_worker.weights import TargetWeights
 from longstride.v1 import worker_pb2_grpc
 from longstride.v1.job_pb2 import Replica
@@ -116,7 +116,7 @@ def run(config: Config) -> None:
         config, team = plan_link(config), None
         if config.tp > 1:
             stack.callback(signal.alarm, EXIT_SECONDS)  # NCCL can hold up an exit for ever.
-            team = stack.enter_context(Team(config, abandon).running())
+            team = stack.enter_context(RankLauncher(config, abandon).running())
         engine = worker.engine = TargetEngine(config, team)
         worker.loaded.set()
         LOSSY.set(config.lossy)

@@ -3,12 +3,13 @@
 from torch import Tensor
 
 from longstride.config import Config
+from longstride.drafters.registry import target_config
 from longstride.errors import SetupError
 from longstride.hub import locate
-from longstride.models.checkpoint import open_tensors, with_stored_head
-from longstride.models.drafts import target_shape
-from longstride.models.shape import Shape
+from longstride.models.config import ModelConfig
 from longstride.state import START_AFRESH, TargetState
+from longstride.weights.checkpoint import with_stored_head
+from longstride.weights.files import open_tensors
 
 
 class WeightSource:
@@ -16,9 +17,9 @@ class WeightSource:
         self._config, self._before = config, TargetState.read(config)
         self.name = f"model {self._before.folder if self._before else config.model!r}"
 
-    def shape(self) -> Shape:
+    def shape(self) -> ModelConfig:
         """Only for a tied model does it need the weights, which may have to be downloaded."""
-        shape = target_shape(self._config)
+        shape = target_config(self._config)
         return with_stored_head(shape, self.open()) if shape.tied else shape
 
     def open(self) -> dict[str, Tensor] | None:

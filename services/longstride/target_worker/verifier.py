@@ -12,96 +12,105 @@ from torch import Tensor
 
 from longstride.config import Config
 from longstride.models.decoder import Decoder
-from longstride.target_worker.controls import BIAS, PENALTIES, TRUNCATION, Controls
-from longstride.target_worker.grammar import Compiler
-from longstride.target_worker.logprobs import PendingScores, Scorer
-from longstride.target_worker.masking import Masking
+from longstride.target_worker.sampling.grammar import Compiler
+from longstride.target_worker.sampling.logprobs import PendingScores, Scorer
+from longstride.target_worker.sampling.masking import Masking
+from longstride.target_worker.sampling.processors import (
+    BIAS,
+    PENALTIES,
+    TRUNCATION,
+    LogitsProcessors,
+)
 from longstride.v1.job_pb2 import Replica
 from longstride.v1.worker_pb2 import Plan
 from longstride.worker.device import ints
-from longstride.worker.exchange import Exchange
 from longstride.worker.future_map import FutureMap, Round, entry_capacity, node_capacity
 from longstride.worker.graphs import Graphs, live
 from longstride.worker.kv_pool import KVPool, empty_batch
-from longstride_kernels.accept import accept
-from longstride_kernels.advance import advance
-from longstride_kernels.choose import choose
-from longstride_kernels.commit import commit
-from longstride_kernels.layout import lay_out
-from longstride_kernels.lenient import pass_leniently
-from longstride_kernels.linear import linear
-from longstride_kernels.pack import pack
+from longstride.worker.link.exchange import Exchange
+from longstride_kernels.attention.commit_kv import commit_kv
+from longstride_kernels.batch.advance import advance
+from longstride_kernels.batch.prepare_inputs import prepare_inputs
+from longstride_kernels.gemm.linear import linear
+from longstride_kernels.sampling.gumbel_topk import gumbel_topk
+from longstride_kernels.speculation.accept import accept
+from longstride_kernels.speculation.gather_hidden import gather_hidden
+from longstride_kernels.speculation.lossy_accept import lossy_accept
+from longstride_kernels.speculation.validate_tree import validate_trees
 from longstride_kernels.tables import MAX_RUN, Proposals, Trees
-from longstride_kernels.take import take
 
 
 class Rank:
     """What every rank does in a round."""
 
     def __init__(
-        self, config: Config, replica: Replica, model: Decoder, taps: tuple[int, ...] = ()
+        self, config: Config, replica: Replica, model: Decoder, aux_layers: tuple[int, ...] = ()
     ) -> None:
-        self.config, self.replica, self.model, self.taps = config, replica, model, taps
-        head, shape = model.head, model.shape
-        self.futures = FutureMap(replica, head.device)
-        self.requests, self.entries = self.futures.requests, self.futures.entries
-        self.exchange = Exchange.allocate(replica, len(taps) * shape.hidden, head.device)
+        self.config, self.replica, self.model, self.aux_layers = config, replica, model, aux_layers
+        head, shape = model.head, model.config
+        self.future_map = FutureMap(replica, head.device)
+        self.requests, self.entries = self.future_map.requests, self.future_map.entries
+        self.exchange = Exchange.allocate(replica, len(aux_layers) * shape.hidden, head.device)
         self.pool = KVPool(shape, replica, replica.max_logit_rows, self.requests)
         self.trees = _empty_trees(replica, head.device)
         # A tree's root goes straight to its page, so the scratch starts at node 1.
         mask = self.trees.ancestry[:, :, 1:]
-        self.batch = empty_batch(self.entries.slots, replica.max_rows, mask)
+        self.batch = empty_batch(self.entries.future_indices, replica.max_batch_tokens, mask)
         self.trace = ints(head.device, 2, entry_capacity(replica), MAX_RUN)
         self.paths, self._guesses = self.trace
-        self.states = head.new_zeros(replica.max_rows, shape.hidden)
+        self.states = head.new_zeros(replica.max_batch_tokens, shape.hidden)
         self.features = torch.zeros_like(self.exchange.hidden)
 
     def warm_up(self) -> None:
         graphs = Graphs(self.states.device, not self.config.disable_cuda_graph)
         self._run_take = graphs.capture(self._take, 1)
-        self._run_forward = graphs.capture(self._forward, self.replica.max_rows)
+        self._run_forward = graphs.capture(self._forward, self.replica.max_batch_tokens)
         self._capture_head(graphs)
         self._run_decide = graphs.capture(self._decide, self.replica.max_logit_rows)
 
     def follow(self, plan: Plan) -> None:
         """Enqueue the round of a rank other than 0."""
-        round = self.futures.load(plan)
+        round = self.future_map.load(plan)
         self._run_take(1)
-        self._run_forward(round.rows)
-        self._run_decide(round.nodes)
+        self._run_forward(round.num_tokens)
+        self._run_decide(round.num_nodes)
 
     def _take(self, _: int) -> None:
         proposals, ranks = self.exchange.proposals, self.model.ranks
-        if ranks.count > 1 and self.replica.max_nodes > 1:
+        if ranks.size > 1 and self.replica.max_nodes > 1:
             # A late drafter may still be writing, so all ranks check one copy.
             copy = torch.cat([table.view(-1) for table in proposals])
-            ranks.share(copy)
+            ranks.broadcast(copy)
             parts = copy.split([table.numel() for table in proposals])
             proposals = Proposals(*map(Tensor.view_as, parts, proposals))
         limits = self.replica.vocab_size, self.replica.max_run
-        take(self.requests, self.entries, proposals, self.trees, *limits)
+        validate_trees(self.requests, self.entries, proposals, self.trees, *limits)
         if self.replica.max_nodes > 1:
             self._guesses.copy_(self.exchange.guesses)
 
     def _forward(self, rows: int) -> None:
         requests, trees, batch = self.requests, self.trees, self.batch
-        lay_out(requests, batch, trees.starts, trees.chunks, rows, trees, self.pool.scratch_start)
-        rows = live(rows, batch.row_counts)
-        last, tapped = self.model(batch.tokens[:rows], self.pool.context(batch), self.taps)
+        prepare_inputs(
+            requests, batch, trees.starts, trees.chunk_lens, rows, trees, self.pool.scratch_start
+        )
+        rows = live(rows, batch.query_lens)
+        last, tapped = self.model(batch.tokens[:rows], self.pool.context(batch), self.aux_layers)
         self.states[:rows] = last
         if tapped:
             torch.cat(tapped, dim=1, out=self.features[:rows])
 
     def _decide(self, nodes: int) -> None:
-        requests, batch, runs = self.requests, self.batch, self.exchange.runs
+        requests, batch, runs = self.requests, self.batch, self.exchange.accepted
         self._accept(nodes)
-        self.model.ranks.share(self.exchange.results)
+        self.model.ranks.broadcast(self.exchange.results)
         advance(requests, self.entries, runs)
         if self.replica.max_nodes > 1:
-            self.model.ranks.share(self.paths)
-            commit(self.pool.tensor, requests, batch, runs, self.paths, min(nodes, len(self.paths)))
-        if self.taps:
-            pack(self.features, batch, self.trees, runs, self.paths, self.exchange.hidden)
+            self.model.ranks.broadcast(self.paths)
+            commit_kv(
+                self.pool.tensor, requests, batch, runs, self.paths, min(nodes, len(self.paths))
+            )
+        if self.aux_layers:
+            gather_hidden(self.features, batch, self.trees, runs, self.paths, self.exchange.hidden)
 
     def _capture_head(self, graphs: Graphs) -> None:
         """Only rank 0 has a head."""
@@ -118,15 +127,15 @@ class Verifier(Rank):
         config: Config,
         replica: Replica,
         model: Decoder,
-        taps: tuple[int, ...],
+        aux_layers: tuple[int, ...],
         compiler: Compiler,
     ) -> None:
-        super().__init__(config, replica, model, taps)
+        super().__init__(config, replica, model, aux_layers)
         size = replica.max_logit_rows, replica.vocab_size
         self.logits = model.head.new_empty(size, dtype=torch.float32)
-        self.controls = Controls(self.futures, self.trees)
+        self.controls = LogitsProcessors(self.future_map, self.trees)
         self.masking = Masking(compiler, self.trees)
-        self.scorer = Scorer(self.futures, self.trees, self.batch, self.paths)
+        self.scorer = Scorer(self.future_map, self.trees, self.batch, self.paths)
 
     def warm_up(self) -> None:
         super().warm_up()
@@ -140,7 +149,7 @@ class Verifier(Rank):
             self.controls.admit(admission.future_index, admission.job)
             self.masking.admit(admission)
             self.scorer.admit(admission)
-        return self.futures.load(plan)
+        return self.future_map.load(plan)
 
     def verify(self, round: Round) -> list[PendingScores]:
         """Enqueue the round. Its runs end up in the exchange."""
@@ -149,9 +158,9 @@ class Verifier(Rank):
         scored = not self.scorer.wanted.keys().isdisjoint(slots)
         self._run_take(1)
         masked = self.masking.begin(round)
-        self._run_forward(round.rows)
-        self._run_head(round.nodes)
-        raw = logits = self.logits[: round.nodes]
+        self._run_forward(round.num_tokens)
+        self._run_head(round.num_nodes)
+        raw = logits = self.logits[: round.num_nodes]
         if scored and (steps or masked):
             raw = logits.clone()
         if masked:
@@ -159,10 +168,10 @@ class Verifier(Rank):
         self.controls.apply(logits, steps, len(slots))
         if masked:
             self.masking.trim()
-        self._run_decide(round.nodes)
+        self._run_decide(round.num_nodes)
         if masked:
             self.masking.end(self.exchange.results)
-        scores = [self.scorer.score_runs(round, raw, self.exchange.runs)] if scored else []
+        scores = [self.scorer.score_runs(round, raw, self.exchange.accepted)] if scored else []
         return [*scores, *self.scorer.score_prompts(round, self.states, self.project)]
 
     def _capture_head(self, graphs: Graphs) -> None:
@@ -181,13 +190,15 @@ class Verifier(Rank):
 
     def _accept(self, nodes: int) -> None:
         requests, entries, trees = self.requests, self.entries, self.trees
-        config, runs, logits = self.config, self.exchange.runs, self.logits[:nodes]
-        choices = choose(logits, requests, trees.node_slots, trees.node_positions, 1)[0].view(-1)
+        config, runs, logits = self.config, self.exchange.accepted, self.logits[:nodes]
+        choices = gumbel_topk(logits, requests, trees.node_future_indices, trees.node_positions, 1)[
+            0
+        ].view(-1)
         passed = None
         if config.lossy:
             single = config.speculative_accept_threshold_single
             acc = config.speculative_accept_threshold_acc
-            passed = pass_leniently(logits, requests, trees, choices, single, acc)
+            passed = lossy_accept(logits, requests, trees, choices, single, acc)
         forced = min(config.simulate_accept_length or 0, self.replica.max_run)
         accept(requests, entries, trees, choices, runs, self.paths, forced, passed)
 
@@ -196,7 +207,7 @@ def _empty_trees(replica: Replica, device: torch.device) -> Trees:
     entries, nodes = entry_capacity(replica), node_capacity(replica)
     shapes = {name: [entries] for name in Trees._fields}
     shapes |= {name: [entries, nodes] for name in ("tokens", "parents", "depths")}
-    for name in "node_rows", "node_entries", "node_slots", "node_positions":
+    for name in "node_rows", "node_entries", "node_future_indices", "node_positions":
         shapes[name] = [replica.max_logit_rows]
     tables = {name: ints(device, *shape) for name, shape in shapes.items()}
     ancestry = torch.zeros(entries, nodes, nodes, dtype=torch.int8, device=device)

@@ -7,26 +7,21 @@ from pathlib import Path
 
 from torch import Tensor
 
+from longstride.drafters.registry import target_config
 from longstride.hub import locate, tokenizer_fingerprint
-from longstride.models.checkpoint import (
-    match_tensors,
-    open_tensors,
-    outline,
-    unstacked,
-    with_stored_head,
-)
-from longstride.models.drafts import target_shape
 from longstride.models.vocabularies import check_tokenizers
 from longstride.rpc.metrics import set_info
 from longstride.state import TargetState
 from longstride.target_worker.engine import TargetEngine
 from longstride.target_worker.fingerprint import fingerprint
-from longstride.target_worker.shards import Shards
+from longstride.target_worker.parallel.gather import Shards
 from longstride.v1.rank_pb2 import RankOrder, Replacement
-from longstride.worker.link import GrpcLink
-from longstride.worker.staging import Staging
-from longstride.worker.updates import EMBEDDING, HEAD, Weights, check_same
-from longstride_kernels.fp8 import Matrix
+from longstride.weights.checkpoint import match_tensors, outline, unstacked, with_stored_head
+from longstride.weights.files import open_tensors
+from longstride.worker.link.grpc_link import GrpcLink
+from longstride.worker.updates.service import EMBEDDING, HEAD, Weights, check_same
+from longstride.worker.updates.staging import Staging
+from longstride_kernels.gemm.fp8 import Matrix
 
 
 class TargetWeights(Weights):
@@ -40,14 +35,14 @@ class TargetWeights(Weights):
 
     def read(self, folder: str) -> Iterator[tuple[str, Matrix]]:
         name, config = f"model {folder!r}", replace(self.config, model=folder, revision=None)
-        shape, tensors = target_shape(config), open_tensors(folder, None)
-        check_same(self.whole.shape, with_stored_head(shape, tensors), name)
+        shape, tensors = target_config(config), open_tensors(folder, None)
+        check_same(self.whole.config, with_stored_head(shape, tensors), name)
         self._check_tokenizer(Path(folder), name)
         return match_tensors(self.whole, tensors, name)
 
     def _check_tokenizer(self, folder: Path, name: str) -> None:
         """The routers keep MODEL's, so weights trained with another would give nonsense."""
-        served, vocab = self._first_folder, self.whole.shape.vocab
+        served, vocab = self._first_folder, self.whole.config.vocab
         has_one = (folder / "tokenizer.json").is_file()
         if has_one and tokenizer_fingerprint(folder) != tokenizer_fingerprint(served):
             check_tokenizers((folder, served), (vocab, vocab), name)
@@ -78,7 +73,7 @@ class TargetWeights(Weights):
 
     def lend(self, staged: dict[str, Tensor]) -> dict[str, Tensor]:
         copied = any(isinstance(link, GrpcLink) for link in list(self._engine.links.values()))
-        if not (self._engine.verifier.taps and copied):
+        if not (self._engine.verifier.aux_layers and copied):
             return {}
         names = {"embedding": EMBEDDING, "head": HEAD}
         return {lent: staged[key] for lent, key in names.items() if key in staged}

@@ -5,17 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from longstride.drafters.dflash import DFlash
+from longstride.drafters.eagle import Eagle3
+from longstride.drafters.head import Borrowed
+from longstride.drafters.registry import default_dflash_taps, default_eagle3_taps
+from longstride.models.config import ModelConfig
 from longstride.models.decoder import Decoder
-from longstride.models.dflash import DFlash
-from longstride.models.draft_head import Borrowed
-from longstride.models.drafts import default_dflash_taps, default_eagle3_taps
-from longstride.models.eagle import Eagle3
-from longstride.models.shape import Shape
 
 BLOCK, LAYERS, MARKOV_RANK, DRAFT_VOCAB = 16, 5, 256, 32000
 
 
-def draft_config(method: str, target: Shape, counts: Tensor) -> dict[str, Any]:
+def draft_config(method: str, target: ModelConfig, counts: Tensor) -> dict[str, Any]:
     """`counts` says how often each token occurs in the training text."""
     base = (target.frequencies[0] / target.frequencies[1]) ** (target.head_dim / 2)  # unscaled
     common = {
@@ -34,7 +34,7 @@ def draft_config(method: str, target: Shape, counts: Tensor) -> dict[str, Any]:
         "dtype": "bfloat16",
     }
     if method == "eagle3":
-        taps = default_eagle3_taps(target.layers)
+        aux_layers = default_eagle3_taps(target.layers)
         return common | {
             "architectures": ["LlamaForCausalLMEagle3"],
             "model_type": "llama",
@@ -42,13 +42,13 @@ def draft_config(method: str, target: Shape, counts: Tensor) -> dict[str, Any]:
             # One layer as narrow as a small target's cannot hold enough.
             "intermediate_size": max(target.intermediate, min(8 * target.hidden, 8192)),
             "draft_vocab_size": min(DRAFT_VOCAB, target.vocab - target.vocab // 8),
-            "eagle_config": {"eagle_aux_hidden_state_layer_ids": _layer_ids(taps, target)},
+            "eagle_config": {"eagle_aux_hidden_state_layer_ids": _layer_ids(aux_layers, target)},
         }
     layers = min(LAYERS, max(target.layers // 2, 1))
-    taps = default_dflash_taps(target.layers, layers)
+    aux_layers = default_dflash_taps(target.layers, layers)
     block = {
         "mask_token_id": target.vocab - 1 - int(counts.flip(0).argmin()),
-        "target_layer_ids": _layer_ids(taps, target),
+        "target_layer_ids": _layer_ids(aux_layers, target),
     }
     if method == "dspark":
         block |= {
@@ -67,9 +67,9 @@ def draft_config(method: str, target: Shape, counts: Tensor) -> dict[str, Any]:
     }
 
 
-def _layer_ids(taps: list[int], target: Shape) -> list[int]:
+def _layer_ids(aux_layers: list[int], target: ModelConfig) -> list[int]:
     """Checkpoints name the layer whose output is read."""
-    return [min(max(tap, 1), target.layers) - 1 for tap in taps]
+    return [min(max(tap, 1), target.layers) - 1 for tap in aux_layers]
 
 
 @torch.no_grad()

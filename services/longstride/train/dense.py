@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from longstride.models.layers import Attention
-from longstride_kernels.combine import Sum, whole
-from longstride_kernels.rope import rotate_heads, turns_by
+from longstride_kernels.attention.rope import rotate_heads, rotation_from
+from longstride_kernels.elementwise.combine import GemmOutput, reduce_split_k
 
 # Not cuDNN, which builds a new plan for every shape.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -26,7 +26,7 @@ class DenseContext:
     visible: Tensor | None = None  # [sequences, rows, keys]; None is causal
     batch: None = None
 
-    def attend(self, layer: Attention, qkv: Sum) -> Tensor:
+    def attend(self, layer: Attention, qkv: GemmOutput) -> Tensor:
         q, k, v = (x.transpose(1, 2) for x in self._project(layer, qkv))
         mask = None if self.visible is None else self.visible[:, None]
         if mask is None and 0 < layer.window < q.shape[2]:
@@ -41,11 +41,13 @@ class DenseContext:
             )
         return mixed.transpose(1, 2).flatten(2)
 
-    def store(self, layer: Attention, kv: Sum) -> None:
+    def store(self, layer: Attention, kv: GemmOutput) -> None:
         self._project(layer, kv)
 
-    def _project(self, layer: Attention, qkv: Sum) -> tuple[Tensor, Tensor, Tensor]:
-        q, k, v = rotate_heads(whole(qkv), turns_by(self.angles), layer.kv_heads, layer.norms)
+    def _project(self, layer: Attention, qkv: GemmOutput) -> tuple[Tensor, Tensor, Tensor]:
+        q, k, v = rotate_heads(
+            reduce_split_k(qkv), rotation_from(self.angles), layer.kv_heads, layer.norms
+        )
         if self.memory is not None:
             if earlier := self.memory.get(layer.index):
                 k, v = torch.cat([earlier[0], k], 1), torch.cat([earlier[1], v], 1)

@@ -10,15 +10,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from longstride.errors import SetupError
-from longstride.prompts import ChatPrompt, Remarks
+from longstride.offline.multi_step import STEPS, MultiStep
+from longstride.prompts.encoder import PromptEncoder
+from longstride.prompts.reading import ChatPrompt, Remarks
 from longstride.router.errors import ApiError
-from longstride.router.model_files import ModelFiles
-from longstride.scheduler.core import Core
+from longstride.router.text.model_files import ModelFiles
 from longstride.scheduler.request import Request
+from longstride.scheduler.scheduler import Scheduler
 from longstride.target_worker.engine import TargetEngine
 from longstride.train.answers import Answer
-from longstride.train.burst import STEPS, Burst
-from longstride.train.encoder import PromptEncoder
 from longstride.v1.job_pb2 import FINISH_ERROR, Job
 
 QUESTION_TOKENS, ANSWER_TOKENS = 128, 384
@@ -64,13 +64,13 @@ class Writer:
     def _run(self, tasks: Iterator[_Task], enough: Callable[[int], bool]) -> None:
         verifier, replica = self._engine.verifier, copy.copy(self._engine.replica)
         replica.max_run = STEPS
-        core, running = Core(verifier.config, replica), self._running
-        flights: deque[Burst] = deque()
+        core, running = Scheduler(verifier.config, replica), self._running
+        flights: deque[MultiStep] = deque()
         while True:
             room = self._engine.replica.max_running_requests - len(running)
             for task in itertools.islice(tasks, room):
                 running[self._submit(core, task)] = task
-            flights.extend(Burst(verifier, plan) for plan in iter(core.plan, None))
+            flights.extend(MultiStep(verifier, plan) for plan in iter(core.plan, None))
             if not flights:
                 return
             for request, run in core.apply(flights.popleft().collect()):
@@ -88,7 +88,7 @@ class Writer:
             if enough(len(self.answers) + sum(map(_usable, running.items()))):
                 return
 
-    def _submit(self, core: Core, task: _Task) -> Request:
+    def _submit(self, core: Scheduler, task: _Task) -> Request:
         most = min(QUESTION_TOKENS, self._context // 8) if task.asks else ANSWER_TOKENS
         job = Job(
             prompt=task.prompt,

@@ -7,8 +7,8 @@ the target's states only before the root.
 import torch
 from torch import Tensor
 
-from longstride.models.dflash import DFlash
-from longstride.models.eagle import Eagle3
+from longstride.drafters.dflash import DFlash
+from longstride.drafters.eagle import Eagle3
 from longstride.train.dense import DenseContext, Memory
 
 
@@ -37,7 +37,7 @@ def rehearse(
 
     if isinstance(model, DFlash):
         block = model.options.block
-        model.absorb(features, whole)
+        model.extend(features, whole)
         visible = torch.cat([before, itself.repeat_interleave(block, 2)], 2)
         positions = (roots[:, :, None] + torch.arange(block, device=roots.device)).flatten(1)
         context = DenseContext(rope[positions], memory, visible.repeat_interleave(block, 1))

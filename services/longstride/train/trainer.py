@@ -11,20 +11,20 @@ import psutil
 import torch
 
 from longstride.config import Config
+from longstride.drafters.dflash import DFlash
+from longstride.drafters.eagle import Eagle3
+from longstride.drafters.registry import open_draft, target_config
 from longstride.errors import SetupError
 from longstride.models.decoder import Decoder
-from longstride.models.dflash import DFlash
-from longstride.models.drafts import open_draft, target_shape
-from longstride.models.eagle import Eagle3
-from longstride.prompts import read_prompts
-from longstride.router.model_files import ModelFiles, load_model_files
+from longstride.prompts.reading import read_prompts
+from longstride.router.text.model_files import ModelFiles, load_model_files
 from longstride.target_worker.engine import TargetEngine
 from longstride.train.answers import Answer, all_tokens, pack_answers, unpack_answers
 from longstride.train.blueprint import draft_config, initialise
+from longstride.train.data import Teacher, batches
+from longstride.train.distill import Student
 from longstride.train.generation import Writer
-from longstride.train.lessons import Teacher, batches
 from longstride.train.settings import Training
-from longstride.train.student import Student
 from longstride.train.workspace import Workspace
 from longstride.worker.device import choose_device
 
@@ -71,7 +71,7 @@ class Trainer:
             torch.cuda.empty_cache()
 
             model = self._new_drafter(config, target)
-            teacher = Teacher(target, model.taps, requests, CONTEXT)
+            teacher = Teacher(target, model.aux_layers, requests, CONTEXT)
             longest = max(self.answers[:256], key=lambda answer: len(answer.tokens))
             student = Student(model, teacher.teach([longest]), CONTEXT)
             if learnt:
@@ -83,7 +83,7 @@ class Trainer:
     def _engine_config(self) -> Config:
         training = self.training
         on_gpu = choose_device(training.device).type == "cuda"
-        shape = target_shape(Config(training.model, revision=training.revision))
+        shape = target_config(Config(training.model, revision=training.revision))
         return Config(
             training.model,
             revision=training.revision,
@@ -151,11 +151,11 @@ class Trainer:
 
     def _new_drafter(self, config: Config, target: Decoder) -> DFlash | Eagle3:
         """Built from its config.json by the code that will later serve it."""
-        counts = torch.bincount(all_tokens(self.answers), minlength=target.shape.vocab)
-        self.workspace.write_config(draft_config(self.training.method, target.shape, counts))
+        counts = torch.bincount(all_tokens(self.answers), minlength=target.config.vocab)
+        self.workspace.write_config(draft_config(self.training.method, target.config, counts))
         folder = str(self.workspace.progress)
         blank = replace(config, draft=folder, speculation="auto", random_weights=True)
-        draft = open_draft(replace(blank, draft_quantization="unquant"), target.shape)
+        draft = open_draft(replace(blank, draft_quantization="unquant"), target.config)
         assert draft and isinstance(draft.model, DFlash | Eagle3)
         torch.manual_seed(self.training.seed)
         initialise(draft.model, target, counts)

@@ -13,7 +13,7 @@ import triton
 from torch import Tensor
 
 from longstride.errors import SetupError
-from longstride.models.shape import Shape
+from longstride.models.config import ModelConfig
 
 # A narrower model gains too little from bfloat16 products to give up float32's exactness for them.
 CPU_BFLOAT16_WIDTH = 1536
@@ -95,7 +95,7 @@ def _gpu_is_visible() -> bool:
     return not hidden and bool(glob.glob("/dev/nvidia[0-9]*"))
 
 
-def choose_dtype(name: str, device: torch.device, shape: Shape) -> torch.dtype:
+def choose_dtype(name: str, device: torch.device, shape: ModelConfig) -> torch.dtype:
     if name != "auto":
         return getattr(torch, name)
     if device.type == "cpu":
@@ -108,10 +108,6 @@ def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     return f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def ints(device: torch.device, *shape: int) -> Tensor:

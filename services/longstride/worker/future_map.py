@@ -37,10 +37,10 @@ class Round:
     number: int
     entries: list[Entry]  # in the device's order: those with drafts come first
     places: list[int]  # for each of the plan's entries, its index in `entries`
-    drafting: int  # entries with drafts
-    rows: int
-    nodes: int  # rows with logits
-    committed: int  # positions that can gain KV
+    num_trees: int  # entries with drafts
+    num_tokens: int
+    num_nodes: int  # rows with logits
+    num_committed: int  # positions that can gain KV
 
 
 class FutureMap:
@@ -93,10 +93,10 @@ class FutureMap:
             plan.round,
             entries,
             places=np.argsort(order).tolist(),
-            drafting=int(np.count_nonzero(drafts)),
-            rows=chunks + int(drafts.sum()),
-            nodes=len(entries) + int(drafts.sum()),
-            committed=chunks + int(drafts.clip(max=self.replica.max_run - 1).sum()),
+            num_trees=int(np.count_nonzero(drafts)),
+            num_tokens=chunks + int(drafts.sum()),
+            num_nodes=len(entries) + int(drafts.sum()),
+            num_committed=chunks + int(drafts.clip(max=self.replica.max_run - 1).sum()),
         )
 
     def _admit(self, admission: Admission) -> None:
@@ -123,6 +123,6 @@ class FutureMap:
                 pages += new
                 self._page_counts[slot] += len(new)
         if cells:
-            table = self.requests.pages
+            table = self.requests.page_table
             where, what = upload(np.array([cells, pages]), table.new_empty(2, len(cells)))
             table.view(-1)[where] = what

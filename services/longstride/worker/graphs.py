@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from longstride.buckets import buckets
+from longstride.rpc.buckets import buckets
 
 Stage = Callable[[int], None]
 

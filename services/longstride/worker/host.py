@@ -22,7 +22,7 @@ from longstride.rpc.metrics import export_metrics
 from longstride.rpc.secret import Guard, service_keys
 from longstride.v1.worker_pb2 import Plan
 from longstride.v1.worker_pb2_grpc import add_WeightsServicer_to_server
-from longstride.worker.updates import Updater
+from longstride.worker.updates.service import Updater
 
 log = logging.getLogger(__name__)
 

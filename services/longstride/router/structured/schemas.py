@@ -6,8 +6,8 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urljoin
 
-from longstride import json_text
 from longstride.router.structured.spec import TOO_COMPLEX, GrammarError
+from longstride.rpc import json_text
 
 MAX_DEPTH = 100
 MAX_STEPS = 200_000

@@ -1,0 +1,1 @@
+"""Paged attention, RoPE and writes to the KV pool."""

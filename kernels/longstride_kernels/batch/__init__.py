@@ -1,0 +1,1 @@
+"""Lays out a batch and advances its requests, on the device."""

@@ -1,0 +1,1 @@
+"""Matrix products, in 16 bits and FP8."""

@@ -1,0 +1,1 @@
+"""Routing and matrix products for mixtures of experts."""

@@ -1,0 +1,1 @@
+"""Building, checking and accepting draft trees."""

@@ -1,0 +1,60 @@
+"""The processes that share one model under tensor parallelism, and their collectives.
+
+On a GPU a collective is only enqueued, so a CUDA graph can capture it. A lone rank does nothing.
+"""
+
+import os
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+# These overrule the user's: ranks share a host, and their sockets take data from anyone.
+_PRIVATE = {
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "=lo",
+    "NCCL_NET": "Socket",
+    "NCCL_RAS_ENABLE": "0",
+}
+_NEVER = timedelta(days=7)  # Above any --stall-seconds, which is what ends a stuck round.
+
+
+@dataclass(frozen=True)
+class TensorParallel:
+    rank: int = 0
+    size: int = 1
+
+    def join(self, rendezvous: int, device: torch.device) -> None:
+        """`rendezvous` is the descriptor of a file that every rank has open, and keeps open."""
+        os.environ.update(_PRIVATE)
+        os.environ.pop("NCCL_COMM_ID", None)  # NCCL would listen there, whatever the interface.
+        on_gpu = device.type == "cuda"
+        dist.init_process_group(
+            "nccl" if on_gpu else "gloo",
+            store=dist.FileStore(f"/proc/self/fd/{rendezvous}", self.size),
+            rank=self.rank,
+            world_size=self.size,
+            timeout=_NEVER,
+            device_id=device if on_gpu else None,
+        )
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """Sums in place. Every rank gets the same bits."""
+        if self.size > 1:
+            dist.all_reduce(x)
+        return x
+
+    def broadcast(self, *tensors: Tensor) -> None:
+        """Overwrites the other ranks' tensors with rank 0's."""
+        for tensor in tensors if self.size > 1 else ():
+            dist.broadcast(tensor, 0)
+
+    def merge_nonzero(self, x: Tensor) -> Tensor:
+        """Fills the zeros in each rank's `x` with what the others have there."""
+        dist.all_reduce(x.view(torch.uint8), dist.ReduceOp.MAX)
+        return x
+
+
+NO_TP = TensorParallel()

@@ -1,0 +1,1 @@
+"""A replica in one process, for `train`, `check` and the tests."""

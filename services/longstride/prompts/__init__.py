@@ -1,0 +1,1 @@
+"""Chat prompts for `bench`, `check` and `train`."""

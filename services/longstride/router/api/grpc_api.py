@@ -1,0 +1,160 @@
+"""The gRPC face of the router."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from functools import partial
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from longstride.router import limits
+from longstride.router.api.wire import decode, decode_request
+from longstride.router.call import Call
+from longstride.router.descriptors import ConnectionLimit
+from longstride.router.errors import ApiError, unauthorized
+from longstride.router.record import ID_HEADER, Record
+from longstride.router.router import Router
+from longstride.rpc.channels import SERVER_OPTIONS
+from longstride.rpc.secret import AsyncGuard, Keys
+from longstride.v1.inference_pb2 import GenerateResponse, GetModelRequest, Model
+
+INFERENCE = "longstride.v1.Inference"
+_OPTIONS = {
+    "grpc.max_receive_message_length": limits.MAX_REQUEST_BYTES,
+    # By default gRPC cancels part of a burst of over 1,000 calls, before the router can answer.
+    "grpc.server.max_pending_requests": 2**15,
+    "grpc.server.max_pending_requests_hard_limit": 2**15,
+    "grpc.server_handshake_timeout_ms": 10_000,  # Frees a connection that never speaks.
+}
+
+
+def _record(router: Router, context: grpc.aio.ServicerContext) -> Record:
+    given = dict(context.invocation_metadata()).get(ID_HEADER, "")
+    record = Record("grpc", given, router.config.request_log)
+    context.set_trailing_metadata(((ID_HEADER, record.id),))
+    return record
+
+
+async def _fail(
+    router: Router, error: ApiError, _: object, context: grpc.aio.ServicerContext
+) -> None:
+    """Ends a call that was never admitted, with a count and a log line like any other."""
+    _record(router, context).fail(error)
+    await context.abort(error.status, str(error))
+
+
+async def _receive(context: grpc.aio.ServicerContext) -> bytes:
+    try:
+        async with asyncio.timeout(limits.SEND_SECONDS):
+            data = await context.read()
+    except TimeoutError:
+        message = f"the request must arrive within {limits.SEND_SECONDS:g} s"
+        raise ApiError(grpc.StatusCode.DEADLINE_EXCEEDED, message, reason=message) from None
+    if data is grpc.aio.EOF:  # gRPC withholds a message that is too large, and answers it itself.
+        message = f"the request has more than {limits.MAX_REQUEST_BYTES} bytes, or is missing"
+        raise ApiError(grpc.StatusCode.RESOURCE_EXHAUSTED, message, reason=message)
+    return data
+
+
+async def _send(call: Call, request_id: str, context: grpc.aio.ServicerContext) -> None:
+    first: GenerateResponse | None = GenerateResponse(request_id=request_id)
+    async for responses in call.stream():
+        for _, response in responses:
+            if first is not None:  # It gathers the prompt's log-probabilities, which come in parts.
+                first.MergeFrom(response)
+                if not (first.token_ids or first.finish_reason):
+                    continue
+                response, first = first, None
+            await context.write(response)
+
+
+class _Inference:
+    def __init__(self, router: Router, keys: Keys, connections: ConnectionLimit) -> None:
+        self._router, self._keys, self._connections = router, keys, connections
+
+    def handlers(self) -> grpc.GenericRpcHandler:
+        """Generate is served as if its requests streamed, to be admitted before it is read."""
+        methods = {
+            "Generate": grpc.stream_stream_rpc_method_handler(
+                self._generate, None, GenerateResponse.SerializeToString
+            ),
+            "GetModel": grpc.unary_unary_rpc_method_handler(
+                self._get_model, GetModelRequest.FromString, Model.SerializeToString
+            ),
+        }
+        return grpc.method_handlers_generic_handler(INFERENCE, methods)
+
+    async def _generate(self, _: object, context: grpc.aio.ServicerContext) -> None:
+        # gRPC cancels this task when the caller leaves or its deadline passes.
+        record = _record(self._router, context)
+        key = self._keys.identify(dict(context.invocation_metadata()).get("authorization", ""))
+        try:
+            with self._router.admit(record), self._connections.calling(context.peer()):
+                request = await self._router.parse(record, decode_request, await _receive(context))
+                async with self._router.call(record, key, request) as call:
+                    await _send(call, record.id, context)
+        except ApiError as error:
+            await context.abort(error.status, str(error))
+        except grpc.aio.InternalError:
+            pass  # The caller left during a write.
+
+    async def _get_model(
+        self, request: GetModelRequest, context: grpc.aio.ServicerContext
+    ) -> Model:
+        try:
+            return self._router.model()
+        except ApiError as error:
+            await _fail(self._router, error, request, context)
+            raise
+
+
+class _Decoding(grpc.aio.ServerInterceptor):
+    """Refuses unknown methods, and bad protobuf, which gRPC answers with UNKNOWN."""
+
+    def __init__(self, router: Router) -> None:
+        self._router = router
+        unknown = ApiError(grpc.StatusCode.UNIMPLEMENTED, "no such method", reason="no such method")
+        self._unknown = grpc.stream_stream_rpc_method_handler(partial(_fail, router, unknown))
+
+    async def intercept_service(self, proceed: Any, call: grpc.HandlerCallDetails) -> Any:
+        handler = await proceed(call)
+        if handler is None:
+            return self._unknown
+        if handler.request_deserializer is None:
+            return handler
+
+        async def decoded(data: bytes, context: grpc.aio.ServicerContext) -> Any:
+            try:
+                return decode(handler.request_deserializer, data)
+            except ApiError as error:
+                await _fail(self._router, error, data, context)
+
+        async def one(data: bytes, context: grpc.aio.ServicerContext) -> Any:
+            method = handler.unary_unary or handler.unary_stream
+            return await method(await decoded(data, context), context)
+
+        async def many(stream: AsyncIterator[bytes], context: grpc.aio.ServicerContext) -> None:
+            requests = (await decoded(data, context) async for data in stream)
+            async for response in handler.stream_stream(requests, context):
+                await context.write(response)
+
+        return handler._replace(
+            request_deserializer=None, unary_unary=one, unary_stream=one, stream_stream=many
+        )
+
+
+def grpc_server(router: Router, keys: Keys, checks: health.aio.HealthServicer) -> grpc.aio.Server:
+    connections = ConnectionLimit("gRPC")
+    options = _OPTIONS | {"grpc.max_allowed_incoming_connections": connections.most}
+    guard = AsyncGuard(keys, partial(_fail, router, unauthorized()))
+    server = grpc.aio.server(
+        handlers=[_Inference(router, keys, connections).handlers()],
+        interceptors=[guard, _Decoding(router)],
+        options=list((dict(SERVER_OPTIONS) | options).items()),
+    )
+    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+    services = [INFERENCE, health.SERVICE_NAME, reflection.SERVICE_NAME]
+    reflection.enable_server_reflection(services, server)
+    return server

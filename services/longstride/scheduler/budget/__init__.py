@@ -1,0 +1,1 @@
+"""Chooses the size of each round's draft trees."""

@@ -1,0 +1,65 @@
+"""Starts a server from a program."""
+
+import logging
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from longstride.client.inference import Client
+from longstride.config import Config
+from longstride.errors import SetupError
+from longstride.rpc.secret import first_key
+from longstride.supervisor.ports import free_port
+from longstride.supervisor.supervisor import Supervisor, supervise
+
+log = logging.getLogger(__name__)
+
+
+class LaunchedClient(Client):
+    """A client that also knows the server behind it.
+
+    Addresses are `host:port` or `unix:path`. `addresses` and `pids` are by service: "router",
+    "scheduler", "target-worker" and, if there is one, "draft-worker".
+    """
+
+    def __init__(self, server: Supervisor) -> None:
+        key = first_key("--api-key-file", server.config.api_key_file)
+        super().__init__(server.addresses["router"], api_key=key)  # Under TLS, a private socket.
+        self.config = server.config
+        self.grpc_address = server.grpc_address
+        self.http_address = server.http_address
+        self.admin_address = server.config.scheduler_address
+        self.addresses = server.addresses
+        self._server = server
+
+    @property
+    def pids(self) -> dict[str, int]:
+        """They change when a service is restarted."""
+        return {name: service.pid for name, service in self._server.services.items()}
+
+
+@contextmanager
+def launch(model: str | os.PathLike[str], **settings: Any) -> Iterator[LaunchedClient]:
+    """Serves `model` for the length of a `with` block, on free ports unless they are given.
+
+    `settings` are fields of Config, with `request_log` off by default.
+    A start that fails raises SetupError.
+    """
+    host = settings.get("host", Config.host)
+    ports = {"port": free_port(host), "grpc_port": free_port(host)}
+    with supervise(
+        {"model": os.fspath(model), "request_log": False, **ports, **settings}
+    ) as server:
+        threading.Thread(target=_watch, args=(server,), daemon=True).start()
+        with LaunchedClient(server) as client:
+            yield client
+
+
+def _watch(server: Supervisor) -> None:
+    try:
+        server.watch()
+    except SetupError as error:
+        log.error("%s; stopping the server", error)
+        server.stop()

@@ -1,0 +1,84 @@
+"""A rank other than 0. It runs its shard of each round, and decides nothing."""
+
+import gc
+import os
+import threading
+import time
+from contextlib import suppress
+from multiprocessing.connection import Connection
+
+import torch
+
+from longstride.config import Config
+from longstride.errors import SetupError
+from longstride.layers.parallel import TensorParallel
+from longstride.models.decoder import Decoder
+from longstride.rpc.child import CHECK_SECONDS
+from longstride.target_worker.fingerprint import fingerprint
+from longstride.target_worker.memory_plan import measure_supply
+from longstride.target_worker.parallel.gather import Shards
+from longstride.target_worker.parallel.launcher import awaiting_the_cause
+from longstride.target_worker.source import WeightSource
+from longstride.target_worker.verifier import Rank
+from longstride.v1.rank_pb2 import RankOrder, RankReport
+from longstride.v1.worker_pb2 import Done
+from longstride.weights.checkpoint import load_weights
+from longstride.worker.device import choose_device
+from longstride.worker.host import naming_memory_errors
+
+
+class _Leader:
+    """The socket to rank 0."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._socket, self._sending = Connection(descriptor), threading.Lock()
+        threading.Thread(target=self._beat, daemon=True).start()
+
+    def report(self, report: RankReport) -> None:
+        with self._sending, suppress(ConnectionError):
+            self._socket.send_bytes(report.SerializeToString())
+
+    def order(self) -> RankOrder:
+        try:
+            return RankOrder.FromString(self._socket.recv_bytes())
+        except (EOFError, OSError):
+            os._exit(0)
+
+    def _beat(self) -> None:
+        while True:
+            self.report(RankReport())
+            time.sleep(CHECK_SECONDS / 4)
+
+
+def run(config: Config, rank: int, socket: int, rendezvous: int) -> None:
+    leader = _Leader(socket)
+    try:
+        with torch.no_grad(), awaiting_the_cause(), naming_memory_errors():
+            _serve(config, TensorParallel(rank, config.tp), leader, rendezvous)
+    except SetupError as error:
+        leader.report(RankReport(error=str(error)))
+
+
+def _serve(config: Config, ranks: TensorParallel, leader: _Leader, rendezvous: int) -> None:
+    """Each step has its counterpart in TargetEngine or TargetWeights."""
+    device = choose_device(config.device)
+    leader.report(RankReport(supply=measure_supply(device)))
+    replica = leader.order().replica
+    source = WeightSource(config)
+    shape = source.shape()
+    with torch.device("meta"):
+        model = Decoder(shape, ranks)
+    load_weights(model, source.open(), source.name, device, getattr(torch, replica.dtype))
+    leader.report(RankReport(loaded=Done()))
+    ranks.join(rendezvous, device)
+    fingerprint(model)
+    rank = Rank(config, replica, model)
+    rank.warm_up()
+    gc.freeze()
+    while True:
+        order = leader.order()
+        if order.HasField("plan"):
+            rank.follow(order.plan)
+        else:
+            Shards(model).scatter(order.replacement.names, {})
+            fingerprint(model)

@@ -1,0 +1,1 @@
+"""What acts on the logits: processors, grammar masks and log-probabilities."""

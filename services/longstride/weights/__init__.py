@@ -1,0 +1,1 @@
+"""Reads checkpoints, and quantizes and shards their tensors."""

@@ -1,0 +1,1 @@
+"""How the two workers pass trees, runs and hidden states to each other."""

@@ -1,0 +1,46 @@
+"""A link orders the two workers' access to the exchange. This one copies it over gRPC."""
+
+import queue
+from collections.abc import Callable, Iterator
+
+from longstride.rpc.tensors import (
+    from_bytes,
+    to_bytes,
+)
+from longstride.v1.worker_pb2 import LinkMessage, Post
+from longstride.worker.future_map import Round
+from longstride.worker.link.base import Slices
+
+
+class GrpcLink:
+    name = "grpc"
+
+    def __init__(self, send: Callable[[LinkMessage], None]) -> None:
+        self._send = send
+        self._posts: queue.SimpleQueue[Post | None] = queue.SimpleQueue()
+        self._released = self._waiting = False
+
+    def post(self, round: Round, written: Slices) -> None:
+        if not self._released:
+            slices = [to_bytes(tensor).tobytes() for tensor in written(round)]
+            self._send(LinkMessage(post=Post(round=round.number, slices=slices)))
+
+    def wait(self, round: Round, written: Slices) -> None:
+        self._waiting = True
+        post = None if self._released else self._posts.get()
+        self._waiting = False
+        if post is not None and post.round == round.number:
+            for tensor, data in zip(written(round), post.slices, strict=True):
+                if data:
+                    tensor.copy_(from_bytes(bytearray(data), tensor.dtype).view(tensor.shape))
+
+    def follow(self, messages: Iterator[LinkMessage]) -> None:
+        for message in messages:
+            self._posts.put(message.post)
+
+    def release(self) -> None:
+        self._released = True
+        self._posts.put(None)
+
+    def held_up(self) -> bool:
+        return self._waiting

@@ -1,0 +1,1 @@
+"""Stages and commits new weights."""

@@ -1,0 +1,230 @@
+"""Runs a router and a replica as the manifests do, without a network, and watches them."""
+
+import json
+import math
+import os
+import re
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from importlib.metadata import version
+from pathlib import Path
+from urllib.error import HTTPError
+from urllib.parse import urlencode
+
+import grpc
+import psutil
+import pytest
+import yaml
+
+import longstride
+from longstride.client.inference import join
+from longstride.rpc.channels import CHANNEL_OPTIONS
+from longstride.v1.scheduler_pb2_grpc import SchedulerStub
+from tests.deploy.manifests import (
+    COMPONENTS,
+    GRAFANA,
+    free_address,
+    of_kind,
+    render,
+    run,
+    running,
+    selects,
+    templates,
+)
+from tests.deploy.pods import API_KEY, Pod, fetch
+from tests.support.paths import ROOT
+from tests.support.tiny_models import write_head, write_target, write_tokenizer
+
+GREEDY = {"temperature": 0, "ignore_eos": True, "timeout": 60}
+PROMPT = "the same words, the same words, the same words"
+
+
+def eventually(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.2)
+
+
+def cached(pod, setting):
+    """The folder where Hugging Face's client keeps the model that `setting` names."""
+    name, commit = pod.variables[setting].replace("/", "--"), "0" * 40
+    folder = Path(pod.local(pod.variables["HF_HOME"]), "hub", f"models--{name}")
+    (folder / "refs").mkdir(parents=True, exist_ok=True)
+    (folder / "refs/main").write_text(commit)
+    return folder / "snapshots" / commit
+
+
+@contextmanager
+def deployed(overlay, folder, **settings):
+    """Ready pods by name. Tiny models lie in the cache, and the Hub refuses connections."""
+    subnet = f"127.{1 + os.getpid() // 256 % 250}.{os.getpid() % 256}"
+    first = 1 if overlay == "cpu" else 3
+    pods = {
+        name: Pod(render(overlay), name, f"{subnet}.{host}", folder / name)
+        for host, name in enumerate(("replica", "router"), first)
+    }
+    with ExitStack() as stack:
+        hub = stack.enter_context(socket.socket())
+        hub.bind(("127.0.0.1", 0))
+        for pod in pods.values():
+            write_target(cached(pod, "MODEL"))
+            write_tokenizer(cached(pod, "MODEL"))
+            if pod.variables["DRAFT"]:
+                write_head(cached(pod, "DRAFT"), "dflash")
+            pod.variables["HF_ENDPOINT"] = f"http://127.0.0.1:{hub.getsockname()[1]}"
+            pod.variables |= {"DEVICE": "cpu", "OMP_NUM_THREADS": "1"} | settings
+            pod.start({"longstride-replicas": pods["replica"].ip})
+            stack.callback(pod.stop)
+        eventually(lambda: all(pod.passes("startup") for pod in pods.values()))
+        eventually(lambda: all(pod.passes("readiness") for pod in pods.values()))
+        yield pods
+
+
+def connect(pods):
+    return longstride.Client(pods["router"].address("grpc"), api_key=API_KEY)
+
+
+@pytest.fixture(scope="module")
+def pods(tmp_path_factory):
+    with deployed("gpu", tmp_path_factory.mktemp("pods")) as pods:
+        yield pods
+
+
+@pytest.fixture(scope="module")
+def targets(pods):
+    """The addresses that the PodMonitor picks."""
+    objects = render("gpu", COMPONENTS)
+    monitor = of_kind(objects, "PodMonitor")["longstride"]["spec"]
+    return [
+        pod.address(endpoint["port"])
+        for name, pod in pods.items()
+        for endpoint in monitor["podMetricsEndpoints"]
+        if selects(monitor["selector"]["matchLabels"], templates(objects)[name])
+        and endpoint["port"] in pod.ports
+    ]
+
+
+@pytest.fixture(scope="module")
+def unanswered(pods, targets, tmp_path_factory):
+    """Loads the pods, and returns the queries for which Prometheus has no number after 40 s."""
+    folder, address = tmp_path_factory.mktemp("prometheus"), free_address()
+    settings = yaml.safe_load((GRAFANA / "prometheus.yaml").read_text())
+    settings["global"]["scrape_interval"] = "500ms"
+    settings["rule_files"] = [str(GRAFANA / name) for name in settings["rule_files"]]
+    static = {"targets": targets, "labels": {"namespace": "longstride"}}
+    settings["scrape_configs"][0]["static_configs"] = [static]
+    (folder / "settings").write_text(yaml.safe_dump(settings))
+
+    def has_data(query):
+        query = query.replace("$namespace", "longstride").replace("$__rate_interval", "5m")
+        reply = json.loads(fetch(f"http://{address}/api/v1/query?{urlencode({'query': query})}"))
+        return any(math.isfinite(float(each["value"][1])) for each in reply["data"]["result"])
+
+    def unanswered(queries):
+        assert queries
+        deadline = time.monotonic() + 40
+        while queries and time.monotonic() < deadline:
+            list(pool.map(lambda _: client.generate(PROMPT, max_tokens=48, **GREEDY), range(4)))
+            with suppress(OSError):  # Prometheus is starting.
+                queries = [query for query in queries if not has_data(query)]
+        return queries
+
+    prometheus = running(
+        "prometheus",
+        f"--config.file={folder}/settings",
+        f"--storage.tsdb.path={folder}/data",
+        f"--web.listen-address={address}",
+    )
+    with prometheus, connect(pods) as client, ThreadPoolExecutor() as pool:
+        yield unanswered
+
+
+def test_the_public_ports_answer_only_with_the_secrets_key(pods):
+    url = f"http://{pods['router'].address('http')}/v1/completions"
+    body = {"model": pods["router"].variables["MODEL"], "prompt": PROMPT, "max_tokens": 8}
+    reply = json.loads(fetch(url, body | {"temperature": 0, "ignore_eos": True}, API_KEY))
+    with connect(pods) as client:
+        assert client.generate(PROMPT, max_tokens=8, **GREEDY).text == reply["choices"][0]["text"]
+    assert reply["usage"]["completion_tokens"] == 8
+    with pytest.raises(HTTPError, match="401"):
+        fetch(url, body)
+
+
+def test_the_scheduler_needs_the_services_secret(pods):
+    with grpc.insecure_channel(pods["replica"].address("scheduler"), CHANNEL_OPTIONS) as channel:
+        assert SchedulerStub(channel).Serve(iter(()), 30).code() == grpc.StatusCode.UNAUTHENTICATED
+
+
+def test_every_query_of_every_panel_returns_data(unanswered):
+    panels = json.loads((GRAFANA / "dashboards/longstride.json").read_text())["panels"]
+    queries = [target["expr"] for panel in panels for target in panel.get("targets", ())]
+    assert unanswered(queries) == []
+
+
+def test_each_autoscaling_query_returns_one_value(unanswered):
+    (scaled,) = of_kind(render("gpu", COMPONENTS), "ScaledObject").values()
+    queries = [trigger["metadata"]["query"] for trigger in scaled["spec"]["triggers"]]
+    assert unanswered([f"count({query}) == 1" for query in queries]) == []
+
+
+def test_alerts_read_series_that_exist(unanswered):
+    selectors = re.findall(r"longstride_\w+(?:\{.*?\})?", (GRAFANA / "alerts.yaml").read_text())
+    assert unanswered([*selectors, 'sum(up{job="longstride"}) == 2']) == []
+
+
+def test_promtool_accepts_the_metrics_and_the_docs_list_them_all(targets, unanswered):
+    assert unanswered(["longstride_round_stage_seconds_count"]) == []  # It has no series at first.
+    pages = [fetch(f"http://{target}/metrics") for target in targets]
+    for page in pages:
+        run("promtool", "check", "metrics", stdin=page)
+    section = (ROOT / "docs/operations.md").read_text().partition("\n### Every service\n")[2]
+    listed = re.findall(r"(?m)^\| `(\w+)", section)
+    assert sorted(listed) == sorted({*re.findall(r"(?m)^# TYPE longstride_(\w+)", "".join(pages))})
+
+
+def test_each_page_names_the_model_and_version_of_its_services(pods, targets):
+    replica, router = (
+        sorted(re.findall(r"(?m)^longstride_info\{(.*)\} 1.0", fetch(f"http://{target}/metrics")))
+        for target in targets
+    )
+
+    def labels(service):
+        model = pods["router"].variables["MODEL"]
+        return f'model="{model}",service="{service}",version="{version("longstride")}"'
+
+    weights = re.search(r',weights="[0-9a-f]{16}"', replica[-1])[0]
+    assert router == [labels("router")]
+    assert replica == [
+        labels("draft-worker"),
+        labels("scheduler") + weights,
+        labels("target-worker") + weights,
+    ]
+
+
+def test_liveness_probes_notice_a_frozen_loop(pods):
+    children = psutil.Process(pods["replica"].process.pid).children()
+    (scheduler,) = (child for child in children if "scheduler" in child.cmdline())
+    assert all(pod.passes("liveness") for pod in pods.values())
+    with ExitStack() as stack, ThreadPoolExecutor() as pool:
+        for process in (scheduler, psutil.Process(pods["router"].process.pid)):
+            process.suspend()
+            stack.callback(process.resume)
+        assert not any(pool.map(lambda pod: pod.passes("liveness"), pods.values()))
+    eventually(lambda: all(pod.passes("readiness") for pod in pods.values()))
+
+
+def test_sigterm_lets_a_stream_finish_within_the_grace_period(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("drain")  # Short enough for a socket's path.
+    with deployed("cpu", folder, HF_HUB_OFFLINE="1") as pods, connect(pods) as client:
+        children = psutil.Process(pods["replica"].process.pid).children()
+        stream = client.stream(PROMPT, max_tokens=400, **GREEDY | {"speculation": False})
+        chunks = [next(stream)]
+        for pod in pods.values():
+            pod.process.terminate()
+        assert join([*chunks, *stream]).usage.completion_tokens == 400
+        for pod in pods.values():
+            assert pod.process.wait(pod.spec["terminationGracePeriodSeconds"]) == 0
+        assert len(children) == 3 and not any(child.is_running() for child in children)

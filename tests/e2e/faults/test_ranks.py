@@ -1,0 +1,92 @@
+"""Ranks that die, freeze or cannot start."""
+
+import re
+import signal
+import subprocess
+from contextlib import contextmanager
+
+import psutil
+import pytest
+
+import longstride
+from longstride.client.inference import join
+from longstride.rpc.child import PROGRAM
+from tests.support.serving_probes import GREEDY, PATIENCE, is_serving, metrics, wait_until
+from tests.support.tiny_models import greedy, write_target, write_tokenizer
+
+PROMPT = list(range(10, 30))
+
+
+@pytest.fixture
+def model(tmp_path):
+    written = write_target(tmp_path / "model")
+    write_tokenizer(tmp_path / "model")
+    return written
+
+
+def other_rank(pid):
+    return wait_until(psutil.Process(pid).children)[0]
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@contextmanager
+def lone_target(folder, *options):
+    """Yields rank 0's process, and rank 1's."""
+    command = [*PROGRAM, "target-worker", folder / "model", "--tp=2", "--device=cpu", *options]
+    command += [f"--target-address=unix:{folder}/target", "--kv-tokens=256"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as first:
+        try:
+            yield first, other_rank(first.pid)
+        finally:
+            first.kill()
+
+
+def test_a_request_outlives_a_ranks_death_and_no_rank_outlives_rank_0(model, tmp_path, caplog):
+    options = {"tp": 2, "device": "cpu", "kv_tokens": 256, "speculation": "off"}
+    updated = write_target(tmp_path / "updated", seed=2)
+    with longstride.launch(tmp_path / "model", **options) as client:
+        with longstride.AdminClient(client.admin_address) as admin:
+            admin.update_weights(tmp_path / "updated", timeout=PATIENCE)
+        stream = client.stream(PROMPT, max_tokens=60, timeout=PATIENCE, **GREEDY)
+        chunks = [next(stream)]
+        other_rank(client.pids["target-worker"]).kill()
+        assert join([*chunks, *stream]).token_ids == greedy(updated, PROMPT, 60)
+        assert metrics(client)["restarts_total target-worker"] == 1
+        assert "rank 1 of the target was ended by signal 9" in caplog.text
+
+        second = other_rank(client.pids["target-worker"])
+        second.suspend()
+        second.parent().kill()
+        wait_until(lambda: is_gone(second))
+
+
+def test_an_idle_rank_stays_through_signals_but_a_frozen_one_ends_the_worker(model, tmp_path):
+    with lone_target(tmp_path, "--stall-seconds=1") as (first, second):
+        second.send_signal(signal.SIGINT)
+        second.send_signal(signal.SIGTERM)
+        wait_until(lambda: is_serving(f"unix:{tmp_path}/target"))
+        with pytest.raises(subprocess.TimeoutExpired):
+            first.wait(1.5)
+        second.suspend()
+        log = first.communicate(timeout=PATIENCE)[1]
+    assert re.findall("error: (.*)", log) == ["rank 1 of the target is frozen"]
+    assert first.returncode == 1 and "Traceback" not in log and is_gone(second)
+
+
+def test_a_rank_that_cannot_start_gives_one_message(model, tmp_path):
+    with lone_target(tmp_path) as (first, second):
+        second.suspend()
+        next(line for line in first.stderr if "waiting for" in line)  # Rank 0 has read it.
+        (tmp_path / "model/config.json").write_text("{")
+        second.resume()
+        log = first.stderr.read()
+        assert first.wait(PATIENCE) == 1
+    (error,) = re.findall("error: (.*)", log)
+    assert re.match(r"rank 1 of the target: \S+ is not valid JSON", error)
+    assert "Traceback" not in log and is_gone(second)

@@ -1,0 +1,174 @@
+"""Fake workers and fake routers to put around a scheduler."""
+
+import asyncio
+import functools
+import tempfile
+from array import array
+from collections import defaultdict
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from prometheus_client.parser import text_string_to_metric_families
+
+from longstride.config import Config
+from longstride.rpc.channels import PROTOCOL_VERSION, SERVER_OPTIONS
+from longstride.scheduler import service
+from longstride.v1 import metrics_pb2, metrics_pb2_grpc, worker_pb2, worker_pb2_grpc
+from longstride.v1.scheduler_pb2 import Choice, Prompt, Submission, Submissions
+from longstride.v1.scheduler_pb2_grpc import SchedulerStub
+from tests.scheduler.simulated_device import Device, make_replica
+
+ENDLESS = 4000
+
+
+def in_event_loop(test):
+    @functools.wraps(test)
+    def run(*args, **kwargs):
+        asyncio.run(asyncio.wait_for(test(*args, **kwargs), 30))
+
+    return run
+
+
+class FakeWorkers(worker_pb2_grpc.TargetWorkerServicer, worker_pb2_grpc.DraftWorkerServicer):
+    def __init__(self):
+        self.device = Device(make_replica(pages=4096, weights_fingerprint="ours"))
+        self.target_plans, self.draft_plans = [], []
+        self.linked, self.drafting = asyncio.Event(), asyncio.Event()
+        self.linked.set()
+        self.drafting.set()
+        self.verifying = asyncio.Event()
+        self.verifying.set()
+        self.dead = set()
+        self.held_up = False  # whether a stuck round is the drafter's fault
+        self.ready = worker_pb2.DraftReady(link="grpc", link_id=1)
+        self.padding = ""  # makes results large enough to fill a reader's buffers
+
+    async def Describe(self, request, context):
+        return self.device.replica
+
+    async def Verify(self, plans, context):
+        yield worker_pb2.Result()
+        async for plan in plans:
+            if "target" in self.dead:
+                await context.abort(grpc.StatusCode.INTERNAL, "out of memory")
+            await self.verifying.wait()
+            self.target_plans.append(plan)
+            self.device.receive(plan)
+            result = self.device.step()
+            result.runs[0].error = self.padding
+            yield result
+
+    async def Rescue(self, request, context):
+        if self.held_up:
+            self.verifying.set()
+        return worker_pb2.RescueResponse(released=self.held_up)
+
+    async def Draft(self, plans, context):
+        await self.linked.wait()
+        if "draft" in self.dead:
+            await context.abort(grpc.StatusCode.INTERNAL, "wrong tokenizer")
+        yield self.ready
+        async for plan in plans:
+            await self.drafting.wait()
+            if "draft" in self.dead:
+                return
+            self.draft_plans.append(plan)
+
+
+def submission(job, ids, **fields):
+    """A call with a choice for each id."""
+    choices = [Choice(id=id, seed=job.seed, **fields) for id in ids]
+    token_ids = array("i", job.prompt).tobytes()
+    prompt = Prompt(token_ids=token_ids, max_tokens=job.max_tokens, choices=choices)
+    return Submission(call=ids[0], job=job, prompts=[prompt])
+
+
+class FakeRouter:
+    def __init__(self, channel):
+        self.call = SchedulerStub(channel).Serve(wait_for_ready=True)
+        self.updates = defaultdict(list)
+
+    async def send(self, jobs=None, cancelled=(), **fields):
+        submissions = [submission(job, [id], **fields) for id, job in (jobs or {}).items()]
+        await self.call.write(Submissions(submissions=submissions, cancelled=cancelled))
+
+    async def read(self):
+        message = await self.call.read()
+        for update in message.updates:
+            self.updates[update.id].append(update)
+        return message
+
+    async def last(self, id):
+        while not (self.updates[id] and self.updates[id][-1].run.finish):
+            await self.read()
+        return self.updates[id][-1]
+
+    async def output(self, id):
+        await self.last(id)
+        return [token for update in self.updates[id] for token in update.run.token_ids]
+
+
+class Bench:
+    def __init__(self, config, fake, channel):
+        self.config, self.fake, self.channel = config, fake, channel
+        self.task, self.drain = None, asyncio.Event()
+
+    def start(self):
+        self.task = asyncio.create_task(service.serve(self.config, self.drain))
+
+    async def router(self):
+        router = FakeRouter(self.channel)
+        replica = (await router.call.read()).replica
+        assert replica.protocol_version == PROTOCOL_VERSION and replica.tokenizer_fingerprint
+        assert replica.pages == self.fake.device.replica.pages
+        return router
+
+    async def serving(self, service=""):
+        stub = health_pb2_grpc.HealthStub(self.channel)
+        reply = await stub.Check(
+            health_pb2.HealthCheckRequest(service=service), wait_for_ready=True
+        )
+        return reply.status == health_pb2.HealthCheckResponse.SERVING
+
+    async def idle(self):
+        """Waits until no page is in use, and returns the metrics."""
+        while True:
+            stub = metrics_pb2_grpc.MetricsStub(self.channel)
+            page = (await stub.Scrape(metrics_pb2.ScrapeRequest())).text.decode()
+            values = {
+                next(iter(sample.labels.values()), sample.name): sample.value
+                for family in text_string_to_metric_families(page)
+                for sample in family.samples
+            }
+            assert values["free"] + values["cached"] + values["used"] == 4096
+            if not values["used"]:
+                return values
+
+
+@asynccontextmanager
+async def replica(start=True, **options):
+    with tempfile.TemporaryDirectory() as folder:
+        names = "scheduler", "target", "draft"
+        sockets = {f"{name}_address": f"unix:{folder}/{name}" for name in names}
+        Path(folder, "config.json").write_text("{}")
+        config, fake = Config(folder, **sockets, **options), FakeWorkers()
+        server = grpc.aio.server(options=[*SERVER_OPTIONS, ("grpc.http2.bdp_probe", 0)])
+        worker_pb2_grpc.add_TargetWorkerServicer_to_server(fake, server)
+        worker_pb2_grpc.add_DraftWorkerServicer_to_server(fake, server)
+        server.add_insecure_port(config.target_address)
+        server.add_insecure_port(config.draft_address)
+        await server.start()
+        quick = [("grpc.initial_reconnect_backoff_ms", 100), ("grpc.http2.bdp_probe", 0)]
+        async with grpc.aio.insecure_channel(config.scheduler_address, quick) as channel:
+            bench = Bench(config, fake, channel)
+            if start:
+                bench.start()
+            try:
+                yield bench
+            finally:
+                await channel.close()
+                if bench.task and bench.task.cancel():
+                    await asyncio.wait([bench.task])
+                await server.stop(None)

@@ -1,0 +1,79 @@
+"""Which part of a model each rank holds, and which models cannot be split."""
+
+import os
+from dataclasses import replace
+from unittest.mock import Mock, patch
+
+import pytest
+import torch
+
+from longstride.errors import SetupError
+from longstride.layers.parallel import TensorParallel
+from longstride.models.config import read_model_config
+from longstride.models.decoder import Decoder
+from longstride.weights.checkpoint import checkpoint_views, load_weights, size_in_bytes
+from longstride.weights.sharding import Split
+from tests.support.fp8_models import MOE, QWEN
+from tests.support.tiny_models import SHAPE
+
+
+def shape(family="llama", **settings):
+    return read_model_config(SHAPE | {"model_type": family} | settings, "model")
+
+
+def shards(whole, count):
+    with torch.device("meta"):
+        return [Decoder(whole, TensorParallel(own, count)) for own in range(count)]
+
+
+@pytest.mark.parametrize(("heads", "kv_heads"), [(9, 3), (15, 5), (32, 8), (28, 4), (8, 1), (5, 5)])
+def test_every_head_and_column_has_one_rank_and_every_head_its_keys(heads, kv_heads):
+    whole = replace(shape(), heads=heads, kv_heads=kv_heads, head_dim=1, intermediate=1000)
+    for count in range(1, heads + 1):
+        all_queries, all_columns = [], []
+        for own in range(count):
+            cut = Split(whole, TensorParallel(own, count)).cut
+            queries = cut("q_proj.bias", torch.arange(heads))
+            keys = cut("k_proj.bias", torch.arange(kv_heads))
+            used = keys.repeat_interleave(len(queries) // len(keys))
+            assert len(queries) and used.equal(queries // (heads // kv_heads))
+            all_queries += queries.tolist()
+            all_columns += cut("down_proj.weight", torch.arange(1000)[None])[0].tolist()
+        assert (all_queries, all_columns) == (list(range(heads)), list(range(1000)))
+
+
+def test_the_shards_together_are_hardly_larger_than_the_model():
+    whole = shape(hidden_size=256, intermediate_size=1024)
+    (alone,), (first, second) = (
+        [size_in_bytes(each, torch.float32) for each in shards(whole, count)] for count in (1, 2)
+    )
+    assert first - second == 2 * whole.vocab * whole.hidden * 4
+    assert first + second == pytest.approx(alone, rel=0.002)
+
+
+def test_random_weights_route_alike_on_every_rank():
+    routers = []
+    for model in shards(shape("qwen3_moe", **MOE), 2):
+        load_weights(model, None, "model", torch.device("cpu"), torch.float32)
+        routers.append(dict(checkpoint_views(model))["layers.3.mlp.gate.weight"])
+    assert routers[0].any() and routers[0].equal(routers[1])
+
+
+def test_the_environment_cannot_move_nccl_off_loopback():
+    theirs = {"NCCL_COMM_ID": "127.0.0.1:1", "NCCL_SOCKET_IFNAME": "eth0", "NCCL_NET": "IB"}
+    with patch.dict(os.environ, theirs), patch("longstride.layers.parallel.dist", Mock()):
+        TensorParallel(0, 2).join(0, torch.device("cuda", 0))
+        assert [os.environ.get(name) for name in theirs] == [None, "=lo", "Socket"]
+
+
+@pytest.mark.parametrize(
+    ("count", "settings", "cause"),
+    [
+        (5, {}, "it has only 4 attention heads"),
+        (2, {"quantization_config": QWEN}, "its heads would part inside an FP8 block of 32"),
+        (3, {"quantization_config": QWEN, "head_dim": 32}, "width 48 has only 2 FP8 blocks"),
+    ],
+)
+def test_a_split_that_cannot_be_made_is_refused(count, settings, cause):
+    with pytest.raises(SetupError, match=f"--tp {count} cannot split this model: .*{cause}"):
+        shards(shape(**settings), count)
