@@ -13,7 +13,9 @@ tests:
         eval_time: 17m
         exp_alerts:
           - exp_labels: {severity: critical}
-            exp_annotations: {summary: No router reports metrics.}
+            exp_annotations:
+              summary: No router reports metrics.
+              runbook: docs/operations.md#longstrideabsent
   - name: one model's pods vanish, and another's routers never come up
     interval: 1m
     input_series:
@@ -31,9 +33,13 @@ tests:
         eval_time: 17m
         exp_alerts:
           - exp_labels: {severity: critical, namespace: gone}
-            exp_annotations: {summary: No router reports metrics.}
+            exp_annotations:
+              summary: No router reports metrics.
+              runbook: docs/operations.md#longstrideabsent
           - exp_labels: {severity: critical, namespace: new}
-            exp_annotations: {summary: No router reports metrics.}
+            exp_annotations:
+              summary: No router reports metrics.
+              runbook: docs/operations.md#longstrideabsent
   - name: nothing is scraped at all
     interval: 1m
     input_series:
@@ -44,7 +50,9 @@ tests:
         eval_time: 6m
         exp_alerts:
           - exp_labels: {severity: critical}
-            exp_annotations: {summary: No router reports metrics.}
+            exp_annotations:
+              summary: No router reports metrics.
+              runbook: docs/operations.md#longstrideabsent
   - name: one router without replicas is not enough
     interval: 1m
     input_series:
@@ -60,7 +68,9 @@ tests:
         eval_time: 14m
         exp_alerts:
           - exp_labels: {severity: critical, namespace: a}
-            exp_annotations: {summary: No router has a ready replica.}
+            exp_annotations:
+              summary: No router has a ready replica.
+              runbook: docs/operations.md#longstridenoreplica
   - name: callers' mistakes neither raise nor hide it
     interval: 1m
     input_series:
@@ -78,7 +88,9 @@ tests:
         eval_time: 25m
         exp_alerts:
           - exp_labels: {severity: critical, namespace: a}
-            exp_annotations: {summary: More than 5% of calls fail.}
+            exp_annotations:
+              summary: More than 5% of calls fail.
+              runbook: docs/operations.md#longstrideerrors
   - name: an idle replica is not frozen
     interval: 1m
     input_series:
@@ -96,7 +108,9 @@ tests:
         eval_time: 16m
         exp_alerts:
           - exp_labels: {severity: critical, instance: a}
-            exp_annotations: {summary: A replica has requests but finishes no round.}
+            exp_annotations:
+              summary: A replica has requests but finishes no round.
+              runbook: docs/operations.md#longstridefrozen
   - name: a replica keeps failing to load, beside a healthy one and another job
     interval: 1m
     input_series:
@@ -114,7 +128,9 @@ tests:
         eval_time: 35m
         exp_alerts:
           - exp_labels: {severity: warning, job: longstride, instance: a}
-            exp_annotations: {summary: A router or replica is unreachable or never finishes loading.}
+            exp_annotations:
+              summary: A router or replica is unreachable or never finishes loading.
+              runbook: docs/operations.md#longstrideinstancedown
   - name: another namespace has an instance of the same name
     interval: 1m
     input_series:
@@ -129,7 +145,9 @@ tests:
         eval_time: 35m
         exp_alerts:
           - exp_labels: {severity: warning, job: longstride, namespace: a, instance: replica-0}
-            exp_annotations: {summary: A router or replica is unreachable or never finishes loading.}
+            exp_annotations:
+              summary: A router or replica is unreachable or never finishes loading.
+              runbook: docs/operations.md#longstrideinstancedown
   - name: a mismatch outlasts a rollout
     interval: 1m
     input_series:
@@ -141,7 +159,9 @@ tests:
         eval_time: 31m
         exp_alerts:
           - exp_labels: {severity: warning, namespace: a}
-            exp_annotations: {summary: A router refuses a replica. Its log says why.}
+            exp_annotations:
+              summary: A router refuses a replica. Its log says why.
+              runbook: docs/operations.md#longstridereplicarefused
   - name: a drafter restarts three times
     interval: 1m
     input_series:
@@ -153,7 +173,9 @@ tests:
         eval_time: 45m
         exp_alerts:
           - exp_labels: {severity: warning, instance: a}
-            exp_annotations: {summary: A replica or one of its services keeps restarting.}
+            exp_annotations:
+              summary: A replica or one of its services keeps restarting.
+              runbook: docs/operations.md#longstriderestarts
   - name: a container restarts three times
     interval: 1m
     input_series:
@@ -165,7 +187,9 @@ tests:
         eval_time: 20m
         exp_alerts:
           - exp_labels: {severity: warning, instance: a}
-            exp_annotations: {summary: A replica or one of its services keeps restarting.}
+            exp_annotations:
+              summary: A replica or one of its services keeps restarting.
+              runbook: docs/operations.md#longstriderestarts
   - name: one burst is not enough
     interval: 1m
     input_series:
@@ -177,7 +201,9 @@ tests:
         eval_time: 18m
         exp_alerts:
           - exp_labels: {severity: warning, namespace: a}
-            exp_annotations: {summary: Calls are refused because the queues are full.}
+            exp_annotations:
+              summary: Calls are refused because the queues are full.
+              runbook: docs/operations.md#longstrideoverloaded
   - name: half of the outputs become slow
     interval: 1m
     input_series:
@@ -193,7 +219,9 @@ tests:
         eval_time: 32m
         exp_alerts:
           - exp_labels: {severity: warning, namespace: a}
-            exp_annotations: {summary: More than 5% of outputs wait over 5 s for their first token.}
+            exp_annotations:
+              summary: More than 5% of outputs wait over 5 s for their first token.
+              runbook: docs/operations.md#longstrideslowfirsttoken
   - name: rare retractions are normal
     interval: 1m
     input_series:
@@ -205,7 +233,9 @@ tests:
         eval_time: 30m
         exp_alerts:
           - exp_labels: {severity: warning, instance: a}
-            exp_annotations: {summary: A replica keeps retracting requests for lack of KV pages.}
+            exp_annotations:
+              summary: A replica keeps retracting requests for lack of KV pages.
+              runbook: docs/operations.md#longstridekvpoolfull
   - name: a change of link is no loss
     interval: 1m
     input_series:
@@ -219,7 +249,9 @@ tests:
         eval_time: 28m
         exp_alerts:
           - exp_labels: {severity: warning, instance: a}
-            exp_annotations: {summary: A replica has lost its draft worker and decodes plainly.}
+            exp_annotations:
+              summary: A replica has lost its draft worker and decodes plainly.
+              runbook: docs/operations.md#longstridedrafterlost
   - name: one replica's acceptance falls, beside a sound one and a model that is always low
     interval: 1m
     input_series:
@@ -241,7 +273,9 @@ tests:
         eval_time: 165m
         exp_alerts:
           - exp_labels: {severity: warning, namespace: a, instance: fell, drafter: model}
-            exp_annotations: {summary: A replica accepts far fewer of its drafts than usual.}
+            exp_annotations:
+              summary: A replica accepts far fewer of its drafts than usual.
+              runbook: docs/operations.md#longstrideacceptancefell
   - name: a local server's acceptance falls, and the budget leaves only trials
     interval: 1m
     input_series:
@@ -255,7 +289,9 @@ tests:
         eval_time: 165m
         exp_alerts:
           - exp_labels: {severity: warning, drafter: model}
-            exp_annotations: {summary: A replica accepts far fewer of its drafts than usual.}
+            exp_annotations:
+              summary: A replica accepts far fewer of its drafts than usual.
+              runbook: docs/operations.md#longstrideacceptancefell
   - name: load turns drafts off or leaves only suffix matching, or traffic ends
     interval: 1m
     input_series:
@@ -291,4 +327,6 @@ tests:
         eval_time: 20m
         exp_alerts:
           - exp_labels: {severity: warning, drafter: model}
-            exp_annotations: {summary: A replica accepts far fewer of its drafts than usual.}
+            exp_annotations:
+              summary: A replica accepts far fewer of its drafts than usual.
+              runbook: docs/operations.md#longstrideacceptancefell

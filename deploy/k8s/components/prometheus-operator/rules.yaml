@@ -16,12 +16,16 @@ spec:
             ) or on () absent(longstride_open_requests)
           for: 5m
           labels: {severity: critical}
-          annotations: {summary: No router reports metrics.}
+          annotations:
+            summary: No router reports metrics.
+            runbook: docs/operations.md#longstrideabsent
         - alert: LongstrideNoReplica
           expr: max by (namespace) (longstride_replicas{state="ready"}) == 0
           for: 2m
           labels: {severity: critical}
-          annotations: {summary: No router has a ready replica.}
+          annotations:
+            summary: No router has a ready replica.
+            runbook: docs/operations.md#longstridenoreplica
         - alert: LongstrideErrors
           expr: |
             sum by (namespace) (rate(longstride_requests_total{outcome=~"error|unavailable"}[5m]))
@@ -29,52 +33,70 @@ spec:
               > 0.05
           for: 5m
           labels: {severity: critical}
-          annotations: {summary: More than 5% of calls fail.}
+          annotations:
+            summary: More than 5% of calls fail.
+            runbook: docs/operations.md#longstrideerrors
         - alert: LongstrideFrozen
           expr: longstride_requests_running > 0 and rate(longstride_rounds_total[2m]) == 0
           for: 2m
           labels: {severity: critical}
-          annotations: {summary: A replica has requests but finishes no round.}
+          annotations:
+            summary: A replica has requests but finishes no round.
+            runbook: docs/operations.md#longstridefrozen
         - alert: LongstrideInstanceDown
           expr: |
             up{job="longstride"}
               unless on (namespace, instance) (longstride_open_requests or longstride_requests_queued)
           for: 30m
           labels: {severity: warning}
-          annotations: {summary: A router or replica is unreachable or never finishes loading.}
+          annotations:
+            summary: A router or replica is unreachable or never finishes loading.
+            runbook: docs/operations.md#longstrideinstancedown
         - alert: LongstrideReplicaRefused
           expr: max by (namespace) (longstride_replicas{state="refused"}) > 0
           for: 30m
           labels: {severity: warning}
-          annotations: {summary: A router refuses a replica. Its log says why.}
+          annotations:
+            summary: A router refuses a replica. Its log says why.
+            runbook: docs/operations.md#longstridereplicarefused
         - alert: LongstrideRestarts
           expr: |
             sum without (service) (increase(longstride_restarts_total[30m])) > 2.5
               or resets(longstride_rounds_total[30m]) > 2
           labels: {severity: warning}
-          annotations: {summary: A replica or one of its services keeps restarting.}
+          annotations:
+            summary: A replica or one of its services keeps restarting.
+            runbook: docs/operations.md#longstriderestarts
         - alert: LongstrideOverloaded
           expr: sum by (namespace) (rate(longstride_requests_total{outcome="overloaded"}[2m])) > 0
           for: 5m
           labels: {severity: warning}
-          annotations: {summary: Calls are refused because the queues are full.}
+          annotations:
+            summary: Calls are refused because the queues are full.
+            runbook: docs/operations.md#longstrideoverloaded
         - alert: LongstrideSlowFirstToken
           expr: |
             histogram_quantile(0.95,
               sum by (namespace, le) (rate(longstride_time_to_first_token_seconds_bucket[5m]))) > 5
           for: 10m
           labels: {severity: warning}
-          annotations: {summary: More than 5% of outputs wait over 5 s for their first token.}
+          annotations:
+            summary: More than 5% of outputs wait over 5 s for their first token.
+            runbook: docs/operations.md#longstrideslowfirsttoken
         - alert: LongstrideKvPoolFull
           expr: rate(longstride_retractions_total[5m]) > 0.1
           for: 10m
           labels: {severity: warning}
-          annotations: {summary: A replica keeps retracting requests for lack of KV pages.}
+          annotations:
+            summary: A replica keeps retracting requests for lack of KV pages.
+            runbook: docs/operations.md#longstridekvpoolfull
         - alert: LongstrideDrafterLost
           expr: max without (kind) (longstride_link) == 0
           for: 10m
           labels: {severity: warning}
-          annotations: {summary: A replica has lost its draft worker and decodes plainly.}
+          annotations:
+            summary: A replica has lost its draft worker and decodes plainly.
+            runbook: docs/operations.md#longstridedrafterlost
         - alert: LongstrideAcceptanceFell
           # Of each tree's likeliest draft, whose chance does not depend on how many nodes the budget
           # allows. A replica is held to half of its namespace's usual rate, and a draft model to 10%.
@@ -89,4 +111,6 @@ spec:
             ) and increase(longstride_trees_total[30m]) > 100
           for: 10m
           labels: {severity: warning}
-          annotations: {summary: A replica accepts far fewer of its drafts than usual.}
+          annotations:
+            summary: A replica accepts far fewer of its drafts than usual.
+            runbook: docs/operations.md#longstrideacceptancefell
