@@ -7,10 +7,23 @@ from dataclasses import dataclass, field
 from longstride.config import Config
 from longstride.scheduler.request import Call, Prompt, Request
 from longstride.scheduler.scheduler import Scheduler
-from longstride.v1.job_pb2 import FINISH_ERROR, FINISH_LENGTH, FINISH_STOP, Job, Replica, Run
+from longstride.v1.job_pb2 import (
+    FINISH_ERROR,
+    FINISH_LENGTH,
+    FINISH_STOP,
+    CacheSpec,
+    Job,
+    Replica,
+    Run,
+)
 from longstride.v1.worker_pb2 import Result
 
 VOCABULARY = 8
+FULL, RECURRENT = CacheSpec(bytes_per_token=1), CacheSpec(bytes_per_request=1)
+
+
+def sliding(window):
+    return CacheSpec(bytes_per_token=1, window=window)
 
 
 def make_replica(**changes):
@@ -77,6 +90,7 @@ class Device:
         self.slots = [None] * (replica.pages * replica.page_size)
         self.future_map = {}
         self.tables = {}  # page tables as of the newest plan
+        self.first_live_page = {}  # in each of those; rounds in flight read no earlier one
         self.pending = deque()
         self.round = 0
         self.is_published = lambda page: False
@@ -94,11 +108,14 @@ class Device:
             assert admission.future_index not in busy, "future index reused too early"
             assert 0 <= admission.future_index < self.replica.max_running_requests
             self.tables[admission.future_index] = list(admission.cached_pages)
+            num_cached = len(admission.cached_pages) * self.replica.page_size
+            self._note_progress(admission.future_index, num_cached)
+            assert not (num_cached and RECURRENT in self.replica.caches), "the state is lost"
         for entry in plan.entries:
             assert entry.chunk >= 1 and 0 <= entry.drafts < self.replica.max_nodes
             if entry.new_pages:
-                named = {page for index in busy | set(indices) for page in self.tables[index]}
-                assert named.isdisjoint(entry.new_pages), "page reused too early"
+                live = {page for index in busy | set(indices) for page in self._live_pages(index)}
+                assert live.isdisjoint(entry.new_pages), "page reused too early"
             self.tables[entry.future_index] += entry.new_pages
         self.pending.append(plan)
 
@@ -112,7 +129,21 @@ class Device:
             future = Future(admission.job, tokens, list(admission.cached_pages), written)
             future.contents = [self._content(future, position) for position in range(written)]
             self.future_map[admission.future_index] = future
-        return Result(round=plan.round, runs=[self._run(entry) for entry in plan.entries])
+        runs = [self._run(entry) for entry in plan.entries]
+        for entry in plan.entries:
+            self._note_progress(entry.future_index, self.future_map[entry.future_index].written)
+        return Result(round=plan.round, runs=runs)
+
+    def _first_read(self, num_written):
+        """Return the first position that any layer still reads."""
+        paged = [spec for spec in self.replica.caches if spec.bytes_per_token] or [FULL]
+        return min(max(num_written - spec.window, 0) if spec.window else 0 for spec in paged)
+
+    def _note_progress(self, future_index, num_written):
+        self.first_live_page[future_index] = self._first_read(num_written) // self.replica.page_size
+
+    def _live_pages(self, future_index):
+        return self.tables[future_index][self.first_live_page[future_index] :]
 
     def _content(self, future, position):
         return hash((position, *future.tokens[: position + 1 + self.replica.lookahead]))
@@ -137,8 +168,9 @@ class Device:
         assert (len(future.pages) - 1) * self.replica.page_size < future.limit
         if future.finished:
             return Run()
-        held = [self.slots[self._slot(future, position)] for position in range(future.written)]
-        assert held == future.contents, "a page holds the wrong KV"
+        first = self._first_read(future.written)
+        held = [self.slots[self._slot(future, i)] for i in range(first, future.written)]
+        assert held == future.contents[first:], "a page holds the wrong KV"
         start, end = future.written, future.written + entry.chunk
         assert end <= len(future.tokens)
         assert not entry.drafts or (future.prefilled and future.job.speculation)

@@ -7,7 +7,7 @@ import pytest
 from longstride.config import Config
 from longstride.rpc.metrics import REGISTRY
 from longstride.scheduler import admission as seating
-from longstride.scheduler import request as request_module
+from longstride.scheduler import kv_cache
 from longstride.v1.scheduler_pb2 import Submissions
 from tests.scheduler.harness import ENDLESS, in_event_loop, replica, submission
 from tests.scheduler.simulated_device import Rig, expected_output, make_job, text
@@ -202,8 +202,8 @@ def test_a_short_request_passes_one_that_waits_for_pages_without_starving_it():
 
 
 def test_a_prompt_is_held_and_hashed_once_for_all_its_choices(monkeypatch):
-    hashed, sha256 = [], request_module.sha256
-    monkeypatch.setattr(request_module, "sha256", lambda data: hashed.append(0) or sha256(data))
+    hashed, sha256 = [], kv_cache.sha256
+    monkeypatch.setattr(kv_cache, "sha256", lambda data: hashed.append(0) or sha256(data))
     rig = Rig(PLAIN, max_model_len=41_000, page_size=16, pages=4096)
     prompts = [text(40_000)] * 8
     tracemalloc.start()

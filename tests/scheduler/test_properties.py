@@ -8,10 +8,18 @@ from longstride.config import Config
 from longstride.rpc.metrics import REGISTRY
 from longstride.scheduler import admission as seating
 from longstride.v1.job_pb2 import FINISH_ERROR
-from tests.scheduler.simulated_device import VOCABULARY, Rig, expected_output, text
+from tests.scheduler.simulated_device import (
+    FULL,
+    RECURRENT,
+    VOCABULARY,
+    Rig,
+    expected_output,
+    sliding,
+    text,
+)
 
 
-def random_rig(rng, page_size, lookahead):
+def random_rig(rng, **shape):
     context = rng.choice([12, 40, 100])
     config = Config(
         "model",
@@ -23,15 +31,14 @@ def random_rig(rng, page_size, lookahead):
         rng,
         failure_rate=rng.choice([0, 0.02]),
         max_model_len=context,
-        pages=-(-context // page_size) * rng.choice([1, 1, 2, 4]),
-        page_size=page_size,
-        lookahead=lookahead,
+        pages=-(-context // shape["page_size"]) * rng.choice([1, 1, 2, 4]),
         max_running_requests=rng.choice([1, 3, 12]),
         max_batch_tokens=rng.choice([2, 8, 64]),
         max_logit_rows=rng.choice([2, 9, 64]),
         max_nodes=rng.choice([1, 4, 32]),
         max_run=rng.choice([1, 2, 5]),
         device_type=rng.choice(["cpu", "cuda"]),
+        **shape,
     )
 
 
@@ -61,7 +68,7 @@ def audit(rig):
     users = [0] * pool.size
     for request in rig.runs:
         if request in rig.core.running or request.in_flight:
-            for page in request.pages:
+            for page in request.page_table.pages:
                 users[page] += 1
     assert users == pool._users
     assert sorted([*pool._free, *pool._cached]) == [p for p in range(pool.size) if not users[p]]
@@ -87,9 +94,9 @@ def check_delivery(rig, request, runs_at_cancel):
         assert scored == to_score
 
 
-def run_scenario(seed, page_size, lookahead):
+def run_scenario(seed, **shape):
     rng = random.Random(seed)
-    rig = random_rig(rng, page_size, lookahead)
+    rig = random_rig(rng, **shape)
     cancelled = {}
     for _ in range(400):
         action = rng.random()
@@ -120,6 +127,26 @@ def test_no_page_or_token_is_lost_shared_wrongly_or_repeated(page_size, lookahea
     events = ["longstride_retractions_total", "longstride_cached_tokens_total"]
     before = [REGISTRY.get_sample_value(name) for name in events]
     for seed in range(40):
-        run_scenario(f"{seed} {page_size} {lookahead}", page_size, lookahead)
+        run_scenario(f"{seed} {page_size} {lookahead}", page_size=page_size, lookahead=lookahead)
     for name, count in zip(events, before, strict=True):
         assert REGISTRY.get_sample_value(name) > count
+
+
+@pytest.mark.parametrize(
+    ("caches", "hits"),
+    [
+        ([sliding(1)], True),
+        ([sliding(3), sliding(10)], True),
+        ([sliding(3), FULL], True),
+        ([RECURRENT, FULL], False),
+        ([RECURRENT, sliding(5)], False),
+    ],
+    ids=["one window", "two windows", "window and full", "recurrent", "recurrent and window"],
+)
+def test_the_same_holds_with_sliding_windows_and_recurrent_state(caches, hits):
+    events = ["longstride_retractions_total", "longstride_cached_tokens_total"]
+    retractions, cached_tokens = map(REGISTRY.get_sample_value, events)
+    for seed in range(12):
+        run_scenario(seed, page_size=[1, 3, 4][seed % 3], lookahead=seed % 2, caches=caches)
+    assert REGISTRY.get_sample_value(events[0]) > retractions
+    assert (REGISTRY.get_sample_value(events[1]) > cached_tokens) == hits

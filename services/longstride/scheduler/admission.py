@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 from longstride.scheduler import metrics
-from longstride.scheduler.pages import PagePool
+from longstride.scheduler.kv_cache import CacheHit, KVCacheManager
 from longstride.scheduler.request import Prompt, Request
 from longstride.scheduler.waiting import WaitingQueue
 from longstride.v1.job_pb2 import Replica
@@ -30,7 +30,8 @@ SPLITTING_SHARE = 0.25
 
 class Seating:
     def __init__(self, replica: Replica) -> None:
-        self.pool = PagePool(replica.pages)
+        self.kv_cache = KVCacheManager(replica)
+        self.pool = self.kv_cache.pool
         self.running: dict[Request, None] = {}  # an ordered set, oldest admission first
         # No more requests run than a round has rows for, so no decoding request misses a round.
         self._seats = min(
@@ -39,7 +40,6 @@ class Seating:
         self.queue = WaitingQueue(max(int(GROUP_SHARE * self._seats), 1))
         self._future_indices = list(reversed(range(self._seats)))
         self._page_size = replica.page_size
-        self._slack = 2 * replica.max_run  # the round being planned, and the one not yet seen
         self._leaving: set[Request] = set()  # not running, but named by a round in flight
         # Of the plan being made.
         self._prefilling: list[Request] = []
@@ -56,8 +56,7 @@ class Seating:
         """Completes `unseat`, if no round in flight names the request any more."""
         if not request.in_flight and request in self._leaving:
             self._leaving.remove(request)
-            self.pool.release(request.pages)
-            request.pages = []
+            self.kv_cache.free(request)
             self._future_indices.append(request.future_index)
             if not request.ended:
                 self.queue.add(request)
@@ -70,11 +69,7 @@ class Seating:
     def reserve(self, may_retract: bool) -> bool:
         """Tops up the pages of every running request. False if that takes a retraction."""
         for request in list(self.running):
-            missing = self._pages_needed(request) - len(request.pages)
-            while missing and request in self.running:
-                if missing <= self.pool.available():
-                    request.pages += self.pool.allocate(missing)
-                    break
+            while request in self.running and not self.kv_cache.grow(request):
                 if not may_retract:
                     return False
                 self.retract()
@@ -103,8 +98,10 @@ class Seating:
         free = len(self._future_indices)
         if line and free:
             claim, head = line[0]
-            shortage = self._keep_pages(head, self._find(head))
-            shortage -= sum(self.pool.unshared(request.pages) for request in self._leaving)
+            shortage = self._keep_pages(head, self.kv_cache.find_cache_hit(head))
+            shortage -= sum(
+                self.pool.unshared(request.page_table.pages) for request in self._leaving
+            )
             if 0 < shortage <= self._preemptible_pages(claim):
                 while shortage > 0 and self._owes_pages(head) and (freed := self._preempt(claim)):
                     shortage -= freed
@@ -114,8 +111,7 @@ class Seating:
         """For a waiting request, an estimate."""
         if request in self.running:
             return request.prefill_end - request.prefill_planned
-        found = min(request.prompt.pages_found, request.reusable_pages)
-        return request.length - found * self._page_size
+        return request.length - self.kv_cache.estimate_hit_tokens(request)
 
     def admit(self, request: Request, plan: Plan) -> bool:
         """Seats one of the candidates, unless it must wait."""
@@ -126,7 +122,7 @@ class Seating:
         if kept > self.pool.available() or self._awaits_prefill(request):
             return False
         self._bytes_left -= 4 * request.length + request.call.job_bytes
-        cached = self._find(request)
+        cached = self.kv_cache.find_cache_hit(request)
         if self._shortage(request, cached) + kept > 0:
             if self._next is None:
                 self._keep_pages(request, cached)
@@ -136,9 +132,8 @@ class Seating:
         self.queue.discard(request)
         self.running[request] = request.call.running[request] = None
         self._prefilling.append(request)
-        plan.admissions.append(request.admit(self._future_indices.pop(), cached))
-        self.pool.share(cached)
-        request.pages += self.pool.allocate(self._pages_needed(request) - len(cached))
+        plan.admissions.append(request.admit(self._future_indices.pop(), cached.page_table()))
+        self.kv_cache.allocate(request, cached)
         if not request.started:
             request.started = True
             request.cached_tokens = min(request.committed, request.prompt_length)
@@ -153,18 +148,20 @@ class Seating:
         order = (each for each in order if admitting or each[1].started)
         hashed, prompts = 0, set[Prompt]()
         for claim, request in list(islice(order, 2 * self._seats)):
-            known = len(request.prompt.keys)
+            known = len(request.prompt.page_keys)
             if not self._awaits_prefill(request, request.prompt in prompts):
                 prompts.add(request.prompt)
                 yield claim, request
-            hashed += 4 * self._page_size * (len(request.prompt.keys) - known)
+            hashed += 4 * self._page_size * (len(request.prompt.page_keys) - known)
             if hashed > ADMISSION_BYTES:
                 return
 
     def _leads(self, request: Request) -> bool:
         """Whether other choices of its prompt will wait for its prefill."""
-        return request.prompt.choices > 1 and (
-            self.tokens_to_prefill(request) > WORTH_WAITING_TOKENS + self._page_size
+        return (
+            self.kv_cache.prefix_caching
+            and request.prompt.choices > 1
+            and (self.tokens_to_prefill(request) > WORTH_WAITING_TOKENS + self._page_size)
         )
 
     def _awaits_prefill(self, request: Request, follows_choice: bool = False) -> bool:
@@ -172,33 +169,17 @@ class Seating:
 
         With `follows_choice`, another choice of its prompt is about to begin one.
         """
-        prompt, most = request.prompt, request.reusable_pages
-        found = min(prompt.pages_found, most)
-        prompt.pages_found = found = found + len(self.pool.find(request.reusable_keys(found)))
-        probe = found + (WORTH_WAITING_TOKENS - 1) // self._page_size
-        if probe >= most:
-            return False
-        key = request.key(probe)
-        return follows_choice or any(
-            leader.pages_published <= probe < leader.full_pages(leader.prefill_end)
-            and leader.key(probe) == key
-            for leader in self._prefilling
+        wanted = self.kv_cache.find_wanted_page(request, WORTH_WAITING_TOKENS)
+        return wanted is not None and (
+            follows_choice or any(self.kv_cache.will_publish(r, *wanted) for r in self._prefilling)
         )
 
-    def _find(self, request: Request) -> list[int]:
-        cached = self.pool.find(request.reusable_keys())
-        request.prompt.pages_found = len(cached)
-        return cached
-
-    def _pages_needed(self, request: Request) -> int:
-        return -(-min(request.limit, request.length + self._slack) // self._page_size)
-
-    def _shortage(self, request: Request, cached: list[int]) -> int:
+    def _shortage(self, request: Request, cached: CacheHit) -> int:
         # A page of headroom for each running request, or the next round would retract this one.
-        missing = self._pages_needed(request) - len(cached) + len(self.running)
-        return missing - self.pool.available(keeping=cached)
+        missing = self.kv_cache.num_pages_needed(request) - cached.num_pages + len(self.running)
+        return missing - self.pool.available(keeping=cached.pages)
 
-    def _keep_pages(self, request: Request, cached: list[int]) -> int:
+    def _keep_pages(self, request: Request, cached: CacheHit) -> int:
         """Keeps from later requests what this one needs. Returns its shortage."""
         shortage = self._shortage(request, cached)
         self._next, self._kept_pages = request, shortage + self.pool.available()
@@ -210,10 +191,14 @@ class Seating:
             return True
         if request.call.rank(len(request.call.running)) > first.call.rank(len(first.call.running)):
             return False
-        need = self._pages_needed(first)
-        room = min(PASSING_SHARE * need, self.pool.size - need) - self._pages_needed(request) - 1
+        need = self.kv_cache.num_pages_needed(first)
+        room = (
+            min(PASSING_SHARE * need, self.pool.size - need)
+            - self.kv_cache.num_pages_needed(request)
+            - 1
+        )
         later = (each for each in self.running if each.arrived > first.arrived)
-        return room >= 0 and sum(len(each.pages) + 1 for each in later) <= room
+        return room >= 0 and sum(len(each.page_table.pages) + 1 for each in later) <= room
 
     def _victim(self) -> Request:
         return max(reversed(self.running), key=lambda request: len(request.call.running))
@@ -221,22 +206,26 @@ class Seating:
     def _preemptible_pages(self, claim: int) -> int:
         """An upper bound on what `_preempt` can free."""
         calls = {request.call for request in self.running}
-        return sum(len(each.pages) for call in calls for each in islice(call.running, claim, None))
+        return sum(
+            len(each.page_table.pages)
+            for call in calls
+            for each in islice(call.running, claim, None)
+        )
 
     def _owes_pages(self, request: Request) -> bool:
         """Whether the widest call must give up pages, though that may split its group."""
         call = self._victim().call
         if len(call.running) > call.group:
             return True
-        held = set[int]().union(*(each.pages for each in call.running))
-        return self._pages_needed(request) < SPLITTING_SHARE * len(held)
+        held = set[int]().union(*(each.page_table.pages for each in call.running))
+        return self.kv_cache.num_pages_needed(request) < SPLITTING_SHARE * len(held)
 
     def _preempt(self, claim: int) -> int:
         """Unseats a request of a call with more seats than `claim`. Returns the pages freed."""
         if not self.running or len((victim := self._victim()).call.running) <= claim:
             return 0
         victim.call.split |= len(victim.call.running) <= victim.call.group
-        freed = self.pool.unshared(victim.pages)
+        freed = self.pool.unshared(victim.page_table.pages)
         self.unseat(victim)
         metrics.PREEMPTIONS.inc()
         return max(freed, 1)

@@ -13,7 +13,7 @@ from longstride.rpc.metrics import REGISTRY
 from longstride.v1.worker_pb2 import Plan, Result
 
 if TYPE_CHECKING:
-    pass
+    from longstride.scheduler.scheduler import Scheduler
 
 
 def _counter(name: str, help: str) -> Counter:

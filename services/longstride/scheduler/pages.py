@@ -2,7 +2,18 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from itertools import takewhile
+
+
+@dataclass(slots=True)
+class PageTable:
+    """The pages of one running request, in order of position."""
+
+    pages: list[int] = field(default_factory=list)  # those that it still holds
+    num_released: int = 0  # pages before those, which lie behind the sliding window
+    num_published: int = 0  # leading pages, released ones included, that the prefix cache was given
+    unsent_pages: list[int] = field(default_factory=list)  # not yet named in a plan
 
 
 class PagePool:

@@ -4,12 +4,13 @@ import itertools
 import time
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Sequence
-from hashlib import blake2s, sha256
+from collections.abc import Iterable, Sequence
+from hashlib import blake2s
 from typing import Self
 
 import numpy as np
 
+from longstride.scheduler.pages import PageTable
 from longstride.v1.job_pb2 import Job, Replica, Run
 from longstride.v1.worker_pb2 import Admission
 
@@ -24,7 +25,7 @@ class Call:
         self.job = job  # Its prompt, max_tokens and seed are not read.
         self.job_bytes = job.ByteSize()
         self.speculates, self.has_grammar = job.speculation, bool(job.grammar)
-        self.page_size, self.lookahead = replica.page_size, replica.lookahead
+        self.page_size = replica.page_size
         # Another hash than the keys', so that no salt can pose as a prefix.
         self.salt = blake2s(job.cache_salt).digest()
         # Ordered sets, oldest first.
@@ -53,8 +54,8 @@ class Prompt:
         ids = np.frombuffer(self.tokens, np.int32)
         self.id_range = int(ids.min(initial=0)), int(ids.max(initial=0))
         self.choices = 0
-        self.keys: list[bytes] = []  # of the pages that depend on no output, as far as needed
-        self.pages_found = 0  # of those, how many the cache had at the last look
+        self.page_keys: list[bytes] = []  # of the pages that depend on no output, as far as needed
+        self.num_hit_pages = 0  # of those, how many the cache had at the last look
 
 
 class Request:
@@ -74,15 +75,12 @@ class Request:
         self.plain_rounds = 0  # still to go without drafts, since its grammar was late
         self.cached_tokens = 0  # at the first admission
         scored = self.call.job.HasField("prompt_logprobs") and not output  # Scores come first.
-        self._scores_owed = self.prompt_length - 1 if scored else 0
-        self._prompt_pages = max(self.prompt_length - self.call.lookahead, 0) // self.call.page_size
-        self._keys: list[bytes] = []  # of the pages after those
+        self.num_scores_owed = self.prompt_length - 1 if scored else 0
+        self.output_page_keys: list[bytes] = []  # of the pages after `prompt.page_keys`
 
         # The rest starts afresh at each admission.
         self.future_index = -1
-        self.pages: list[int] = []
-        self.pages_sent = 0  # the workers' page table has this many
-        self.pages_published = 0
+        self.page_table = PageTable()
         self.prefill_end = 0  # tokens known at admission
         self.prefill_planned = 0  # positions that plans cover, up to prefill_end
         self.committed = 0  # positions whose KV a result has confirmed
@@ -117,40 +115,13 @@ class Request:
         """The most tokens that can be left to emit after the rounds in flight."""
         return self.limit - self.length - self.emitting
 
-    def full_pages(self, positions: int) -> int:
-        """How many pages in the first `positions` can have a key.
-
-        The last known token is never covered: it has no KV yet, or must run again for its logits.
-        """
-        call = self.call
-        return max(min(positions, self.length - max(1, call.lookahead)), 0) // call.page_size
-
-    @property
-    def reusable_pages(self) -> int:
-        """The most pages that an admission may take from the cache."""
-        return 0 if self._scores_owed else self.full_pages(self.length)
-
-    def key(self, page: int) -> bytes:
-        """A digest of the salt and of every token that a full page's KV depends on."""
-        first = 0 if page < self._prompt_pages else self._prompt_pages
-        keys = self.prompt.keys if page < self._prompt_pages else self._keys
-        while (new := first + len(keys)) <= page:
-            previous = keys[-1] if keys else self.key(new - 1) if new else self.call.salt
-            start = new * self.call.page_size
-            stop = start + self.call.page_size + self.call.lookahead
-            after = slice(*(max(index - self.prompt_length, 0) for index in (start, stop)))
-            span = self.prompt.tokens[start:stop] + self.output[after]
-            keys.append(sha256(previous + span.tobytes()).digest())
-        return keys[page - first]
-
-    def reusable_keys(self, start: int = 0) -> Iterator[bytes]:
-        """Each is hashed only when it is needed."""
-        return map(self.key, range(start, self.reusable_pages))
+    def token_range(self, start: int, stop: int) -> array:
+        """Return the known tokens at positions from `start` up to `stop`."""
+        in_output = slice(max(start - self.prompt_length, 0), max(stop - self.prompt_length, 0))
+        return self.prompt.tokens[start:stop] + self.output[in_output]
 
     def admit(self, future_index: int, cached_pages: list[int]) -> Admission:
         self.future_index = future_index
-        self.pages = list(cached_pages)
-        self.pages_sent = self.pages_published = len(cached_pages)
         self.prefill_planned = self.committed = len(cached_pages) * self.call.page_size
         self.prefill_end = self.length
         admission = Admission(
@@ -160,12 +131,12 @@ class Request:
             cached_pages=cached_pages,
             call=self.call.id,
         )
-        if not self._scores_owed:
+        if not self.num_scores_owed:
             admission.job.ClearField("prompt_logprobs")
         return admission
 
     def drop_repeated_scores(self, run: Run) -> None:
         """Removes the prompt scores of the next chunk that were delivered before a retraction."""
-        delivered = self.prompt_length - 1 - self._scores_owed
+        delivered = self.prompt_length - 1 - self.num_scores_owed
         del run.prompt_scores[: delivered - self.committed]
-        self._scores_owed -= len(run.prompt_scores)
+        self.num_scores_owed -= len(run.prompt_scores)

@@ -93,9 +93,9 @@ class Scheduler:
             entry = plan.entries.add(
                 future_index=request.future_index, chunk=chunk or 1, drafts=nodes
             )
-            if request.pages_sent < len(request.pages):
-                entry.new_pages.extend(request.pages[request.pages_sent :])
-                request.pages_sent = len(request.pages)
+            if unsent_pages := request.page_table.unsent_pages:
+                entry.new_pages.extend(unsent_pages)
+                unsent_pages.clear()
             request.prefill_planned += chunk
             request.in_flight += 1
             request.emitting += request.prefill_planned == request.prefill_end
@@ -153,10 +153,7 @@ class Scheduler:
             # The last known token has no KV, even if its chunk ran: see Entry.chunk.
             committed = min(request.committed + (chunk or len(token_ids)), request.length - 1)
             request.committed = committed
-            if committed // self.replica.page_size > request.pages_published:
-                for page in range(request.pages_published, request.full_pages(committed)):
-                    self.pool.publish(request.pages[page], request.key(page))
-                    request.pages_published += 1
+            self.seating.kv_cache.commit(request)
         if finish:
             self.end(request)
         return len(token_ids)
