@@ -1,3 +1,5 @@
+"""Capturing CUDA graphs."""
+
 import gc
 
 import pytest

@@ -23,17 +23,21 @@ def join_link(
     messages: Iterator[LinkMessage],
     send: Callable[[LinkMessage], None],
 ) -> tuple[Link, dict[str, Tensor], int]:
-    """The link, the target's tensors by name (mapped if memory is shared), and the link's id."""
+    """Run the drafter's side of the handshake. Return (link, the target's tensors, link id).
+
+    The tensors include what the drafter uses of "embedding" and "head", each [V, hidden]. With CUDA
+    IPC they are mapped rather than copied, and the exchange's fields are among them.
+    """
     if config.link == "cuda-ipc" or (config.link == "auto" and device.type == "cuda"):
         send(LinkMessage(join=Join(cuda_ipc=True)))
         offer = next(messages).offer
         try:
-            shared = _map_offer(offer, device)
+            link, mapped = _map_offer(offer, device)
         except (CudaError, OSError) as error:
-            _allow_fall_back(config, device, offer, error)
+            _check_grpc_fallback(config, device, offer, error)
         else:
             send(LinkMessage(linked=Linked()))
-            return *shared, next(messages).linked.id
+            return link, mapped, next(messages).linked.id
     send(LinkMessage(join=Join()))
     parts = []
     while (message := next(messages)).HasField("weight"):
@@ -45,10 +49,13 @@ def join_link(
     return GrpcLink(send), tensors, message.linked.id
 
 
-def _allow_fall_back(
+def _check_grpc_fallback(
     config: Config, device: torch.device, offer: IpcOffer, error: CudaError | OSError
 ) -> None:
-    """A target that could make an offer has planned no room on its GPU for copies of it."""
+    """Warn that CUDA IPC failed, or raise if the grpc link cannot take its place.
+
+    A target that was able to offer its weights has left no room on its GPU for copies of them.
+    """
     cause = f"the workers cannot share GPU memory: {error}"
     if not offer.error:
         cause += "; for that they need one GPU, one container and one /dev/shm"
@@ -62,6 +69,7 @@ def _allow_fall_back(
 
 
 def _map_offer(offer: IpcOffer, device: torch.device) -> tuple[Link, dict[str, Tensor]]:
+    """Map the offered tensors and counters, and answer the target's challenge."""
     if offer.error or device.type != "cuda":
         raise CudaError(offer.error or "the drafter runs on a CPU")
     torch.zeros(1, device=device)  # Creates the context that the driver's calls need.
@@ -73,5 +81,5 @@ def _map_offer(offer: IpcOffer, device: torch.device) -> tuple[Link, dict[str, T
         raise CudaError("the mapped memory does not hold what the target wrote")
     with open(offer.counters_path, "r+b") as counters:
         link = IpcLink(counters, DRAFTED, VERIFIED)
-    probe.add_(1).item()
+    probe.add_(1).item()  # Reading the value back waits for the write.
     return link, tensors

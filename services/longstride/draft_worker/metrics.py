@@ -9,7 +9,7 @@ from longstride.draft_worker.proposer import Proposer
 from longstride.rpc.metrics import REGISTRY
 from longstride.v1.worker_pb2 import DraftTime, LinkMessage
 from longstride.worker.future_map import Round
-from longstride.worker.timing import READER, SAMPLE, Stamp
+from longstride.worker.timing import SAMPLE_INTERVAL, TIMING_THREAD, DeviceTimestamp
 
 ROUNDS = Counter("longstride_draft_rounds", "Rounds in which trees were drafted", registry=REGISTRY)
 FAULTS = Counter(
@@ -18,28 +18,38 @@ FAULTS = Counter(
 
 
 class DraftMetrics:
+    """Hooks for the round loop. Draft times go to the target worker, which exports them."""
+
     def __init__(self, proposer: Proposer, send: Callable[[LinkMessage], None]) -> None:
-        self._send, self._faults = send, proposer.faults
-        self._device = self._faults.device
-        self._start = Stamp(self._device)
-        self._copy = torch.zeros((), dtype=torch.int64, pin_memory=self._faults.is_cuda)
-        self._counted = 0
+        self._send = send
+        self._num_faults = proposer.faults  # a running total on the device, as a scalar tensor
+        self._device = self._num_faults.device
+        self._start = DeviceTimestamp(self._device)
+        self._host_faults = torch.zeros((), dtype=torch.int64, pin_memory=self._num_faults.is_cuda)
+        self._num_faults_reported = 0
 
-    def proposed(self, round: Round) -> None:
-        """A round with drafts follows the one before it at once, so no idle time is included."""
-        if round.number % SAMPLE == 0 and round.num_trees:
-            READER.submit(self._report, round.number, self._start, Stamp(self._device))
+    def after_propose(self, round: Round) -> None:
+        """Stop the clock of a sampled round, if it has drafts.
 
-    def posted(self, round: Round) -> None:
-        self._copy.copy_(self._faults, non_blocking=True)  # On a GPU it is a round or two late.
-        total = int(self._copy)
-        FAULTS.inc(total - self._counted)
+        Such a round follows the previous one at once, so the time includes no idling.
+        """
+        if round.number % SAMPLE_INTERVAL == 0 and round.num_trees:
+            end = DeviceTimestamp(self._device)
+            TIMING_THREAD.submit(self._send_time, round.number, self._start, end)
+
+    def after_post(self, round: Round) -> None:
+        """Update the counters. Nothing waits for a GPU, so its faults show a round or two late."""
+        self._host_faults.copy_(self._num_faults, non_blocking=True)
+        total = int(self._host_faults)
+        FAULTS.inc(total - self._num_faults_reported)
         ROUNDS.inc(round.num_trees > 0)
-        self._counted = total
+        self._num_faults_reported = total
 
-    def verified(self, round: Round) -> None:
-        if round.number % SAMPLE == SAMPLE - 1:
-            self._start = Stamp(self._device)
+    def after_wait(self, round: Round) -> None:
+        """Start the clock if the next round is sampled. Its time includes this round's extend."""
+        if round.number % SAMPLE_INTERVAL == SAMPLE_INTERVAL - 1:
+            self._start = DeviceTimestamp(self._device)
 
-    def _report(self, round: int, start: Stamp, end: Stamp) -> None:
-        self._send(LinkMessage(draft_time=DraftTime(round=round, seconds=end.since(start))))
+    def _send_time(self, round_number: int, start: DeviceTimestamp, end: DeviceTimestamp) -> None:
+        draft_time = DraftTime(round=round_number, seconds=end.seconds_since(start))
+        self._send(LinkMessage(draft_time=draft_time))

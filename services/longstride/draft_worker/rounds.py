@@ -10,22 +10,29 @@ from longstride.worker.link.base import Link
 from longstride.worker.link.streak import Streak, is_plain
 
 
-def run_rounds(plans: Iterator[Plan], proposer: Proposer, link: Link, meter: DraftMetrics) -> None:
-    def extend(round: Round) -> None:
-        link.wait(round, proposer.exchange.verified)
-        meter.verified(round)
+def run_rounds(
+    plans: Iterator[Plan], proposer: Proposer, link: Link, metrics: DraftMetrics
+) -> None:
+    """For each plan: propose trees, post them, wait for the target, and extend the draft KV.
+
+    A streak of plain rounds posts once, at its start, and extends the KV once, at its end.
+    """
+
+    def wait_and_extend(round: Round) -> None:
+        link.wait(round, proposer.exchange.target_slices)
+        metrics.after_wait(round)
         proposer.extend(round)
 
     streak = None
     for plan in plans:
-        if streak and streak.extend(plan):
+        if streak and streak.try_append(plan):
             continue
         if streak:
-            extend(proposer.future_map.load(streak.merged()))
+            wait_and_extend(proposer.future_map.load(streak.merged_plan()))
         round = proposer.propose(plan)
-        meter.proposed(round)
-        link.post(round, proposer.exchange.drafted)
-        meter.posted(round)
+        metrics.after_propose(round)
+        link.post(round, proposer.exchange.draft_slices)
+        metrics.after_post(round)
         streak = Streak(plan, proposer.replica) if is_plain(plan) else None
         if not streak:
-            extend(round)
+            wait_and_extend(round)

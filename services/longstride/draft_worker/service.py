@@ -5,6 +5,7 @@ import os
 import queue
 import time
 from collections.abc import Iterator
+from functools import partial
 
 import grpc
 
@@ -12,6 +13,7 @@ from longstride.config import Config
 from longstride.draft_worker.handshake import join_link
 from longstride.draft_worker.loading import load_proposer
 from longstride.draft_worker.metrics import DraftMetrics
+from longstride.draft_worker.proposer import Proposer
 from longstride.draft_worker.rounds import run_rounds
 from longstride.draft_worker.weights import DraftWeights
 from longstride.errors import SetupError
@@ -21,36 +23,39 @@ from longstride.v1 import worker_pb2_grpc
 from longstride.v1.job_pb2 import Replica
 from longstride.v1.worker_pb2 import DescribeRequest, DraftReady, LinkMessage, Plan
 from longstride.worker.device import choose_device
-from longstride.worker.host import Host, in_background
+from longstride.worker.host import WorkerServer, start_stream_reader
 
 log = logging.getLogger(__name__)
 
 
 class DraftWorker(worker_pb2_grpc.DraftWorkerServicer):
-    def __init__(self, host: Host) -> None:
-        self.host = host
+    """The scheduler's view of the draft worker: it takes plans, and replies once, when ready."""
+
+    def __init__(self, server: WorkerServer) -> None:
+        self._server = server
         self.replies: queue.SimpleQueue[DraftReady | None] = queue.SimpleQueue()
 
     def Draft(self, plans: Iterator[Plan], context: grpc.ServicerContext) -> Iterator[DraftReady]:
-        self.host.receive(plans, context)
+        self._server.receive_plans(plans, context)
         context.add_callback(lambda: self.replies.put(None))
         yield from iter(self.replies.get, None)
 
 
 def run(config: Config) -> None:
-    host = Host(config)
-    worker = DraftWorker(host)
-    outbox: queue.SimpleQueue[LinkMessage | None] = queue.SimpleQueue()
+    """Link to the target, load the drafter, and run rounds until the scheduler or target goes."""
+    server = WorkerServer(config)
+    worker = DraftWorker(server)
+    outbox: queue.SimpleQueue[LinkMessage | None] = queue.SimpleQueue()  # to the target
     with (
-        host.serving(
+        server.serving(
             config.draft_address,
-            lambda server: worker_pb2_grpc.add_DraftWorkerServicer_to_server(worker, server),
+            partial(worker_pb2_grpc.add_DraftWorkerServicer_to_server, worker),
         ),
         grpc.insecure_channel(config.target_address, CHANNEL_OPTIONS) as channel,
     ):
         # The target measures free memory before it answers, so nothing is allocated until then.
         target = signed(worker_pb2_grpc.TargetWorkerStub(channel), config)
-        while not (replica := _describe(target)):
+        while not (replica := _try_describe(target)):
             pass
         device = choose_device(config.draft_device or config.device)
         messages = target.Link(iter(outbox.get, None))
@@ -61,22 +66,22 @@ def run(config: Config) -> None:
 
         def unlink() -> None:
             link.release()
-            host.stop()
+            server.stop()
 
-        in_background(lambda: link.follow(messages), unlink)
+        start_stream_reader(lambda: link.receive(messages), unlink)
         try:
             proposer = load_proposer(config, replica, device, shared)
             if proposer.draft:
                 weights = DraftWeights(proposer, shared)
                 weights.restore()
-                host.updater.weights = weights
+                server.updater.weights = weights
             proposer.warm_up()
             log.info("linked to the target by %s", link.name)
-            plans = host.plans()
-            rounded = proposer.draft and proposer.draft.aux_layers and proposer.draft.fp8_head
-            copies = (link.name == "grpc" and shared) or config.speculative_token_map or rounded
-            copied = replica.weights_fingerprint if copies else ""
-            ready = DraftReady(link=link.name, link_id=link_id, weights_fingerprint=copied)
+            plans = server.start_rounds()
+            ready = DraftReady(link=link.name, link_id=link_id)
+            if (link.name == "grpc" and shared) or _has_derived_head(config, proposer):
+                # The drafter holds copies of the target's weights, which an update makes stale.
+                ready.weights_fingerprint = replica.weights_fingerprint
             worker.replies.put(ready)
             run_rounds(plans, proposer, link, DraftMetrics(proposer, outbox.put))
         finally:
@@ -84,8 +89,17 @@ def run(config: Config) -> None:
         os._exit(0)  # An orderly exit could wait for a GPU whose other worker is gone.
 
 
-def _describe(target: worker_pb2_grpc.TargetWorkerStub) -> Replica | None:
-    """A target that fails to start reports its own cause, so the drafter just keeps asking."""
+def _has_derived_head(config: Config, proposer: Proposer) -> bool:
+    """Return whether the drafter may keep a pruned or quantized copy of the target's LM head."""
+    draft = proposer.draft
+    return bool(config.speculative_token_map or (draft and draft.aux_layers and draft.fp8_head))
+
+
+def _try_describe(target: worker_pb2_grpc.TargetWorkerStub) -> Replica | None:
+    """Ask the target for the replica's limits. On failure, pause and return None.
+
+    A target that fails to start reports the cause itself, so the drafter just keeps asking.
+    """
     try:
         return target.Describe(DescribeRequest(), wait_for_ready=True)
     except grpc.RpcError as error:

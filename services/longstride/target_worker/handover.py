@@ -1,53 +1,72 @@
-"""The target's side of the link in each round. Within a streak it neither waits nor posts."""
+"""The target's use of the link in each round. `draft_worker/rounds.py` is the other side."""
 
 from dataclasses import replace
 
-from longstride.target_worker.backlog import Backlog
 from longstride.target_worker.verifier import Verifier
 from longstride.v1.worker_pb2 import Plan
 from longstride.worker.future_map import Round
 from longstride.worker.link.base import Link
-from longstride.worker.link.streak import Streak, is_plain
+from longstride.worker.link.streak import Streak, StreakBuffer, is_plain
 
 
 class Handover:
-    _latest: Round
+    """Waits for the drafter's trees before a round, and posts the accepted runs after it.
+
+    A streak waits only before its first round and posts only after its last. A plan that names no
+    open link runs without the drafter.
+    """
+
+    _last_round: Round
 
     def __init__(self, verifier: Verifier, links: dict[int, Link]) -> None:
-        self._links = links
+        """`links` holds the open link by its id. It changes as draft workers come and go."""
+        self._links, self._masking = links, verifier.masking
         self._exchange, self._replica = verifier.exchange, verifier.replica
-        self._backlog = Backlog(verifier)
+        self._streak_buffer = StreakBuffer(
+            verifier.future_map,
+            verifier.exchange,
+            verifier.batch,
+            verifier.trees,
+            verifier.paths,
+            verifier.features,
+        )
         self._link: Link | None = None
         self._streak: Streak | None = None
 
     def warm_up(self) -> None:
-        self._backlog.begin(1, 1)
-        self._backlog.keep(0)
-        self._backlog.write()
+        """Run an empty streak, so that its kernels are compiled before serving."""
+        self._streak_buffer.start(num_entries=1, max_rounds=1)
+        self._streak_buffer.save_round(0, deferred_entries=[])
+        self._streak_buffer.flush()
 
     def prepare(self, plan: Plan) -> None:
-        """Call this before the plan is loaded."""
-        if self._link and self._streak and not self._streak.extend(plan):
-            self._backlog.write()
-            merged = replace(
-                self._latest, num_committed=self._latest.num_committed * self._streak.length
-            )
-            self._link.post(merged, self._exchange.verified)
+        """Add `plan` to the streak in progress, or else end that streak and post it.
+
+        Call this before the plan is loaded, while the device still holds the streak's entries.
+        """
+        if self._link and self._streak and not self._streak.try_append(plan):
+            self._streak_buffer.flush()
+            num_committed = self._last_round.num_committed * self._streak.num_rounds
+            merged = replace(self._last_round, num_committed=num_committed)
+            self._link.post(merged, self._exchange.target_slices)
             self._streak = None
 
     def wait(self, plan: Plan, round: Round) -> None:
+        """Make the round wait for the drafter's trees. A plain plan also starts a streak."""
         if self._streak:
             return
         self._link = self._links.get(plan.link_id)
         if self._link:
-            self._link.wait(round, self._exchange.drafted)
+            self._link.wait(round, self._exchange.draft_slices)
             if is_plain(plan):
                 self._streak = Streak(plan, self._replica)
-                self._backlog.begin(len(plan.entries), self._streak.capacity)
+                self._streak_buffer.start(len(plan.entries), self._streak.max_rounds)
 
     def post(self, round: Round) -> None:
-        self._latest = round
+        """Publish the round's runs and hidden states, or save them until the streak ends."""
+        self._last_round = round
         if self._streak:
-            self._backlog.keep(self._streak.length - 1)
+            step = self._streak.num_rounds - 1
+            self._streak_buffer.save_round(step, self._masking.deferred_entries)
         elif self._link:
-            self._link.post(round, self._exchange.verified)
+            self._link.post(round, self._exchange.target_slices)

@@ -1,18 +1,27 @@
-"""Splits the time of a sampled round into draft, verify and handover."""
+"""The target worker's metrics, including how a sampled round's time divides into stages."""
 
 from collections.abc import Iterator
 
 import torch
-from prometheus_client import Histogram
+from prometheus_client import Counter, Gauge, Histogram
 
 from longstride.rpc.metrics import REGISTRY
 from longstride.v1.worker_pb2 import LinkMessage
 from longstride.worker.future_map import Round
-from longstride.worker.timing import READER, SAMPLE, Stamp
+from longstride.worker.timing import SAMPLE_INTERVAL, TIMING_THREAD, DeviceTimestamp
 
+ROWS = Counter("longstride_target_rows", "Rows planned for the target", registry=REGISTRY)
+HOST_TIME = Histogram(
+    "longstride_target_host_seconds",
+    "Host time for a round: enqueueing it on a GPU, running it on a CPU",
+    buckets=[0.0001 * 2**power for power in range(16)],
+    registry=REGISTRY,
+)
+LOSSY = Gauge("longstride_lossy", "1 if the accept thresholds change output", registry=REGISTRY)
+LINK = Gauge("longstride_link", "1 for the link in use", ["kind"], registry=REGISTRY)
 STAGES = Histogram(
     "longstride_round_stage_seconds",
-    f"The stages of one round in {SAMPLE}",
+    f"The stages of one round in {SAMPLE_INTERVAL}",
     ["stage"],
     buckets=[round(step * 10.0**power, 5) for power in range(-4, 1) for step in (1, 2, 3, 5, 7)],
     registry=REGISTRY,
@@ -20,42 +29,57 @@ STAGES = Histogram(
 
 
 class StageTimes:
-    """Handover is the gap between two verifications, less the drafter's time within it."""
+    """Splits the device time of a sampled round into three stages.
+
+    "verify" is the target's own work, and "draft" is the time that the draft worker reports.
+    "handover" is the gap between two verifications, less the draft time within it.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._previous_end = self._start = Stamp(device)
-        self._paired_round = 0
-        self._pair: dict[str, float] = {}
+        self._previous_end = self._start = DeviceTimestamp(device)
+        # Only the timing thread uses these: a round, and its "gap" and "draft" as they arrive.
+        self._round_number = 0
+        self._seconds: dict[str, float] = {}
 
     def begin(self, round: Round) -> None:
-        if round.number % SAMPLE == 0:
-            self._start = Stamp(self._device)
+        """Mark the start of a verification, after the wait for the drafter."""
+        if round.number % SAMPLE_INTERVAL == 0:
+            self._start = DeviceTimestamp(self._device)
 
     def end(self, round: Round) -> None:
-        if round.number % SAMPLE == SAMPLE - 1:
-            self._previous_end = Stamp(self._device)
-        elif round.number % SAMPLE == 0:
-            READER.submit(self._read, round, self._previous_end, self._start, Stamp(self._device))
+        """Mark the end of a verification, after the post to the drafter."""
+        if round.number % SAMPLE_INTERVAL == SAMPLE_INTERVAL - 1:
+            self._previous_end = DeviceTimestamp(self._device)
+        elif round.number % SAMPLE_INTERVAL == 0:
+            end = DeviceTimestamp(self._device)
+            TIMING_THREAD.submit(self._measure, round, self._previous_end, self._start, end)
 
-    def filter(self, messages: Iterator[LinkMessage]) -> Iterator[LinkMessage]:
-        """Takes the drafter's times out of a link's stream."""
+    def extract_draft_times(self, messages: Iterator[LinkMessage]) -> Iterator[LinkMessage]:
+        """Record the draft times in a link's stream, and yield all its other messages."""
         for message in messages:
             if message.HasField("draft_time"):
                 draft = message.draft_time
-                READER.submit(self._note, draft.round, "draft", draft.seconds)
+                TIMING_THREAD.submit(self._record, draft.round, "draft", draft.seconds)
             else:
                 yield message
 
-    def _read(self, round: Round, previous_end: Stamp, start: Stamp, end: Stamp) -> None:
-        STAGES.labels("verify").observe(end.since(start))
-        self._note(round.number, "gap", start.since(previous_end))
+    def _measure(
+        self,
+        round: Round,
+        previous_end: DeviceTimestamp,
+        start: DeviceTimestamp,
+        end: DeviceTimestamp,
+    ) -> None:
+        STAGES.labels("verify").observe(end.seconds_since(start))
+        self._record(round.number, "gap", start.seconds_since(previous_end))
 
-    def _note(self, round: int, name: str, seconds: float) -> None:
-        """The two halves of a round come in either order."""
-        if round != self._paired_round:
-            self._paired_round, self._pair = round, {}
-        self._pair[name] = seconds
-        if len(self._pair) == 2:
-            STAGES.labels("draft").observe(self._pair["draft"])
-            STAGES.labels("handover").observe(max(0, self._pair["gap"] - self._pair["draft"]))
+    def _record(self, round_number: int, name: str, seconds: float) -> None:
+        """Store a round's "gap" or "draft". They arrive in either order, and both are needed."""
+        if round_number != self._round_number:
+            self._round_number, self._seconds = round_number, {}
+        self._seconds[name] = seconds
+        if len(self._seconds) == 2:
+            gap, draft = self._seconds["gap"], self._seconds["draft"]
+            STAGES.labels("draft").observe(draft)
+            STAGES.labels("handover").observe(max(0, gap - draft))

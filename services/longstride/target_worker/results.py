@@ -1,4 +1,7 @@
-"""Brings a round's runs to the host without holding up the next round."""
+"""Copies a round's accepted runs to the host, without blocking the next round.
+
+Shapes: B entries in a batch (padded).
+"""
 
 import numpy as np
 from torch import Tensor
@@ -10,49 +13,57 @@ from longstride.worker.device import Milestone, download
 from longstride.worker.future_map import Round
 from longstride.worker.link.exchange import view_accepted
 
-_NO_TOKEN = "no token can follow: all are barred, or the logits are not finite"
+_NO_TOKEN_ERROR = "no token can follow: all are barred, or the logits are not finite"
 
 
 class PendingResult:
-    """Made right after a round is enqueued, and collected from any thread."""
+    """A round's result on its way to the host. Create it right after the round is enqueued."""
 
     def __init__(
         self,
         round: Round,
-        results: Tensor,
-        trace: Tensor,
-        scores: list[PendingScores],
-        problems: dict[int, str],
+        accepted_buffer: Tensor,
+        paths_and_guesses: Tensor,
+        logprobs: list[PendingScores],
+        grammar_errors: dict[int, str],
     ) -> None:
-        """`trace` holds the accepted paths, then suffix matching's guesses.
+        """Enqueue the copies, before the next round overwrites these device tensors.
 
-        `problems` say, by entry, why a request's grammar allows no token.
+        `accepted_buffer` [4 + MAX_RUN, B] holds the runs. `paths_and_guesses` [2, B, MAX_RUN] holds
+        each entry's accepted nodes, root first, and the tokens that suffix matching guessed.
+        `grammar_errors` says, by entry, why a request's grammar allows no token.
         """
-        self._round, self._scores, self._problems = round, scores, problems
-        self._runs = download(results)
-        self._trace = download(trace) if round.num_trees else None
-        self._copied = Milestone(results.device)
+        self._round, self._logprobs, self._grammar_errors = round, logprobs, grammar_errors
+        self._accepted_buffer = download(accepted_buffer)
+        self._paths_and_guesses = download(paths_and_guesses) if round.num_trees else None
+        self._copies_done = Milestone(accepted_buffer.device)
 
     def collect(self) -> Result:
-        self._copied.wait()
-        count, tables = len(self._round.entries), view_accepted(self._runs)
-        _, emitted, drafted, finish, tokens = (table[:count].tolist() for table in tables)
+        """Wait for the copies, and build the message for the scheduler. Any thread may do this."""
+        self._copies_done.wait()
+        num_entries, accepted = len(self._round.entries), view_accepted(self._accepted_buffer)
+        _, num_emitted, num_drafts, finish, tokens = (
+            table[:num_entries].tolist() for table in accepted
+        )
         runs = [
-            Run(token_ids=tokens[i][: emitted[i]], drafted=drafted[i], finish=finish[i])
-            for i in range(count)
+            Run(token_ids=tokens[i][: num_emitted[i]], drafted=num_drafts[i], finish=finish[i])
+            for i in range(num_entries)
         ]
-        for scores in self._scores:
-            scores.add_to(runs)
+        for logprobs in self._logprobs:
+            logprobs.add_to(runs)
         for entry, run in enumerate(runs):
             if run.finish == FINISH_ERROR:
-                run.invalid = entry in self._problems
-                run.error = self._problems.get(entry, _NO_TOKEN)
-        places = self._round.places
-        result = Result(round=self._round.number, runs=[runs[i] for i in places])
-        if self._trace is not None:
-            paths, guesses = self._trace.numpy()[:, places]
-            drafts = np.arange(1, paths.shape[1]) < np.array(emitted)[places, None]
-            result.accepted_nodes.extend(paths[:, 1:][drafts].tolist())
-            right = guesses == tables.tokens.numpy()[places]
-            result.guessed.extend((right[:, :-1] & drafts).cumprod(1).sum(1).tolist())
+                run.invalid = entry in self._grammar_errors
+                run.error = self._grammar_errors.get(entry, _NO_TOKEN_ERROR)
+
+        order = self._round.places  # The scheduler expects the plan's order, not the batch's.
+        result = Result(round=self._round.number, runs=[runs[i] for i in order])
+        if self._paths_and_guesses is not None:
+            paths, guesses = self._paths_and_guesses.numpy()[:, order]
+            # [num_entries, MAX_RUN - 1]: every token of a run but its last is an accepted draft.
+            is_draft = np.arange(1, paths.shape[1]) < np.array(num_emitted)[order, None]
+            result.accepted_nodes.extend(paths[:, 1:][is_draft].tolist())
+            matches = guesses == accepted.tokens.numpy()[order]
+            num_leading_matches = (matches[:, :-1] & is_draft).cumprod(1).sum(1)
+            result.guessed.extend(num_leading_matches.tolist())
         return result

@@ -8,17 +8,18 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import partial
 
 import grpc
-from prometheus_client import Counter, Gauge, Histogram
+from torch import Tensor
 
 from longstride.config import Config
 from longstride.rpc.child import abandon
-from longstride.rpc.metrics import REGISTRY
 from longstride.target_worker.engine import TargetEngine
-from longstride.target_worker.handshake import offer_link, plan_link
+from longstride.target_worker.metrics import HOST_TIME, LINK, LOSSY, ROWS
 from longstride.target_worker.parallel.launcher import RankLauncher
 from longstride.target_worker.results import PendingResult
+from longstride.target_worker.verifier import Verifier
 from longstride.target_worker.weights import TargetWeights
 from longstride.v1 import worker_pb2_grpc
 from longstride.v1.job_pb2 import Replica
@@ -31,93 +32,103 @@ from longstride.v1.worker_pb2 import (
     RescueResponse,
     Result,
 )
-from longstride.worker.host import EXIT_SECONDS, Host, in_background
+from longstride.worker.host import EXIT_TIMEOUT_SECONDS, WorkerServer, start_stream_reader
+from longstride.worker.link.handshake import offer_link, resolve_link
 
 log = logging.getLogger(__name__)
 
-ROWS = Counter("longstride_target_rows", "Rows planned for the target", registry=REGISTRY)
-HOST_TIME = Histogram(
-    "longstride_target_host_seconds",
-    "Host time for a round: enqueueing it on a GPU, running it on a CPU",
-    buckets=[0.0001 * 2**power for power in range(16)],
-    registry=REGISTRY,
-)
-LOSSY = Gauge("longstride_lossy", "1 if the accept thresholds change output", registry=REGISTRY)
-LINK = Gauge("longstride_link", "1 for the link in use", ["kind"], registry=REGISTRY)
-
-
-def _await(event: threading.Event, context: grpc.ServicerContext) -> None:
-    while not event.wait(0.2):
-        if not context.is_active():
-            context.abort(grpc.StatusCode.UNAVAILABLE, "the target worker did not start")
-
 
 class TargetWorker(worker_pb2_grpc.TargetWorkerServicer):
-    engine: TargetEngine
+    """The RPCs of the scheduler and the draft worker. They run on gRPC's threads, beside `run`."""
 
-    def __init__(self, host: Host) -> None:
-        self.host = host
-        self.loaded, self.warm = threading.Event(), threading.Event()
-        self.pending: queue.SimpleQueue[PendingResult | None] = queue.SimpleQueue()
-        self._drafter: grpc.ServicerContext | None = None  # the latest Link call
+    engine: TargetEngine  # exists once `loaded` is set
+
+    def __init__(self, server: WorkerServer) -> None:
+        self._server = server
+        self.loaded, self.warmed_up = threading.Event(), threading.Event()
+        self.pending_results: queue.SimpleQueue[PendingResult | None] = queue.SimpleQueue()
+        self._link_context: grpc.ServicerContext | None = None  # of the latest Link call
 
     def Describe(self, request: DescribeRequest, context: grpc.ServicerContext) -> Replica:
-        _await(self.loaded, context)
+        _wait_or_abort(self.loaded, context)
         return self.engine.replica
 
     def Verify(self, plans: Iterator[Plan], context: grpc.ServicerContext) -> Iterator[Result]:
-        self.host.receive(plans, context)
-        context.add_callback(lambda: self.pending.put(None))
-        _await(self.warm, context)
-        yield Result(round=0)
-        for pending in iter(self.pending.get, None):
+        """Queue the scheduler's plans for the main thread, and stream each round's result back.
+
+        This thread waits for the device, so that the main thread can enqueue the next round.
+        """
+        self._server.receive_plans(plans, context)
+        context.add_callback(lambda: self.pending_results.put(None))
+        _wait_or_abort(self.warmed_up, context)
+        yield Result(round=0)  # This tells the scheduler that the worker is ready.
+        for pending in iter(self.pending_results.get, None):
             yield pending.collect()
 
     def Link(
         self, messages: Iterator[LinkMessage], context: grpc.ServicerContext
     ) -> Iterator[LinkMessage]:
-        _await(self.loaded, context)
-        if self._drafter and self._drafter.is_active():
+        """Set up a link to a draft worker, and keep it open for as long as the stream lasts."""
+        _wait_or_abort(self.loaded, context)
+        if self._link_context and self._link_context.is_active():
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, "this target has a drafter")
-        self._drafter = context
+        self._link_context = context
+        engine = self.engine
         outbox: queue.SimpleQueue[LinkMessage | None] = queue.SimpleQueue()
-        link = yield from offer_link(self.engine.verifier, messages, outbox.put)
+        weights = _weights_for_drafter(engine.verifier)
+        link = yield from offer_link(engine.verifier.exchange, weights, messages, outbox.put)
         link_id = 1 + secrets.randbits(63)
-        self.engine.links[link_id] = link
+        engine.links[link_id] = link
         LINK.labels(link.name).set(1)
 
         def unlink() -> None:
-            del self.engine.links[link_id]
+            del engine.links[link_id]
             link.release()
             LINK.labels(link.name).set(0)
             outbox.put(None)
 
-        in_background(lambda: link.follow(self.engine.stages.filter(messages)), unlink)
+        posts = engine.stages.extract_draft_times(messages)
+        start_stream_reader(lambda: link.receive(posts), unlink)
         yield LinkMessage(linked=Linked(id=link_id))
         yield from iter(outbox.get, None)
 
     def Rescue(self, request: RescueRequest, context: grpc.ServicerContext) -> RescueResponse:
-        held_up = any(link.held_up() for link in list(self.engine.links.values()))
-        if held_up and self._drafter:
-            self._drafter.cancel()  # Which unlinks, as the drafter's death would.
-        return RescueResponse(released=held_up)
+        """Drop the link if a stuck round is waiting for the drafter, and say whether it was."""
+        blocked = any(link.held_up() for link in list(self.engine.links.values()))
+        if blocked and self._link_context:
+            self._link_context.cancel()  # This unlinks, just as the drafter's death would.
+        return RescueResponse(released=blocked)
+
+
+def _wait_or_abort(event: threading.Event, context: grpc.ServicerContext) -> None:
+    """Block an RPC until a step of start-up is done, or abort it if it is cancelled first."""
+    while not event.wait(0.2):
+        if not context.is_active():
+            context.abort(grpc.StatusCode.UNAVAILABLE, "the target worker did not start")
+
+
+def _weights_for_drafter(verifier: Verifier) -> dict[str, Tensor]:
+    """Return the embedding and any untied LM head, each [V, hidden], if the drafter uses them."""
+    model = verifier.model
+    weights: dict[str, Tensor] = {}
+    if verifier.aux_layers:
+        weights["embedding"] = model.embed_tokens.weight
+        if model.lm_head:
+            weights["head"] = model.head
+    return weights
 
 
 def run(config: Config) -> None:
-    host = Host(config)
-    worker = TargetWorker(host)
-    with (
-        host.serving(
-            config.target_address,
-            lambda server: worker_pb2_grpc.add_TargetWorkerServicer_to_server(worker, server),
-        ),
-        ExitStack() as stack,
-    ):
-        config, team = plan_link(config), None
+    """Load the target model, warm it up, and run the scheduler's plans until it goes."""
+    server = WorkerServer(config)
+    worker = TargetWorker(server)
+    register = partial(worker_pb2_grpc.add_TargetWorkerServicer_to_server, worker)
+    with server.serving(config.target_address, register), ExitStack() as stack:
+        config, launcher = resolve_link(config), None
         if config.tp > 1:
-            stack.callback(signal.alarm, EXIT_SECONDS)  # NCCL can hold up an exit for ever.
-            team = stack.enter_context(RankLauncher(config, abandon).running())
-        engine = worker.engine = TargetEngine(config, team)
+            stack.callback(signal.alarm, EXIT_TIMEOUT_SECONDS)  # NCCL can block an exit for ever.
+            launcher = stack.enter_context(RankLauncher(config, abandon).running())
+        engine = worker.engine = TargetEngine(config, launcher)
         worker.loaded.set()
         LOSSY.set(config.lossy)
         if config.lossy:
@@ -126,13 +137,13 @@ def run(config: Config) -> None:
             log.info("compiling kernels and capturing graphs")
         engine.verifier.warm_up()
         engine.handover.warm_up()
-        host.updater.weights = TargetWeights(engine)
-        if team:
-            team.serving = True
-        plans = host.plans()
-        worker.warm.set()
+        server.updater.weights = TargetWeights(engine)
+        if launcher:
+            launcher.is_serving = True
+        plans = server.start_rounds()
+        worker.warmed_up.set()
         for plan in plans:
-            started = time.perf_counter()
-            worker.pending.put(engine.run(plan))
-            HOST_TIME.observe(time.perf_counter() - started)
+            start = time.perf_counter()
+            worker.pending_results.put(engine.run(plan))
+            HOST_TIME.observe(time.perf_counter() - start)
             ROWS.inc(sum(entry.chunk + entry.drafts for entry in plan.entries))

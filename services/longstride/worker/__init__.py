@@ -1,1 +1,1 @@
-"""What both workers share."""
+"""What both workers share: the FutureMap, CUDA graphs, the link and the gRPC server."""

@@ -1,4 +1,4 @@
-"""Chooses the device and the dtype, and moves host values there without waiting."""
+"""Chooses the device and the dtype, and copies to and from the device without blocking."""
 
 import ctypes
 import glob
@@ -15,12 +15,12 @@ from torch import Tensor
 from longstride.errors import SetupError
 from longstride.models.config import ModelConfig
 
-# A narrower model gains too little from bfloat16 products to give up float32's exactness for them.
-CPU_BFLOAT16_WIDTH = 1536
+# On a CPU, a narrower model gains too little from bfloat16 to give up float32's exactness.
+CPU_BFLOAT16_MIN_HIDDEN = 1536
 
 
 def choose_device(name: str) -> torch.device:
-    """The device that `name` means. It becomes this thread's current one."""
+    """Resolve a --device value, check that the device works, and make it current on this thread."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() or _gpu_is_visible() else "cpu"
     try:
@@ -45,14 +45,14 @@ def choose_device(name: str) -> torch.device:
     try:
         torch.cuda.set_device(index)
         torch.cuda.mem_get_info(index)
-    except RuntimeError as error:  # Such as a card so full that no context fits.
+    except RuntimeError as error:  # For example, the GPU has no room for a CUDA context.
         raise SetupError(f"cannot use cuda:{index}: {str(error).splitlines()[0]}") from error
     _start_triton()
     return torch.device("cuda", index)
 
 
 def _why_no_gpu() -> str:
-    """The cause and its remedy."""
+    """Say why torch cannot use a GPU and what to do about it, as part of an error message."""
     if not torch.version.cuda:
         return "is a CPU build. Install a CUDA build that fits the driver"
     try:
@@ -75,10 +75,10 @@ def _why_no_gpu() -> str:
 
 
 def _start_triton() -> None:
-    """Triton compiles a small module, and links it to the driver's library."""
+    """Start Triton now, to explain any failure: it compiles a module and links it to libcuda."""
     try:
         triton.runtime.driver.active.get_current_device()
-    except AssertionError as error:  # Its search for that library ends in one.
+    except AssertionError as error:  # Triton asserts that its search for libcuda succeeds.
         raise SetupError(
             "Triton cannot find libcuda.so.1, NVIDIA's driver library: run ldconfig, or name the "
             "library's folder in TRITON_LIBCUDA_PATH"
@@ -91,17 +91,23 @@ def _start_triton() -> None:
 
 
 def _gpu_is_visible() -> bool:
+    """Return whether the machine exposes a GPU, even one that torch cannot use."""
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     return not hidden and bool(glob.glob("/dev/nvidia[0-9]*"))
 
 
-def choose_dtype(name: str, device: torch.device, shape: ModelConfig) -> torch.dtype:
+def choose_dtype(name: str, device: torch.device, model_config: ModelConfig) -> torch.dtype:
+    """Resolve a --dtype value. "auto" depends on the checkpoint's dtype and on the device."""
     if name != "auto":
         return getattr(torch, name)
     if device.type == "cpu":
-        wide = shape.dtype == torch.bfloat16 and shape.hidden >= CPU_BFLOAT16_WIDTH
-        return torch.bfloat16 if wide and torch.cpu._is_avx512_bf16_supported() else torch.float32
-    return torch.float16 if shape.dtype == torch.float16 else torch.bfloat16
+        use_bfloat16 = (
+            model_config.dtype == torch.bfloat16
+            and model_config.hidden >= CPU_BFLOAT16_MIN_HIDDEN
+            and torch.cpu._is_avx512_bf16_supported()
+        )
+        return torch.bfloat16 if use_bfloat16 else torch.float32
+    return torch.float16 if model_config.dtype == torch.float16 else torch.bfloat16
 
 
 def device_name(device: torch.device) -> str:
@@ -114,25 +120,25 @@ def ints(device: torch.device, *shape: int) -> Tensor:
     return torch.zeros(shape, dtype=torch.int32, device=device)
 
 
-def host_buffer(tensor: Tensor) -> Tensor:
-    """An empty host tensor that can be copied to or from `tensor` without a wait."""
+def empty_pinned_like(tensor: Tensor) -> Tensor:
+    """Allocate a host tensor of the same shape and dtype, pinned if `tensor` is on a GPU."""
     return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
 
 
-def upload(values: Sequence[float] | np.ndarray, to: Tensor) -> Tensor:
-    """Enqueue a copy of host values into `to`, and return it."""
-    staged = host_buffer(to)
-    staged.numpy()[...] = values
-    return to.copy_(staged, non_blocking=True)
+def upload(values: Sequence[float] | np.ndarray, out: Tensor) -> Tensor:
+    """Enqueue a copy of host values into `out`, which has their shape, and return `out`."""
+    staging = empty_pinned_like(out)
+    staging.numpy()[...] = values
+    return out.copy_(staging, non_blocking=True)
 
 
 def download(tensor: Tensor) -> Tensor:
-    """Enqueue a copy to the host. It is valid once the stream has passed this point."""
-    return host_buffer(tensor).copy_(tensor, non_blocking=True)
+    """Enqueue a copy of `tensor` to the host. Read it only after waiting for a later event."""
+    return empty_pinned_like(tensor).copy_(tensor, non_blocking=True)
 
 
 class Milestone:
-    """The point that the stream will have reached when all work enqueued so far is done."""
+    """An event recorded on the current CUDA stream. On a CPU it does nothing."""
 
     def __init__(self, device: torch.device) -> None:
         self._event = torch.cuda.Event(blocking=True) if device.type == "cuda" else None
@@ -140,5 +146,6 @@ class Milestone:
             self._event.record()
 
     def wait(self) -> None:
+        """Block this thread until the work that was enqueued before the event is done."""
         if self._event:
             self._event.synchronize()

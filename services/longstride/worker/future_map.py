@@ -1,4 +1,12 @@
-"""Keeps the device's table of requests, and loads each plan into it."""
+"""The FutureMap: each running request's state, kept on the device so that the host never waits.
+
+The scheduler plans a round before it knows how many tokens the previous one accepted. So a plan
+names a request only by its future index, which is its row in these tables. Kernels read the
+request's tokens and length from that row, and advance them after every round. Each worker has its
+own FutureMap, and loads the same plans into it.
+
+Shapes: R rows of the FutureMap, B entries in a batch (padded), N nodes in a tree (padded).
+"""
 
 import math
 from collections.abc import Sequence
@@ -14,115 +22,156 @@ from longstride.v1.worker_pb2 import Admission, Entry, Plan
 from longstride.worker.device import ints, upload
 from longstride_kernels.tables import MAX_RUN, Entries, Requests
 
-_GREEDY_BELOW = 1e-5  # dividing by less could overflow, and changes no choice but a near-tie
+# A lower temperature counts as greedy. Dividing by it could overflow, and would change no choice
+# except in a near-tie.
+_MIN_TEMPERATURE = 1e-5
 
 
 def entry_capacity(replica: Replica) -> int:
+    """Return B, the padded size of every table that has one row for each entry of a plan."""
     return max(next_power_of_2(replica.max_running_requests), 16)
 
 
 def node_capacity(replica: Replica) -> int:
+    """Return N, the padded number of nodes in a tree, root included."""
     return max(next_power_of_2(replica.max_nodes), 16)
 
 
 def position_capacity(replica: Replica) -> int:
-    """Trees and draft blocks reach past the context."""
+    """Return the number of positions that a request can use.
+
+    This exceeds the context length, because trees and draft blocks reach past its end.
+    """
     return cdiv(replica.max_model_len + 2 * MAX_RUN, 16) * 16
 
 
 @dataclass(frozen=True)
 class Round:
-    """A loaded plan. Its sizes are upper bounds; the true ones are known only on the device."""
+    """What the host knows about a plan that has been loaded onto the device.
+
+    The counts are upper bounds, used to choose CUDA graphs and to size copies. Only the device
+    knows the true ones, since a request may have finished and a tree may be smaller than planned.
+    """
 
     number: int
-    entries: list[Entry]  # in the device's order: those with drafts come first
-    places: list[int]  # for each of the plan's entries, its index in `entries`
+    entries: list[Entry]  # in batch order: entries with drafts come first
+    places: list[int]  # for each entry in the plan's own order, its index in `entries`
     num_trees: int  # entries with drafts
-    num_tokens: int
-    num_nodes: int  # rows with logits
-    num_committed: int  # positions that can gain KV
+    num_tokens: int  # T: tokens in the target's forward pass, both chunks and draft nodes
+    num_nodes: int  # L: rows with logits, one for each entry's root and each draft node
+    num_committed: int  # positions that can gain KV: the chunks, and the longest accepted paths
 
 
 class FutureMap:
+    """Owns the device tables `requests` and `entries`, and writes each plan into them.
+
+    `requests` has a row for each future index and lasts from round to round. `entries` is the
+    current plan. Both are only ever updated in place, because CUDA graphs hold their addresses.
+    """
+
     def __init__(self, replica: Replica, device: torch.device, token_sections: int = 1) -> None:
-        """Each request's row of tokens has room for `token_sections` contexts."""
+        """Each request's row of tokens has `token_sections` sections, each as long as a context.
+
+        The first holds the prompt and the output. Suffix matching keeps a request's predicted
+        output in a second.
+        """
         self.replica = replica
+        # One extra row belongs to no request. The unused entries of a batch point to it.
         self.spare = replica.max_running_requests
-        slots, width = cdiv(self.spare + 1, 16) * 16, position_capacity(replica)
-        self._integers = ints(device, 7, slots)
-        self._floats = torch.zeros(3, slots, device=device)
-        tokens = ints(device, slots, token_sections * width)
-        pages = ints(device, slots, cdiv(width, replica.page_size))
-        length, known, finished, limit, top_k, seed_low, seed_high = self._integers
-        temperature, top_p, min_p = self._floats
+        num_rows = cdiv(replica.max_running_requests + 1, 16) * 16
+        num_positions = position_capacity(replica)
+
+        # Per-request scalars are stacked, so that an admission uploads one column of each stack.
+        self._int_fields = ints(device, 7, num_rows)  # [7, R]
+        self._float_fields = torch.zeros(3, num_rows, device=device)  # [3, R]
+        seq_lens, num_tokens, finished, max_lens, top_k, seed_low, seed_high = self._int_fields
+        temperature, top_p, min_p = self._float_fields
+        tokens = ints(device, num_rows, token_sections * num_positions)
+        page_table = ints(device, num_rows, cdiv(num_positions, replica.page_size))
+        stop_tokens = ints(device, num_rows, MAX_STOP_TOKENS)
         self.requests = Requests(
-            tokens, pages, ints(device, slots, MAX_STOP_TOKENS),
-            length, known, finished, limit, top_k, seed_low, seed_high, temperature, top_p, min_p,
-            tokens.stride(0), pages.stride(0), replica.page_size,
+            tokens, page_table, stop_tokens,
+            seq_lens, num_tokens, finished, max_lens, top_k, seed_low, seed_high,
+            temperature, top_p, min_p,
+            tokens.stride(0), page_table.stride(0), replica.page_size,
         )  # fmt: skip
-        self._plan = ints(device, 4, entry_capacity(replica))
-        self._plan[0] = self.spare
-        slots_row, chunks, drafts, header = self._plan
-        self.entries = Entries(
-            slots_row, chunks, drafts, header[:1], header[4:5].view(torch.float32)
-        )
-        self.jobs: dict[int, Job] = {}
-        self._page_counts = [0] * self.spare
+
+        # The whole plan is one buffer, so that a round uploads it in one copy.
+        self._plan_buffer = ints(device, 4, entry_capacity(replica))  # [4, B]
+        future_indices, chunk_lens, num_drafts, scalars = self._plan_buffer
+        future_indices.fill_(self.spare)
+        round_number, min_score = scalars[:1], scalars[4:5].view(torch.float32)
+        self.entries = Entries(future_indices, chunk_lens, num_drafts, round_number, min_score)
+
+        self.jobs: dict[int, Job] = {}  # the job last admitted at each future index
+        self._num_pages = [0] * replica.max_running_requests  # filled so far in each page table
 
     def load(self, plan: Plan) -> Round:
-        """Enqueue the plan's changes to the tables."""
+        """Enqueue the copies that apply a plan: its admissions, its new pages and its entries."""
         for admission in plan.admissions:
             self._admit(admission)
         self._append_pages(
             [(admission.future_index, admission.cached_pages) for admission in plan.admissions]
             + [(entry.future_index, entry.new_pages) for entry in plan.entries]
         )
-        given = list(plan.entries)
-        order = sorted(range(len(given)), key=lambda index: not given[index].drafts)
-        entries = [given[index] for index in order]
-        table = np.zeros(self._plan.shape, np.int32)
+        # Entries with drafts go first, so that the drafter works on a prefix of the batch.
+        planned = list(plan.entries)
+        order = sorted(range(len(planned)), key=lambda index: not planned[index].drafts)
+        entries = [planned[index] for index in order]
+
+        table = np.zeros(self._plan_buffer.shape, np.int32)  # laid out like `_plan_buffer`
         table[0] = self.spare
         table[:3, : len(entries)].T[:] = [(e.future_index, e.chunk, e.drafts) for e in entries]
         table[3, 0] = plan.round % 2**31
-        least = plan.min_probability
-        table[3].view(np.float32)[4] = math.log(least) if least else -math.inf
-        upload(table, self._plan)
+        min_score = math.log(plan.min_probability) if plan.min_probability else -math.inf
+        table[3].view(np.float32)[4] = min_score
+        upload(table, self._plan_buffer)
 
-        chunks, drafts = int(table[1].sum()), table[2]
+        num_chunk_tokens, num_drafts = int(table[1].sum()), table[2]
+        total_drafts = int(num_drafts.sum())
+        max_accepted = int(num_drafts.clip(max=self.replica.max_run - 1).sum())
         return Round(
             plan.round,
             entries,
             places=np.argsort(order).tolist(),
-            num_trees=int(np.count_nonzero(drafts)),
-            num_tokens=chunks + int(drafts.sum()),
-            num_nodes=len(entries) + int(drafts.sum()),
-            num_committed=chunks + int(drafts.clip(max=self.replica.max_run - 1).sum()),
+            num_trees=int(np.count_nonzero(num_drafts)),
+            num_tokens=num_chunk_tokens + total_drafts,
+            num_nodes=len(entries) + total_drafts,
+            num_committed=num_chunk_tokens + max_accepted,
         )
 
     def _admit(self, admission: Admission) -> None:
-        slot, job, requests = admission.future_index, admission.job, self.requests
-        self.jobs[slot], self._page_counts[slot] = job, 0
+        """Overwrite a row with a new request's tokens, limits and sampling parameters."""
+        future_index, job, requests = admission.future_index, admission.job, self.requests
+        self.jobs[future_index], self._num_pages[future_index] = job, 0
         tokens = np.array([*job.prompt, *admission.output], np.int32)
-        upload(tokens, requests.tokens[slot, : len(tokens)])
-        stops = list(job.stop_token_ids)
-        upload(stops + [-1] * (MAX_STOP_TOKENS - len(stops)), requests.stop_tokens[slot])
-        cached = len(admission.cached_pages) * self.replica.page_size
-        limit = len(job.prompt) + job.max_tokens
-        seed = np.array([job.seed], np.uint64).view(np.int32).tolist()
-        upload([cached, len(tokens), 0, limit, job.top_k, *seed], self._integers[:, slot])
-        temperature = job.temperature if job.temperature >= _GREEDY_BELOW else 0
-        upload([temperature, job.top_p, job.min_p], self._floats[:, slot])
+        upload(tokens, requests.tokens[future_index, : len(tokens)])
+        stop_tokens = list(job.stop_token_ids)
+        stop_tokens += [-1] * (MAX_STOP_TOKENS - len(stop_tokens))
+        upload(stop_tokens, requests.stop_tokens[future_index])
+
+        seq_len = len(admission.cached_pages) * self.replica.page_size  # the cached prefix has KV
+        finished, max_len = 0, len(job.prompt) + job.max_tokens
+        seed_low, seed_high = np.array([job.seed], np.uint64).view(np.int32).tolist()
+        upload(
+            [seq_len, len(tokens), finished, max_len, job.top_k, seed_low, seed_high],
+            self._int_fields[:, future_index],
+        )
+        temperature = job.temperature if job.temperature >= _MIN_TEMPERATURE else 0
+        upload([temperature, job.top_p, job.min_p], self._float_fields[:, future_index])
 
     def _append_pages(self, additions: Sequence[tuple[int, Sequence[int]]]) -> None:
-        cells: list[int] = []
-        pages: list[int] = []
-        for slot, new in additions:
-            if new:
-                first = slot * self.requests.page_stride + self._page_counts[slot]
-                cells += range(first, first + len(new))
-                pages += new
-                self._page_counts[slot] += len(new)
-        if cells:
-            table = self.requests.page_table
-            where, what = upload(np.array([cells, pages]), table.new_empty(2, len(cells)))
-            table.view(-1)[where] = what
+        """Append each (future index, page ids) to the page table, in one upload and one scatter."""
+        offsets: list[int] = []  # into the flattened page table
+        page_ids: list[int] = []
+        for future_index, new_pages in additions:
+            if new_pages:
+                start = future_index * self.requests.page_stride + self._num_pages[future_index]
+                offsets += range(start, start + len(new_pages))
+                page_ids += new_pages
+                self._num_pages[future_index] += len(new_pages)
+        if offsets:
+            page_table = self.requests.page_table
+            buffer = page_table.new_empty(2, len(offsets))
+            device_offsets, device_page_ids = upload(np.array([offsets, page_ids]), buffer)
+            page_table.view(-1)[device_offsets] = device_page_ids

@@ -26,24 +26,25 @@ from longstride.worker.updates.service import Updater
 
 log = logging.getLogger(__name__)
 
-EXIT_SECONDS = 5  # that a worker gets to end by itself
+EXIT_TIMEOUT_SECONDS = 5  # A stopping worker that has not exited by then is killed by SIGALRM.
 
 
-def in_background(work: Callable[[], object], then: Callable[[], object]) -> None:
-    """Run `work`, which reads a stream, and call `then` however the stream ends."""
+def start_stream_reader(read: Callable[[], object], on_end: Callable[[], object]) -> None:
+    """Run `read`, which consumes a gRPC stream, on a new thread. Call `on_end` however it ends."""
 
     def run() -> None:
         try:
             with contextlib.suppress(grpc.RpcError):
-                work()
+                read()
         finally:
-            then()
+            on_end()
 
     threading.Thread(target=run, daemon=True).start()
 
 
 @contextlib.contextmanager
 def naming_memory_errors() -> Iterator[None]:
+    """Turn torch's out-of-memory error into a SetupError that names the flags to lower."""
     try:
         yield
     except torch.OutOfMemoryError as error:
@@ -54,18 +55,25 @@ def naming_memory_errors() -> Iterator[None]:
         ) from error
 
 
-class Host:
+class WorkerServer:
+    """Serves health checks, metrics and weight updates, and queues plans for the main thread."""
+
     def __init__(self, config: Config) -> None:
         self._config = config
         self._health = health.HealthServicer()
         self._health.set("", health_pb2.HealthCheckResponse.NOT_SERVING)
-        self._plans: queue.SimpleQueue[Plan | Callable[[], None] | None] = queue.SimpleQueue()
-        self.updater = Updater(self.between_rounds)
-        self._claimed, self._ready = threading.Lock(), False
+        # The main thread's work, in order: plans, functions to call between them, and None to stop.
+        self._queue: queue.SimpleQueue[Plan | Callable[[], None] | None] = queue.SimpleQueue()
+        self.updater = Updater(self.run_between_rounds)
+        self._scheduler_lock = threading.Lock()  # held for good by the first scheduler to connect
+        self._is_ready = False
 
     @contextlib.contextmanager
     def serving(self, address: str, register: Callable[[grpc.Server], Any]) -> Iterator[None]:
-        """Listen until the block ends, which SIGTERM and SIGINT cause quietly."""
+        """Listen on `address` for the duration of the block. SIGTERM and SIGINT end it quietly.
+
+        `register` adds the worker's own service to the gRPC server.
+        """
         config = self._config
         guard = Guard(service_keys(config, address))
         server = grpc.server(ThreadPoolExecutor(32), interceptors=[guard], options=SERVER_OPTIONS)
@@ -84,48 +92,53 @@ class Host:
             server.stop(None)
 
     def _drain(self, *_: object) -> None:
-        """A worker in service outlasts its scheduler, which has requests to finish."""
-        if not (self._claimed.locked() and self._ready):
+        """Handle SIGTERM. A worker in service outlives its scheduler, which is still draining."""
+        if not (self._scheduler_lock.locked() and self._is_ready):
             sys.exit(0)
         timer = threading.Timer(self._config.drain_seconds + 1, self.stop)
         timer.daemon = True
         timer.start()
 
-    def receive(self, plans: Iterator[Plan], context: grpc.ServicerContext) -> None:
-        """Feed `plans()` from the scheduler's stream."""
-        if not self._claimed.acquire(blocking=False):
+    def receive_plans(self, plans: Iterator[Plan], context: grpc.ServicerContext) -> None:
+        """Start queueing the plans of a scheduler's stream. The worker stops when it ends."""
+        if not self._scheduler_lock.acquire(blocking=False):
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, "this worker has a scheduler")
 
-        def forward() -> None:
+        def enqueue_plans() -> None:
             for plan in plans:
-                self._plans.put(plan)
+                self._queue.put(plan)
                 for admission in plan.admissions if self._config.request_log else ():
                     log.info("request %s: from round %d", admission.job.request_id, plan.round)
 
-        in_background(forward, self.stop)
+        start_stream_reader(enqueue_plans, self.stop)
 
-    def between_rounds(self, work: Callable[[], None], wanted: Callable[[], bool]) -> None:
-        """Have the main thread do `work` after the plans so far, and wait while that is wanted."""
+    def run_between_rounds(
+        self, work: Callable[[], None], keep_waiting: Callable[[], bool]
+    ) -> None:
+        """Have the main thread call `work` after the plans that are already queued.
+
+        This blocks until the work is done, or until `keep_waiting` returns False.
+        """
         done = threading.Event()
-        self._plans.put(work)
-        self._plans.put(done.set)
-        while not done.wait(0.2) and wanted():
+        self._queue.put(work)
+        self._queue.put(done.set)
+        while not done.wait(0.2) and keep_waiting():
             pass
 
     def stop(self) -> None:
-        """End the plans. The kernel ends a worker whose main thread is stuck."""
-        signal.alarm(EXIT_SECONDS)
-        self._plans.put(None)
+        """End the main thread's loop over plans. If that thread is stuck, SIGALRM kills it."""
+        signal.alarm(EXIT_TIMEOUT_SECONDS)
+        self._queue.put(None)
 
-    def plans(self) -> Iterator[Plan]:
-        """Report ready, then yield plans until the scheduler is gone."""
+    def start_rounds(self) -> Iterator[Plan]:
+        """Report the worker ready, and return an iterator over plans that ends when it stops."""
         gc.freeze()  # A full collection over the imported libraries would stall many rounds.
         self._health.set("", health_pb2.HealthCheckResponse.SERVING)
-        self._ready = True
-        return self._take_plans()
+        self._is_ready = True
+        return self._dequeue_plans()
 
-    def _take_plans(self) -> Iterator[Plan]:
-        while (item := self._plans.get()) is not None:
+    def _dequeue_plans(self) -> Iterator[Plan]:
+        while (item := self._queue.get()) is not None:
             if isinstance(item, Plan):
                 yield item
             else:

@@ -1,6 +1,7 @@
-"""Rank 0's hold on the other ranks: it starts them, gives them orders, and watches them.
+"""Starts the other tensor-parallel ranks from rank 0, sends them messages, and watches them.
 
-Orders cross a socket pair, on which a rank can wait for ever. Tensors cross as collectives.
+Rank 0 is the leader, and the others are its followers. Messages cross a socket pair, on which an
+idle follower can wait for ever. Tensors cross as collectives.
 """
 
 import logging
@@ -35,7 +36,10 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def awaiting_the_cause() -> Iterator[None]:
-    """A collective fails on every rank when one dies. This gives rank 0 time to name that one."""
+    """Delay a RuntimeError, so that the leader has time to report the rank that caused it.
+
+    When one rank dies, a collective fails on all the others too.
+    """
     try:
         yield
     except RuntimeError:
@@ -44,7 +48,9 @@ def awaiting_the_cause() -> Iterator[None]:
 
 
 @dataclass
-class _Member:
+class _Follower:
+    """The leader's handle on another rank's process."""
+
     name: str
     process: subprocess.Popen[bytes]
     socket: Connection
@@ -52,98 +58,111 @@ class _Member:
 
 
 class RankLauncher:
-    """Use it on the main thread, whose end the kernel turns into that of the other ranks."""
+    """Owns the followers' processes.
 
-    def __init__(self, config: Config, abandon: Callable[[str], object]) -> None:
-        """`abandon` gets the cause if a rank is lost. The main thread may be stuck by then."""
+    Use it on the main thread: Linux kills the followers when the thread that started them exits.
+    """
+
+    def __init__(self, config: Config, on_rank_lost: Callable[[str], object]) -> None:
+        """If a follower fails, `on_rank_lost` is called with the cause.
+
+        That happens on another thread, since the main thread may be stuck in a collective.
+        """
         self.ranks = TensorParallel(0, config.tp)
-        self.serving = False
-        self._config, self._abandon = config, abandon
-        self._members: list[_Member] = []
-        self._ending, self._ended = threading.Lock(), False
+        self.is_serving = False  # Followers may be silent for longer while they load.
+        self._config, self._on_rank_lost = config, on_rank_lost
+        self._followers: list[_Follower] = []
+        self._shutdown_lock, self._is_shut_down = threading.Lock(), False
 
     @contextmanager
     def running(self) -> Iterator["RankLauncher"]:
+        """Start the followers, and kill them when the block ends."""
         self._device = choose_device(self._config.device)
-        self._rendezvous = os.memfd_create("rendezvous")  # No folder holds it, so none is left.
+        self._rendezvous = os.memfd_create("rendezvous")  # In memory, so no file is left behind.
         if self._device.type == "cpu":
             torch.set_num_threads(max(torch.get_num_threads() // self.ranks.size, 1))
         try:
             for rank in range(1, self.ranks.size):
-                self._start(rank)
+                self._start_follower(rank)
             with awaiting_the_cause():
                 yield self
         finally:
-            self._end(None)
+            self._shut_down(None)
             # NCCL would wait for the CUDA graphs, so it is left to the end of the process.
             if self._device.type == "cpu" and torch.distributed.is_initialized():
                 torch.distributed.destroy_process_group()
 
-    def order(self, order: RankOrder) -> None:
-        data = order.SerializeToString()
-        for member in self._members:
-            with suppress(ConnectionError):  # Its watcher says why.
-                member.socket.send_bytes(data)
+    def order(self, message: RankOrder) -> None:
+        """Send a message to every follower."""
+        data = message.SerializeToString()
+        for follower in self._followers:
+            with suppress(ConnectionError):  # The thread that watches it reports the cause.
+                follower.socket.send_bytes(data)
 
     def supplies(self) -> list[Supply]:
+        """Wait for each follower to report its device's memory, and return them in rank order."""
         log.info("waiting for the other ranks")
-        return [member.reports.get().supply for member in self._members]
+        return [follower.reports.get().supply for follower in self._followers]
 
     def join(self) -> None:
-        """Waits until the other ranks have loaded, and sets up the collectives."""
-        for member in self._members:
-            member.reports.get()
+        """Wait until the followers have loaded their shards, and set up the process group."""
+        for follower in self._followers:
+            follower.reports.get()
         self.ranks.join(self._rendezvous, self._device)
 
-    def _start(self, rank: int) -> None:
+    def _start_follower(self, rank: int) -> None:
         device = f"cuda:{self._device.index + rank}" if self._device.type == "cuda" else "cpu"
         if self._config.draft_device == device != "cpu":
             raise SetupError(f"--draft-device {device} is the GPU of rank {rank}; omit it")
-        ours, theirs = Pipe()
-        files = theirs.fileno(), self._rendezvous
+        leader_socket, follower_socket = Pipe()
+        fds = follower_socket.fileno(), self._rendezvous
         options = command_line(replace(self._config, device=device))
-        options += ["--rank", *map(str, (rank, os.getpid(), *files))]
-        # The child inherits the mask: signals to the whole group are rank 0's to act on.
+        options += ["--rank", *map(str, (rank, os.getpid(), *fds))]
+        # The child inherits this mask, so only the leader acts on a signal to the process group.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
         try:
             process = subprocess.Popen(
                 [*PROGRAM, "target-worker", *options],
                 stdin=subprocess.DEVNULL,
-                pass_fds=files,
+                pass_fds=fds,
                 env=os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())},
             )
-            self._members.append(member := _Member(f"rank {rank} of the target", process, ours))
+            follower = _Follower(f"rank {rank} of the target", process, leader_socket)
+            self._followers.append(follower)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            theirs.close()
-        threading.Thread(target=lambda: self._end(self._watch(member)), daemon=True).start()
+            follower_socket.close()
+        threading.Thread(target=lambda: self._shut_down(self._watch(follower)), daemon=True).start()
 
-    def _watch(self, member: _Member) -> str:
-        """Returns when the rank is lost. As in the supervisor, silence is counted in checks."""
-        silence, stall = 0.0, self._config.stall_seconds or SILENT_SECONDS
-        while silence < (stall if self.serving else SILENT_LOADING_SECONDS):
-            if not member.socket.poll(CHECK_SECONDS):
+    def _watch(self, follower: _Follower) -> str:
+        """Queue a follower's reports until it fails, exits or freezes, and return the cause.
+
+        As in the supervisor, silence is counted in polls rather than read from a clock.
+        """
+        silence, stall_seconds = 0.0, self._config.stall_seconds or SILENT_SECONDS
+        while silence < (stall_seconds if self.is_serving else SILENT_LOADING_SECONDS):
+            if not follower.socket.poll(CHECK_SECONDS):
                 silence += CHECK_SECONDS
                 continue
             try:
-                silence, report = 0, RankReport.FromString(member.socket.recv_bytes())
+                silence, report = 0, RankReport.FromString(follower.socket.recv_bytes())
             except (EOFError, OSError):
-                return f"{member.name} {ending(member.process.wait())}"
+                return f"{follower.name} {ending(follower.process.wait())}"
             if report.error:
-                return f"{member.name}: {report.error}"
-            if report.WhichOneof("kind"):
-                member.reports.put(report)
-        return f"{member.name} is frozen"
+                return f"{follower.name}: {report.error}"
+            if report.WhichOneof("kind"):  # An empty report is a heartbeat.
+                follower.reports.put(report)
+        return f"{follower.name} is frozen"
 
-    def _end(self, cause: str | None) -> None:
-        """Only the first cause counts: the others follow from it."""
-        with self._ending:
-            if self._ended:
+    def _shut_down(self, cause: str | None) -> None:
+        """Kill all followers. Only the first cause is reported, since the others follow from it."""
+        with self._shutdown_lock:
+            if self._is_shut_down:
                 return
-            self._ended = True
-            for member in self._members:
-                member.process.kill()
-            for member in self._members:
-                member.process.wait()
+            self._is_shut_down = True
+            for follower in self._followers:
+                follower.process.kill()
+            for follower in self._followers:
+                follower.process.wait()
             if cause:
-                self._abandon(cause)
+                self._on_rank_lost(cause)

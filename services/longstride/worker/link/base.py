@@ -1,4 +1,8 @@
-"""A link orders the two workers' access to the exchange."""
+"""The interface of a link, which orders the two workers' reads and writes of the exchange.
+
+In a round the drafter posts its trees, and the target waits for them. Then the target posts what it
+accepted, and the drafter waits for that.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import Protocol
@@ -8,23 +12,27 @@ from torch import Tensor
 from longstride.v1.worker_pb2 import LinkMessage
 from longstride.worker.future_map import Round
 
-Slices = Callable[[Round], list[Tensor]]
+# Returns the views of the exchange that the posting worker writes in a round. It is a function, so
+# that a link which shares memory and copies nothing does not pay for making the views.
+GetSlices = Callable[[Round], list[Tensor]]
 
 
 class Link(Protocol):
-    name: str
+    """One worker's end of a link. The other worker is its peer."""
 
-    def post(self, round: Round, written: Slices) -> None:
-        """Publish what this worker has enqueued for `round`."""
+    name: str  # as in --link
 
-    def wait(self, round: Round, written: Slices) -> None:
-        """Hold later work until the peer has posted `round`, or is gone."""
+    def post(self, round: Round, get_slices: GetSlices) -> None:
+        """Publish to the peer the writes that this worker has enqueued for `round`."""
 
-    def follow(self, messages: Iterator[LinkMessage]) -> None:
-        """Read the peer's stream until it ends."""
+    def wait(self, round: Round, get_slices: GetSlices) -> None:
+        """Hold back this worker's later work until the peer has posted `round`, or is gone."""
+
+    def receive(self, messages: Iterator[LinkMessage]) -> None:
+        """Read the peer's gRPC stream, and return when it ends."""
 
     def release(self) -> None:
-        """End every wait, now and later."""
+        """Unblock the current wait and all later ones, because the peer is gone."""
 
     def held_up(self) -> bool:
-        """For the target: whether it waits for a drafter that has all it needs to go on."""
+        """Return whether the target is waiting for a drafter that has all it needs to proceed."""

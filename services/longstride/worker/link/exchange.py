@@ -1,4 +1,7 @@
-"""The tensors that pass between the two workers."""
+"""The exchange: the fixed set of device tensors through which the two workers communicate.
+
+Shapes: B entries in a batch (padded), N nodes in a tree (padded).
+"""
 
 from dataclasses import dataclass
 
@@ -11,29 +14,41 @@ from longstride.worker.future_map import Round, entry_capacity, node_capacity
 from longstride_kernels.tables import MAX_RUN, Accepted, Proposals
 
 
-def view_accepted(flat: Tensor) -> Accepted:
-    """Runs lie in one buffer, so that one copy takes them to the host."""
-    header, tokens = flat[:4], flat[4:]
+def view_accepted(buffer: Tensor) -> Accepted:
+    """View a buffer [4 + MAX_RUN, B] as four vectors [B], followed by the tokens [B, MAX_RUN].
+
+    The runs of a round lie in one buffer, so that one copy takes them to the host.
+    """
+    header, tokens = buffer[:4], buffer[4:]
     return Accepted(header[0], header[1], header[2], header[3], tokens.view(-1, MAX_RUN))
 
 
 @dataclass(frozen=True)
 class Exchange:
-    headers: Tensor  # [3, E]
-    nodes: Tensor  # [2, E, N]
-    guesses: Tensor  # [E, MAX_RUN]: what suffix matching expects, so that it gets its credit
-    results: Tensor  # [4 + MAX_RUN, E]
-    hidden: Tensor  # [rows, taps * H]: the target's states at the committed positions
+    """One round's trees, and what the target made of them. All but the hidden states are int32."""
+
+    # Written by the draft worker:
+    headers: Tensor  # [3, B] each tree's round number, root position and number of drafts
+    nodes: Tensor  # [2, B, N] each node's token and parent
+    # [B, MAX_RUN] the tokens that suffix matching expects, padded with -1. The target reports how
+    # many were right, so that the scheduler can tell its gain from the draft model's.
+    guesses: Tensor
+    # Written by the target worker:
+    results: Tensor  # [4 + MAX_RUN, B] the accepted runs; see `view_accepted`
+    # [max_batch_tokens, num_aux_layers * hidden] the target's hidden states at the committed
+    # positions, packed entry after entry
+    hidden: Tensor
 
     @classmethod
-    def allocate(cls, replica: Replica, features: int, device: torch.device) -> "Exchange":
-        entries, dtype = entry_capacity(replica), getattr(torch, replica.dtype)
+    def allocate(cls, replica: Replica, aux_hidden_size: int, device: torch.device) -> "Exchange":
+        """`aux_hidden_size` is num_aux_layers * hidden: 0 if the drafter reads no hidden states."""
+        max_entries, dtype = entry_capacity(replica), getattr(torch, replica.dtype)
         return cls(
-            ints(device, 3, entries),
-            ints(device, 2, entries, node_capacity(replica)),
-            ints(device, entries, MAX_RUN) - 1,
-            ints(device, 4 + MAX_RUN, entries),
-            torch.zeros(replica.max_batch_tokens, features, dtype=dtype, device=device),
+            ints(device, 3, max_entries),
+            ints(device, 2, max_entries, node_capacity(replica)),
+            ints(device, max_entries, MAX_RUN) - 1,
+            ints(device, 4 + MAX_RUN, max_entries),
+            torch.zeros(replica.max_batch_tokens, aux_hidden_size, dtype=dtype, device=device),
         )
 
     @property
@@ -44,10 +59,10 @@ class Exchange:
     def accepted(self) -> Accepted:
         return view_accepted(self.results)
 
-    def drafted(self, round: Round) -> list[Tensor]:
-        """What the draft worker writes in a round."""
+    def draft_slices(self, round: Round) -> list[Tensor]:
+        """Return views of the parts that the draft worker writes in a round."""
         return [self.headers, *(table[: round.num_trees] for table in (*self.nodes, self.guesses))]
 
-    def verified(self, round: Round) -> list[Tensor]:
-        """What the target worker writes in a round."""
+    def target_slices(self, round: Round) -> list[Tensor]:
+        """Return views of the parts that the target worker writes in a round."""
         return [self.results, self.hidden[: round.num_committed]]
