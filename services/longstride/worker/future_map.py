@@ -70,7 +70,7 @@ class FutureMap:
     """
 
     def __init__(self, replica: Replica, device: torch.device, token_sections: int = 1) -> None:
-        """Each request's row of tokens has `token_sections` sections, each as long as a context.
+        """A request's row of tokens has `token_sections` sections, each one context long.
 
         The first holds the prompt and the output. Suffix matching keeps a request's predicted
         output in a second.
