@@ -48,8 +48,8 @@ class AdminServicer(object):
 
     def UpdateWeights(self, request_iterator, context):
         """Replaces weights of the target or of the drafter. Running requests finish on the old weights while new ones
-        wait, and the prefix cache is flushed. Concurrent updates take turns. INVALID_ARGUMENT changes nothing, nor does
-        cancelling before the running requests have finished.
+        wait, and the prefix cache is flushed. Concurrent updates run one after another. Nothing changes if the call fails
+        with INVALID_ARGUMENT, or is cancelled before the running requests have finished.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -70,21 +70,21 @@ class TargetWorkerServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Verify(self, request_iterator, context):
-        """Runs rounds: one Result for each Plan, in order. The first Result is round 0, sent unasked when the worker is warm.
+        """Runs rounds: one Result for each Plan, in order. The first Result is round 0, sent once the worker has warmed up.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Link(self, request_iterator, context):
-        """Joins a draft worker to the exchange, one at a time. The link lasts as long as the stream.
+        """Connects a draft worker to the exchange. Only one is connected at a time. The link lasts as long as the stream.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Rescue(self, request, context):
-        """Asked when a round is stuck. Ends the link if the target is waiting for the draft worker.
+        """Called when a round is stuck. Closes the link if the target is waiting for the draft worker.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -256,7 +256,7 @@ class DraftWorkerServicer(object):
     """
 
     def Draft(self, request_iterator, context):
-        """Takes the same plans as the target. Answers once, when the worker is warm and linked.
+        """Takes the same plans as the target. Answers once, when the worker has warmed up and is linked to the target.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -332,8 +332,8 @@ class WeightsServicer(object):
     """
 
     def Replace(self, request_iterator, context):
-        """One update, held in host memory until its `commit` and dropped if the call ends first. Each step is answered before
-        the next is sent. INVALID_ARGUMENT if the weights do not fit.
+        """Stages one update in host memory until its `commit`, and drops it if the call ends first. Each step is answered
+        before the next is sent. Fails with INVALID_ARGUMENT if the weights do not match the model.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
