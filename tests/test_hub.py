@@ -1,4 +1,4 @@
-"""Why a model cannot be found, against a local stand-in for the Hub."""
+"""The errors for a model that cannot be found, tested against a fake Hub on loopback."""
 
 import errno
 import functools
@@ -14,7 +14,7 @@ from huggingface_hub.utils import filter_repo_objects
 from longstride import hub
 from longstride.errors import SetupError
 
-ANSWERS = {
+RESPONSES = {
     "gated": (401, {"X-Error-Code": "GatedRepo"}),
     "missing": (401, {"X-Error-Code": "RepoNotFound"}),
     "stale": (404, {"X-Error-Code": "RevisionNotFound"}),
@@ -23,9 +23,9 @@ ANSWERS = {
 }
 
 
-class Handler(BaseHTTPRequestHandler):
+class FakeHub(BaseHTTPRequestHandler):
     def do_GET(self):
-        status, headers = next(ANSWERS[name] for name in ANSWERS if f"/{name}" in self.path)
+        status, headers = next(RESPONSES[name] for name in RESPONSES if f"/{name}" in self.path)
         self.send_response(status)
         for header in (headers | {"Content-Length": "0"}).items():
             self.send_header(*header)
@@ -37,7 +37,7 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def local_hub(tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with ThreadingHTTPServer(("127.0.0.1", 0), FakeHub) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         endpoint = f"http://127.0.0.1:{server.server_port}"
         local = {"endpoint": endpoint, "cache_dir": tmp_path, "token": False}
@@ -76,7 +76,7 @@ def test_offline_mode_is_named(local_hub, monkeypatch):
         (TimeoutError("timed out"), "timed out; check the connection"),
     ],
 )
-def test_a_full_disk_is_told_from_a_lost_connection(monkeypatch, error, cause):
+def test_a_full_disk_is_distinguished_from_a_lost_connection(monkeypatch, error, cause):
     def fail(*_, **__):
         raise error
 
@@ -108,7 +108,7 @@ def test_chat_templates_are_the_only_files_fetched_from_subfolders(tmp_path, mon
         ("checkpoint-500/config.json", "its folder .*checkpoint-500 has"),
     ],
 )
-def test_a_folder_without_a_config_is_told_by_what_it_holds(tmp_path, file, cause):
+def test_the_error_for_a_folder_without_a_config_says_what_it_holds(tmp_path, file, cause):
     (tmp_path / file).parent.mkdir(exist_ok=True)
     (tmp_path / file).write_text(json.dumps({}))
     with pytest.raises(SetupError, match=f"has no config.json.*{cause}"):

@@ -1,4 +1,4 @@
-"""Speculative decoding server."""
+"""A server for speculative decoding of language models, and its Python clients."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -13,8 +13,8 @@ if TYPE_CHECKING:
 
 __all__ = ["AdminClient", "AsyncClient", "Client", "Config", "SetupError", "launch"]
 
-# These need gRPC, so they are imported on first use.
-_MODULES = {
+# These names need gRPC, which is slow to import, so their modules are imported on first use.
+_LAZY_MODULES = {
     "AdminClient": "client",
     "AsyncClient": "client",
     "Client": "client",
@@ -23,6 +23,6 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
+    if name not in _LAZY_MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+    return getattr(import_module(f"{__name__}.{_LAZY_MODULES[name]}"), name)

@@ -1,10 +1,15 @@
-"""The one configuration. Every service receives all of it, and each field is an option."""
+"""The server's configuration. Every service receives all of it.
+
+Each field of `Config` is also a command-line flag: cli/options.py parses flags into fields, and
+`command_line` turns fields back into flags for a child process.
+"""
 
 from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, Literal, get_args, get_origin
 
 from longstride.errors import SetupError
 
+# Limits for one request. The workers size their device buffers by them.
 MAX_TREE_NODES = 256
 MAX_STOP_TOKENS = 64
 MAX_LOGIT_BIAS = 1024
@@ -18,33 +23,44 @@ def option(
     within: tuple[float, float] | None = None,
     aliases: tuple[str, ...] = (),
 ) -> Any:
-    """A field with its help, its section in `--help`, its inclusive range and its other flags."""
+    """Declare a field of Config.
+
+    `group` is its section in `--help`, `within` its inclusive range, and `aliases` are the names
+    that vLLM and SGLang give the flag.
+    """
     metadata = {"help": help, "group": group, "within": within, "aliases": aliases}
     return field(default=default, metadata=metadata)
 
 
+def flag(name: str) -> str:
+    """Return the command-line flag for a field's name, such as `--page-size` for `page_size`."""
+    return "--" + name.replace("_", "-")
+
+
 @dataclass(frozen=True)
 class Config:
+    """The model and every server option. Invalid values raise SetupError on construction."""
+
     model: str
 
     revision: str | None = option(None, "branch, tag or commit of the model", "model")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = option(
-        "auto", "auto is 16 bits on a GPU, and on a CPU where that pays; else float32", "model"
+        "auto", "auto is 16-bit on a GPU, and on a CPU where that is faster; else float32", "model"
     )
     quantization: Literal["auto", "fp8"] = option(
-        "auto", "fp8 rounds a 16-bit model as it loads, which changes its output", "model"
+        "auto", "fp8 quantizes a 16-bit model as it loads, which changes its output", "model"
     )
     device: str = option("auto", "auto, cpu, cuda or cuda:N", "model")
     tp: int = option(
         1,
-        "split the target over this many GPUs, from --device on",
+        "tensor-parallel size: shard the target over this many GPUs, starting at --device",
         "model",
         (1, 64),
         aliases=("--tp-size", "--tensor-parallel-size"),
     )
     max_model_len: int | None = option(
         None,
-        "context in tokens (default: the model's, or what memory holds)",
+        "context length in tokens (default: the model's, or what fits in memory)",
         "model",
         (2, 2**24),
         aliases=("--context-length",),
@@ -58,18 +74,22 @@ class Config:
     )
     draft_revision: str | None = option(
         None,
-        "branch, tag or commit of the draft",
+        "branch, tag or commit of the draft model",
         "speculation",
         aliases=("--speculative-draft-model-revision",),
     )
     draft_quantization: Literal["auto", "fp8", "unquant"] = option(
         "auto",
-        "fp8 rounds the drafter, which changes only acceptance; auto does so where that pays",
+        "fp8 quantizes the drafter, which changes only acceptance; auto does so where it is faster",
         "speculation",
         aliases=("--speculative-draft-model-quantization",),
     )
-    draft_device: str | None = option(None, "the drafter's device, if another", "speculation")
-    speculation: Literal["auto", "off"] = option("auto", "off starts no drafter", "speculation")
+    draft_device: str | None = option(
+        None, "the drafter's device, if it is not the target's", "speculation"
+    )
+    speculation: Literal["auto", "off"] = option(
+        "auto", "off disables speculative decoding", "speculation"
+    )
     no_suffix: bool = option(False, "use the draft model without suffix matching", "speculation")
     speculative_algorithm: Literal[
         "auto", "eagle", "eagle3", "dflash", "dspark", "standalone", "ngram"
@@ -77,25 +97,40 @@ class Config:
         "auto", "the kind that --draft must be; ngram is suffix matching alone", "speculation"
     )
     speculative_num_draft_tokens: int | None = option(
-        None, "fix the nodes of a tree, root included", "speculation", (1, MAX_TREE_NODES)
+        None,
+        "fix the number of nodes in a draft tree, root included",
+        "speculation",
+        (1, MAX_TREE_NODES),
     )
     speculative_num_steps: int | None = option(
         None, "fix the depth of the draft model's tree", "speculation", (1, 31)
     )
     speculative_eagle_topk: int | None = option(
-        None, "fix the branches followed at each depth; 1 is a chain", "speculation", (1, 16)
+        None,
+        "fix the number of branches expanded at each depth; 1 is a chain",
+        "speculation",
+        (1, 16),
     )
     speculative_dflash_block_size: int | None = option(
-        None, "rows in a DFlash pass, and nodes of a tree unless fixed too", "speculation", (2, 32)
+        None,
+        "tokens in a DFlash block; also the default of --speculative-num-draft-tokens",
+        "speculation",
+        (2, 32),
     )
     speculative_token_map: str | None = option(
         None, "torch-saved list of the only tokens that an EAGLE head drafts", "speculation"
     )
     speculative_accept_threshold_single: float = option(
-        1.0, "lossy below 1: accept any node this probable", "speculation", (1e-6, 1)
+        1.0,
+        "lossy below 1: accept any draft token at least this probable",
+        "speculation",
+        (1e-6, 1),
     )
     speculative_accept_threshold_acc: float = option(
-        1.0, "lossy below 1: accept nodes within -log(this) of the winner", "speculation", (1e-6, 1)
+        1.0,
+        "lossy below 1: accept draft tokens that score within -log(X) of the target's choice",
+        "speculation",
+        (1e-6, 1),
     )
     link: Literal["auto", "cuda-ipc", "grpc"] = option(
         "auto", "how the workers share tensors; auto prefers cuda-ipc", "speculation"
@@ -113,7 +148,7 @@ class Config:
 
     gpu_memory_utilization: float = option(
         0.9,
-        "share of the GPU's memory that both workers may use",
+        "fraction of the GPU's memory that both workers may use",
         "capacity",
         (0.001, 1),
         aliases=("--mem-fraction-static", "--mem-fraction"),
@@ -135,16 +170,19 @@ class Config:
     )
     max_batch_tokens: int | None = option(
         None,
-        "rows in a round (default: up to 4096 on a GPU, 512 on a CPU)",
+        "tokens in a batch, counting prompt chunks and draft tokens "
+        "(default: up to 4096 on a GPU, 512 on a CPU)",
         "capacity",
         (8, 32768),
         aliases=("--chunked-prefill-size", "--max-num-batched-tokens"),
     )
 
-    api_key_file: str | None = option(None, "file of API keys, one a line", "security")
+    api_key_file: str | None = option(None, "file of API keys, one per line", "security")
     allow_no_api_key: bool = option(False, "listen beyond loopback without API keys", "security")
     share_prefix_cache: bool = option(
-        False, "let API keys share cached prompts, which lets each guess the others'", "security"
+        False,
+        "let API keys share cached prompts, which lets one key's holder guess another's",
+        "security",
     )
     tls_cert_file: str | None = option(
         None, "PEM certificate chain of both public ports", "security"
@@ -161,22 +199,25 @@ class Config:
         60.0, "how long a request that lost its replica waits for another", "services", (0, 86400)
     )
     max_open_requests: int = option(
-        4096, "calls that a router holds at once; more are refused", "services", (1, 2**20)
+        4096, "API calls that a router keeps open at once; more are refused", "services", (1, 2**20)
     )
     max_queued_requests: int = option(
-        4096, "requests that may wait in a replica; more are refused", "services", (1, 2**20)
+        4096,
+        "requests that may wait in a replica's queue; more are refused",
+        "services",
+        (1, 2**20),
     )
     drain_seconds: float = option(
-        60.0, "after SIGTERM, how long running requests may go on", "services", (0, 86400)
+        60.0, "after SIGTERM, how long running requests may take to finish", "services", (0, 86400)
     )
     stall_seconds: float | None = option(
         None,
-        "a round this long counts as frozen (default: 10 on a GPU, 120 on a CPU)",
+        "a round that takes this long counts as hung (default: 10 on a GPU, 120 on a CPU)",
         "services",
         (0.1, 86400),
     )
     state_dir: str | None = option(
-        None, "folder in which a replica's weight updates outlast the command", "services"
+        None, "folder that keeps a replica's weight updates after the command exits", "services"
     )
     router_socket: str | None = option(
         None, "unix:PATH at which the router also serves gRPC, without TLS", "services"
@@ -185,41 +226,56 @@ class Config:
     target_address: str = option("127.0.0.1:50053", "the target worker's gRPC address", "services")
     draft_address: str = option("127.0.0.1:50054", "the draft worker's gRPC address", "services")
     metrics_port: int | None = option(
-        None, "HTTP port for the metrics of a replica or a lone service", "services", (1, 65535)
+        None,
+        "HTTP port for the metrics of a replica, or of a service run alone",
+        "services",
+        (1, 65535),
     )
 
     trust_remote_code: bool = option(False, "no effect: a model's code never runs", "compatibility")
-    attention_backend: str | None = option(None, "no effect: there is one kernel", "compatibility")
+    attention_backend: str | None = option(
+        None, "no effect: there is one attention backend", "compatibility"
+    )
     cuda_graph_max_bs: int | None = option(
-        None, "no effect: every batch has a graph", "compatibility", (1, 65536)
+        None, "no effect: every batch size has a CUDA graph", "compatibility", (1, 65536)
     )
 
-    disable_overlap_schedule: bool = option(False, "keep one round in flight", "debugging")
-    disable_cuda_graph: bool = option(False, "launch every kernel from Python", "debugging")
+    disable_overlap_schedule: bool = option(
+        False, "plan each round only after the previous one has finished", "debugging"
+    )
+    disable_cuda_graph: bool = option(
+        False, "launch kernels eagerly, without CUDA graphs", "debugging"
+    )
     random_weights: bool = option(
         False, "read only config.json and use random weights, for timing", "debugging"
     )
     simulate_accept_length: int | None = option(
-        None, "with --random-weights: emit this many tokens a round", "debugging", (1, 32)
+        None, "with --random-weights: emit this many tokens per round", "debugging", (1, 32)
     )
 
     def __post_init__(self) -> None:
         self._set("speculative_algorithm", str(self.speculative_algorithm).lower())
         self._set("draft", self.draft or None)  # A manifest's --draft=$(DRAFT) may be empty.
+        self._validate()
+        self._apply_sglang_rules()
+
+    def _validate(self) -> None:
         for spec in fields(self):
-            value, flag = getattr(self, spec.name), "--" + spec.name.replace("_", "-")
+            value, name = getattr(self, spec.name), flag(spec.name)
             within = spec.metadata.get("within")
             if within and value is not None and not within[0] <= value <= within[1]:
-                raise SetupError(f"{flag} must be from {within[0]} to {within[1]}, not {value}")
+                raise SetupError(f"{name} must be from {within[0]} to {within[1]}, not {value}")
             if get_origin(spec.type) is Literal and value not in get_args(spec.type):
                 choices = ", ".join(get_args(spec.type))
-                raise SetupError(f"{flag} must be one of {choices}, not {value!r}")
+                raise SetupError(f"{name} must be one of {choices}, not {value!r}")
         if self.simulate_accept_length and not self.random_weights:
             raise SetupError("--simulate-accept-length gives wrong text; it needs --random-weights")
-        self._read_as_sglang()
 
-    def _read_as_sglang(self) -> None:
-        """Naming the algorithm marks an SGLang command line, where some sizes overrule others."""
+    def _apply_sglang_rules(self) -> None:
+        """Interpret the speculative flags as SGLang does, where some sizes override others.
+
+        An explicit --speculative-algorithm is what marks a command line as written for SGLang.
+        """
         algorithm, steps = self.speculative_algorithm, self.speculative_num_steps
         named = f"--speculative-algorithm {algorithm.upper()}"
         if algorithm == "ngram":
@@ -228,7 +284,8 @@ class Config:
         elif algorithm != "auto" and not self.draft:
             raise SetupError(f"{named} needs --speculative-draft-model-path")
         elif algorithm in ("dflash", "dspark"):
-            self._set("speculative_num_steps", None)  # It counts passes there, and a block is one.
+            # For these SGLang counts forward passes, not depth, and a whole block takes one pass.
+            self._set("speculative_num_steps", None)
         elif algorithm != "auto" and steps and self.speculative_eagle_topk == 1:
             self._set("speculative_num_draft_tokens", steps + 1)
         if not self.speculative_num_draft_tokens:
@@ -239,6 +296,7 @@ class Config:
 
     @property
     def pins_a_size(self) -> bool:
+        """Whether a flag fixes the draft tree's node count, depth or branching."""
         sizes = self.speculative_num_steps, self.speculative_eagle_topk
         return any((self.speculative_num_draft_tokens, *sizes))
 
@@ -249,31 +307,29 @@ class Config:
 
     @property
     def lossy(self) -> bool:
-        """Whether drafts can be accepted that the target would not have chosen."""
+        """Whether the target may accept draft tokens that it would not have chosen itself."""
         thresholds = self.speculative_accept_threshold_single, self.speculative_accept_threshold_acc
         return self.speculates and min(thresholds) < 1
 
     @property
     def model_name(self) -> str:
+        """The model's name in the APIs and in metrics."""
         return self.served_model_name or self.model
 
 
+# Every field except `model`, which is a positional argument.
 OPTIONS = [spec for spec in fields(Config) if spec.default is not MISSING]
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 def command_line(config: Config) -> list[str]:
-    """The arguments that parse to `config`."""
-    words = [f"--model-path={config.model}"]
+    """Return the command-line arguments that parse back to `config`."""
+    args = [f"--model-path={config.model}"]
     for spec in OPTIONS:
         value = getattr(config, spec.name)
         if value == spec.default:
             continue
         if isinstance(value, bool):
-            words.append(flag(spec.name if value else f"no_{spec.name}"))
+            args.append(flag(spec.name if value else f"no_{spec.name}"))
         else:
-            words.append(f"{flag(spec.name)}={value}")
-    return words
+            args.append(f"{flag(spec.name)}={value}")
+    return args

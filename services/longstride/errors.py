@@ -1,11 +1,12 @@
-"""The error that users are meant to read."""
+"""The error that a command reports in one line, without a traceback."""
 
 import sys
 
 
 class SetupError(Exception):
-    """The server cannot start as asked. The message names the cause and is shown as it is."""
+    """A command cannot do what was asked. The message names the cause and is shown unchanged."""
 
 
-def show_error(message: str) -> None:
+def print_error(message: str) -> None:
+    """Print `message` to standard error as a single line."""
     print("longstride: error:", " ".join(message.splitlines()), file=sys.stderr, flush=True)

@@ -12,19 +12,20 @@ from huggingface_hub.utils import tqdm
 
 from longstride.errors import SetupError
 
+# The default download: configs, chat templates and the tokenizer, but no weights.
 SETTINGS = ("*.json", "*.jinja", "*.txt", "*.model")
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)
 
 
-class _SlowOnly(tqdm):
-    """A progress bar that stays hidden when the files are already there."""
+class _DelayedProgressBar(tqdm):
+    """A progress bar that appears only after two seconds, so cached files show none."""
 
     def __init__(self, *args: object, **options: object) -> None:
         super().__init__(*args, **options | {"delay": 2})
 
 
 def locate(name: str, revision: str | None, files: Sequence[str] = SETTINGS) -> Path:
-    """The folder of model `name`, after downloading its `files` if it is on the Hub."""
+    """Return the folder of model `name`. From the Hub, first download what matches `files`."""
     folder = Path(name).expanduser()
     if not folder.is_dir():
         if folder.exists() or name.startswith(("/", ".", "~")):
@@ -32,19 +33,19 @@ def locate(name: str, revision: str | None, files: Sequence[str] = SETTINGS) -> 
             raise SetupError(f"model {name!r} is not a folder: it {problem}")
         folder = _download(name, revision, tuple(files))
     if not (folder / "config.json").is_file():
-        raise SetupError(f"model {name!r} has no config.json{_what_instead(folder)}")
+        raise SetupError(f"model {name!r} has no config.json{_describe_contents(folder)}")
     return folder
 
 
 def tokenizer_fingerprint(folder: Path) -> str:
-    """Covers the files that give tokens their ids, and not the chat template."""
+    """Hash the file that assigns token ids. The chat template does not affect the result."""
     names = "tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt"
     present = [folder / name for name in names if (folder / name).is_file()]
     return hashlib.sha256(present[0].read_bytes() if present else b"").hexdigest()[:16]
 
 
-def _what_instead(folder: Path) -> str:
-    """What a folder without config.json holds, as the end of a sentence."""
+def _describe_contents(folder: Path) -> str:
+    """Describe what a folder without config.json holds instead, to end an error message."""
     if (folder / "adapter_config.json").is_file():
         return ": it is a LoRA adapter; merge it into its base model, and serve the result"
     if (folder / "params.json").is_file() or any(folder.glob("*.gguf")):
@@ -64,7 +65,7 @@ def _download(name: str, revision: str | None, files: tuple[str, ...]) -> Path:
                 revision=revision,
                 allow_patterns=list(files),
                 ignore_patterns=nested,
-                tqdm_class=_SlowOnly,
+                tqdm_class=_DelayedProgressBar,
             )
         )
     except Exception as error:  # The Hub's client raises errors of several libraries.
@@ -75,11 +76,11 @@ def _download(name: str, revision: str | None, files: tuple[str, ...]) -> Path:
 
 
 def explain_failure(error: BaseException, name: str, revision: str | None = None) -> str:
-    """Why a download from repository `name` failed, and the remedy."""
+    """Say why a download from repository `name` failed, and what the user can do about it."""
     log_in = "set HF_TOKEN or run `hf auth login`"
     if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
-        error = error.__cause__  # It only says that the cache could not stand in for the Hub.
-    said = " ".join(str(error).split()) or type(error).__name__
+        error = error.__cause__  # The outer error says only that the files are not cached.
+    message = " ".join(str(error).split()) or type(error).__name__
     if isinstance(error, errors.GatedRepoError):
         page = f"{constants.ENDPOINT}/{name}"
         return f"it is gated; ask for access at {page}, then {log_in} for that account"
@@ -93,12 +94,12 @@ def explain_failure(error: BaseException, name: str, revision: str | None = None
             "its files; unset the variable, or point HF_HOME at a cache that has them"
         )
     if isinstance(error, errors.HfHubHTTPError):
-        refused = error.response.status_code in (401, 403)
-        return f"the token was refused; {log_in} ({said})" if refused else said
+        is_refused = error.response.status_code in (401, 403)
+        return f"the token was refused; {log_in} ({message})" if is_refused else message
     if isinstance(error, errors.HFValidationError):
-        return f"it is not a repository's name, such as OWNER/MODEL ({said})"
+        return f"it is not a repository's name, such as OWNER/MODEL ({message})"
     # The downloader of large files gives the system's error only as text.
-    if any(os.strerror(code) in said for code in _DISK_ERRORS):
+    if any(os.strerror(code) in message for code in _DISK_ERRORS):
         cache = constants.HF_HUB_CACHE
-        return f"cannot write to {cache}; free space or set HF_HOME to another folder ({said})"
-    return f"{type(error).__name__}: {said}; check the connection to {constants.ENDPOINT}"
+        return f"cannot write to {cache}; free space or set HF_HOME to another folder ({message})"
+    return f"{type(error).__name__}: {message}; check the connection to {constants.ENDPOINT}"

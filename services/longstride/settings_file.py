@@ -1,4 +1,4 @@
-"""Reads a checkpoint's JSON files of settings, such as config.json."""
+"""Reads a checkpoint's JSON configuration files, such as config.json."""
 
 import json
 from pathlib import Path
@@ -8,6 +8,7 @@ from longstride.errors import SetupError
 
 
 def read_settings(path: Path) -> dict[str, Any]:
+    """Return the JSON object in a file, or raise a SetupError that says what is wrong with it."""
     try:
         settings = json.loads(path.read_bytes())
     except OSError as error:

@@ -1,4 +1,4 @@
-"""What a replica keeps in --state-dir, so that a restart brings back the weights that it served."""
+"""The files in --state-dir, from which a restarted replica restores its weight updates."""
 
 import hashlib
 import json
@@ -16,7 +16,11 @@ START_AFRESH = "start again with the wanted weights as MODEL, after emptying any
 
 
 class StateFile:
-    """A worker's file. It is named after the checkpoint, so a start with another ignores it."""
+    """One worker's state file.
+
+    The name includes a hash of the checkpoint's name and revision, so a server that is started
+    with a different checkpoint ignores the file.
+    """
 
     def __init__(self, folder: str, worker: str, name: str | None, revision: str | None) -> None:
         digest = hashlib.sha256(repr((name, revision)).encode()).hexdigest()[:16]
@@ -24,39 +28,42 @@ class StateFile:
 
     @contextmanager
     def preparing(self, write: Callable[[IO[bytes]], object]) -> Iterator[Callable[[], object]]:
-        """Writes the next contents aside. Yields the function that swaps them in, all at once."""
-        aside = self.path.with_suffix(f".{secrets.token_hex(4)}")
+        """Call `write` on a temporary file, and yield a function that commits it atomically.
+
+        If the block ends without calling that function, the state file is unchanged.
+        """
+        temporary = self.path.with_suffix(f".{secrets.token_hex(4)}")
         try:
             try:
                 self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
-                with aside.open("wb") as file:
+                with temporary.open("wb") as file:
                     write(file)
             except OSError as error:
                 raise SetupError(
                     f"cannot keep the weights for a restart in {self.path.parent}: "
                     f"{error.strerror}; make room there, or choose another --state-dir"
                 ) from error
-            yield lambda: aside.replace(self.path)
+            yield lambda: temporary.replace(self.path)
         finally:
-            if aside.exists():
-                aside.unlink()
+            if temporary.exists():
+                temporary.unlink()
 
     def sweep(self) -> None:
-        """Removes what a worker was writing when it died."""
-        for aside in self.path.parent.glob(f"{self.path.name}.*"):
-            aside.unlink()
+        """Delete the temporary files of a worker that died while writing."""
+        for temporary in self.path.parent.glob(f"{self.path.name}.*"):
+            temporary.unlink()
 
 
 @dataclass(frozen=True)
 class TargetState:
-    """The weights that the target served last."""
+    """Records which weights the target worker served last."""
 
-    folder: str | None  # that they were read from; None if some were streamed
+    folder: str | None  # The checkpoint that they came from. None if any tensor was streamed.
     fingerprint: str
 
     @staticmethod
     def read(config: Config) -> "TargetState | None":
-        """Raises SetupError if the weights cannot come back."""
+        """Return the saved state, if any. Raise SetupError if its weights cannot be restored."""
         file = _target_file(config)
         if not (file and file.path.exists()):
             return None
@@ -73,8 +80,9 @@ class TargetState:
 
     def write(self, config: Config) -> None:
         if file := _target_file(config):
-            with file.preparing(lambda to: to.write(json.dumps(asdict(self)).encode())) as swap:
-                swap()
+            data = json.dumps(asdict(self)).encode()
+            with file.preparing(lambda stream: stream.write(data)) as commit:
+                commit()
 
 
 def _target_file(config: Config) -> StateFile | None:

@@ -1,3 +1,5 @@
+"""`longstride bench` against a real server with random weights."""
+
 import json
 
 import pytest
@@ -9,7 +11,7 @@ from tests.support.paths import SHAPES
 TINY = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 16, "dtype": "float32"}
 
 
-def shrink(name, folder):
+def write_tiny_config(name, folder):
     config = json.loads((SHAPES / name / "config.json").read_text()) | TINY
     (folder / name).mkdir()
     (folder / name / "config.json").write_text(json.dumps(config))
@@ -20,8 +22,8 @@ def shrink(name, folder):
 def bench_command(tmp_path_factory):
     folder = tmp_path_factory.mktemp("shapes")
     with longstride.launch(
-        shrink("qwen3-8b", folder),
-        draft=shrink("qwen3-8b-dflash", folder),
+        write_tiny_config("qwen3-8b", folder),
+        draft=write_tiny_config("qwen3-8b-dflash", folder),
         random_weights=True,
         simulate_accept_length=3,
         speculative_num_draft_tokens=8,
@@ -33,7 +35,7 @@ def bench_command(tmp_path_factory):
 
 
 @pytest.mark.parametrize("api", ["grpc", "http"])
-def test_both_apis_time_a_shape_without_weights(bench_command, api, capsys):
+def test_both_apis_time_a_model_with_random_weights(bench_command, api, capsys):
     flags = ["--input-tokens=20", "--max-tokens=7", "--concurrency=2", "--requests=2", "--json=-"]
     assert main([*bench_command, f"--api={api}", "--warm-up=0", *flags]) == 0
     report = json.loads(capsys.readouterr().out)

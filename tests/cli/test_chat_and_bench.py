@@ -1,4 +1,5 @@
-import asyncio
+"""`longstride chat` and `longstride bench` against a fake gRPC server."""
+
 import contextlib
 import io
 import json
@@ -8,8 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
-from longstride.bench.report import summarise
-from longstride.bench.timing import Timing, run_users
 from longstride.cli.main import main
 from longstride.supervisor.ports import free_port
 from longstride.v1 import inference_pb2 as pb
@@ -17,7 +16,7 @@ from longstride.v1 import inference_pb2_grpc
 
 
 class ScriptedApi(inference_pb2_grpc.InferenceServicer):
-    """Answers with one token and then two rounds of three."""
+    """Answers with one token from the prefill, and then two rounds of three tokens."""
 
     def __init__(self):
         self.model = pb.Model(name="[b]m", vocab_size=50, device_name="Abacus", dtype="float32")
@@ -78,46 +77,21 @@ def test_model_text_is_never_markup_or_an_escape(api, capsys, monkeypatch, flags
     assert not {"\x07", "\x9b"} & set(out)
 
 
-def test_each_round_has_its_own_colour(api, capsys, monkeypatch):
+def test_each_round_has_its_own_color(api, capsys, monkeypatch):
     monkeypatch.setenv("TTY_COMPATIBLE", "1")
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.delenv("NO_COLOR", raising=False)
     assert main(["chat", api.flag, "-p", "Hi", "--show-rounds"]) == 0
     out = capsys.readouterr().out
-    colour = {text: code for code, text in re.findall("\x1b\\[(\\d+)m([^\x1b\n]+)", out)}
-    assert colour["One"] != colour[" two"] == colour["three"] != colour[" four"]
+    color = {text: code for code, text in re.findall("\x1b\\[(\\d+)m([^\x1b\n]+)", out)}
+    assert color["One"] != color[" two"] == color["three"] != color[" four"]
     assert "tokens/s" in out
 
 
-def test_a_missing_server_is_one_line(capsys):
+def test_a_missing_server_gives_a_one_line_error(capsys):
     port = free_port()
     assert main(["chat", f"--grpc-port={port}", "-p", "Hi"]) == 1
     assert f"no server is ready at 127.0.0.1:{port}" in capsys.readouterr().err
-
-
-def test_figures_leave_out_the_prefill():
-    timings = [Timing(0, 1, 3, 10, 0, 21, 5), Timing(0, 2, 5, 10, 5, 41, 15)]
-    figures = summarise(timings)
-    assert figures["user_tokens_per_s"] == 60 / 5
-    assert figures["tokens_per_round"] == 60 / 20
-    assert figures["round_ms"] == 5000 / 20
-    assert figures["first_token_ms"] == 1500
-    assert figures["cached_share"] == 0.25
-    assert summarise([Timing(0, 1, 1, 10, 0, 1, 0)])["round_ms"] is None
-
-
-def test_users_keep_the_concurrency():
-    active, seen = set(), []
-
-    async def send(prompt, options):
-        active.add(prompt)
-        seen.append(len(active))
-        await asyncio.sleep(0)
-        active.remove(prompt)
-        return prompt
-
-    assert asyncio.run(run_users(send, list("abcdefg"), {}, 3)) == list("abcdefg")
-    assert max(seen) == 3
 
 
 def test_bench_reports_each_concurrency_and_category(api, capsys, tmp_path):
@@ -166,7 +140,7 @@ def test_bench_sends_a_rows_tools(api, tmp_path):
     assert {request.tools[0].name for request in api.requests} == {"weather"}
 
 
-def test_results_outlive_a_failure_of_either_output(api, capsys, tmp_path):
+def test_results_survive_a_failure_of_either_output(api, capsys, tmp_path):
     assert main(["bench", api.flag, "--input-tokens=2", "--json=/dev/full"]) == 1
     out, err = capsys.readouterr()
     assert "on Abacus" in out and err.endswith("write /dev/full: No space left on device\n")

@@ -11,11 +11,11 @@ from longstride.cli.main import COMMANDS, build_parser, main
 from longstride.config import command_line, option
 
 
-def parse(*words):
-    return options.given_settings(build_parser().parse_args(["serve", *words]))
+def parse(*args):
+    return options.given_settings(build_parser().parse_args(["serve", *args]))
 
 
-def other_value(spec):
+def non_default_value(spec):
     if get_origin(spec.type) is Literal:
         return get_args(spec.type)[-1]
     if spec.type is bool:
@@ -24,10 +24,10 @@ def other_value(spec):
     return within[1] if within else "-a b=%c"
 
 
-def test_every_field_survives_the_trip_to_a_service():
+def test_every_field_round_trips_through_the_command_line():
     base = Config("-model", random_weights=True)
     for spec in fields(Config):
-        config = replace(base, **{spec.name: other_value(spec)})
+        config = replace(base, **{spec.name: non_default_value(spec)})
         assert Config(**parse(*command_line(config))) == config
 
 
@@ -59,7 +59,7 @@ def test_the_package_and_its_parser_import_nothing_heavy():
 
 
 @pytest.mark.parametrize(
-    ("words", "cause"),
+    ("args", "cause"),
     [
         (["serve"], "give a MODEL"),
         (["scheduler", "m", "--page-size=0"], "--page-size must be from 1"),
@@ -73,7 +73,7 @@ def test_the_package_and_its_parser_import_nothing_heavy():
         (["bench", "m", "--api=http", '--options={"n": 2}'], "use --concurrency"),
     ],
 )
-def test_a_mistake_is_one_line(words, cause, capsys):
-    assert main(words) == 1
+def test_a_mistake_gives_a_one_line_error(args, cause, capsys):
+    assert main(args) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert cause in line

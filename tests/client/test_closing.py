@@ -1,4 +1,4 @@
-"""An AsyncClient leaves nothing behind for the next event loop."""
+"""Closing an AsyncClient with cancelled calls causes no error in the next event loop."""
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
@@ -21,7 +21,7 @@ class RefusesLongPrompts(inference_pb2_grpc.InferenceServicer):
         yield pb.GenerateResponse(finish_reason="length")
 
 
-def test_a_failed_benchmark_does_not_trouble_the_next(caplog):
+def test_a_failed_benchmark_logs_no_error_in_the_next_event_loop(caplog):
     async def bench(prompts, max_tokens):
         async with grpc_sender(f"127.0.0.1:{port}") as send:
             return await run_users(send, prompts, {"max_tokens": max_tokens}, len(prompts))
@@ -31,7 +31,7 @@ def test_a_failed_benchmark_does_not_trouble_the_next(caplog):
     port = server.add_insecure_port("127.0.0.1:0")
     server.start()
     try:
-        for _ in range(10):  # It is a race.
+        for _ in range(10):  # The failure is a race, so try several times.
             with pytest.raises(RequestError, match="too long"):
                 asyncio.run(bench([[1]] * 7 + [[1, 1]], 10_000))
             assert len(asyncio.run(bench([[1]], 1))) == 1

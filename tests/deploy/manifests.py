@@ -17,26 +17,29 @@ from tests.support.paths import ROOT
 K8S, GRAFANA = ROOT / "deploy/k8s", ROOT / "deploy/grafana"
 OVERLAYS = sorted(path.name for path in (K8S / "overlays").iterdir())
 COMPONENTS = tuple(sorted(path.name for path in (K8S / "components").iterdir()))
-# Where .ci/programs installs, for a pytest that `make` did not start.
-SEARCHED = f"{ROOT / '.tools/programs/bin'}{os.pathsep}{os.environ['PATH']}"
+# Includes the folder that .ci/programs installs to, in case `make` did not start pytest.
+SEARCH_PATH = f"{ROOT / '.tools/programs/bin'}{os.pathsep}{os.environ['PATH']}"
 
 
-def program(name):
-    if path := shutil.which(name, path=SEARCHED):
+def find_program(name):
+    if path := shutil.which(name, path=SEARCH_PATH):
         return path
-    give_up = pytest.fail if os.environ.get("CI") else pytest.skip
-    give_up(f"{name} is not installed; .ci/programs installs it")
+    fail_or_skip = pytest.fail if os.environ.get("CI") else pytest.skip
+    fail_or_skip(f"{name} is not installed; .ci/programs installs it")
 
 
 def run(name, *arguments, stdin=""):
-    done = subprocess.run([program(name), *arguments], input=stdin, capture_output=True, text=True)
+    done = subprocess.run(
+        [find_program(name), *arguments], input=stdin, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
 
 @contextmanager
 def running(name, *arguments):
-    with subprocess.Popen([program(name), *arguments]) as process:
+    """Run a program in the background until the block ends."""
+    with subprocess.Popen([find_program(name), *arguments]) as process:
         try:
             yield
         finally:
@@ -49,7 +52,7 @@ def free_address():
 
 @functools.cache
 def render(overlay, components=(), namespace="longstride"):
-    """The overlay's objects, once its lines for `components` are uncommented."""
+    """Return an overlay's Kubernetes objects, with `components` enabled."""
     with tempfile.TemporaryDirectory() as copy:
         shutil.copytree(ROOT / "deploy", copy, dirs_exist_ok=True)
         file = Path(copy, "k8s/overlays", overlay, "kustomization.yaml")
@@ -68,7 +71,7 @@ def of_kind(objects, kind):
 
 
 def templates(objects):
-    """The pod templates of "router" and "replica"."""
+    """Return the pod templates by name: "router" and "replica"."""
     return {
         name.removeprefix("longstride-"): deployment["spec"]["template"]
         for name, deployment in of_kind(objects, "Deployment").items()
@@ -76,6 +79,7 @@ def templates(objects):
 
 
 def selects(labels, template):
+    """Whether a label selector matches a pod template."""
     return labels.items() <= template["metadata"]["labels"].items()
 
 

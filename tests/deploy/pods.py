@@ -39,7 +39,7 @@ def environment(objects, container):
         variables |= of_kind(objects, "ConfigMap")[source["configMapRef"]["name"]]["data"]
     for variable in container["env"]:
         secret = variable["valueFrom"].get("secretKeyRef")
-        # The other source is the pod's CPU request, and a test has a core to spare at most.
+        # The only other source is the pod's CPU request. A test can spare one core at most.
         variables[variable["name"]] = SECRETS[secret["name"]][secret["key"]] if secret else "1"
     return variables
 
@@ -65,19 +65,19 @@ class Pod:
                 secret = SECRETS[volume["secret"]["secretName"]]
                 (mounted / item["path"]).write_text(secret[item["key"]])
 
-    def local(self, text):
-        """`text` with its mounted paths moved into the pod's folder."""
+    def to_host_paths(self, text):
+        """Rewrite the mount paths in `text` to point into the pod's folder."""
         mounts = "|".join(self._mounts.values())
         return re.sub(rf"(^|=)(?=(?:{mounts})(?:/|$))", rf"\g<1>{self.folder}", text)
 
     def start(self, dns):
-        """`dns` gives the address behind each Service's name."""
+        """Start the container's command. `dns` maps each Service's name to an IP address."""
         for port in self.ports.values():
             socket.create_server((self.ip, port)).close()  # Probes must reach no other server.
-        words = [self.local(word) for word in arguments(self.container, self.variables)]
+        words = [self.to_host_paths(word) for word in arguments(self.container, self.variables)]
         for name, ip in (dns | {"0.0.0.0": self.ip}).items():
             words = [re.sub(rf"={re.escape(name)}(?=:|$)", f"={ip}", word) for word in words]
-        variables = {name: self.local(value) for name, value in self.variables.items()}
+        variables = {name: self.to_host_paths(value) for name, value in self.variables.items()}
         variables["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.defpath])
         entrypoint = json.loads(re.search(r"(?m)^ENTRYPOINT (.*)", DOCKERFILE)[1])
         self.process = subprocess.Popen([*entrypoint, *words], env=variables, cwd=self.folder)
@@ -92,8 +92,8 @@ class Pod:
     def address(self, port):
         return f"{self.ip}:{self.ports.get(port, port)}"
 
-    def passes(self, kind):
-        """Tries the "startup", "readiness" or "liveness" probe once."""
+    def passes_probe(self, kind):
+        """Run the "startup", "readiness" or "liveness" probe once, and return whether it passed."""
         assert self.process.poll() is None, "the container has exited"
         probe = self.container[f"{kind}Probe"]
         timeout = probe.get("timeoutSeconds", 1)
@@ -102,7 +102,9 @@ class Pod:
                 fetch(f"http://{self.address(http['port'])}{http['path']}", timeout=timeout)
                 return True
             check = HealthCheckRequest(service=probe["grpc"].get("service", ""))
-            with grpc.insecure_channel(self.address(probe["grpc"]["port"]), CHANNEL_OPTIONS) as to:
-                return HealthStub(to).Check(check, timeout).status == HealthCheckResponse.SERVING
+            address = self.address(probe["grpc"]["port"])
+            with grpc.insecure_channel(address, CHANNEL_OPTIONS) as channel:
+                reply = HealthStub(channel).Check(check, timeout)
+            return reply.status == HealthCheckResponse.SERVING
         except (OSError, grpc.RpcError):
             return False

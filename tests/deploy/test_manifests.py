@@ -1,4 +1,4 @@
-"""What the rendered manifests promise, and what a real API server makes of them."""
+"""Checks the rendered Kubernetes manifests, on their own and against a real API server."""
 
 import copy
 import os
@@ -46,7 +46,7 @@ def config(objects, name):
 
 @pytest.fixture(scope="module")
 def kubectl(tmp_path_factory):
-    """Runs kubectl, with objects as its input, against an API server of the test's own."""
+    """A function that runs kubectl on the `given` objects against a private API server."""
     folder, token = tmp_path_factory.mktemp("api"), secrets.token_hex(16)
     key, store, peer, address = folder / "key", free_address(), free_address(), free_address()
     run("openssl", "ecparam", "-genkey", "-noout", "-name", "prime256v1", "-out", key)
@@ -103,7 +103,7 @@ def test_an_api_server_accepts_the_objects_and_their_pods(kubectl, objects):
     known = [each for each in objects if each["kind"] not in CUSTOM_KINDS]
     applied = kubectl("apply", "--validate=strict", "--filename=-", given=known)
     assert len(applied.splitlines()) == len(known)
-    # A Deployment only draws a warning. The level is enforced on pods.
+    # The Pod Security level is enforced on pods. A Deployment would only get a warning.
     pods = [pod(*each) for each in templates(objects).items()]
     assert kubectl("create", "--dry-run=server", "--filename=-", given=pods).count("created") == 2
 
@@ -129,7 +129,7 @@ def test_both_workers_share_one_container_with_the_gpus_and_sized_shared_memory(
     assert memory["medium"] == "Memory" and memory["sizeLimit"]
 
 
-def test_pods_have_nothing_of_the_host_and_no_privilege(objects):
+def test_pods_have_no_host_access_and_no_privileges(objects):
     for template in templates(objects).values():
         spec = template["spec"]
         (container,) = spec["containers"]
@@ -168,7 +168,7 @@ def test_draining_ends_within_the_grace_period(objects):
         assert needed + 15 <= template["spec"]["terminationGracePeriodSeconds"]
 
 
-def test_services_and_budgets_select_their_pods(objects):
+def test_services_and_disruption_budgets_select_their_pods(objects):
     pods, services = templates(objects), of_kind(objects, "Service")
     for service, name in (("longstride", "router"), ("longstride-replicas", "replica")):
         spec = services[service]["spec"]
@@ -184,7 +184,7 @@ def test_only_routers_reach_a_scheduler(objects):
     pods = templates(objects)
 
     def admitted(name, direction, peers, port):
-        """The pods that the policies of `name` let through on `port`."""
+        """Return the pods that the network policies of `name` allow on `port`."""
         found = []
         for policy in of_kind(objects, "NetworkPolicy").values():
             if selects(policy["spec"]["podSelector"]["matchLabels"], pods[name]):

@@ -1,4 +1,4 @@
-"""The monitoring files, without a server."""
+"""Checks the Grafana and Prometheus files without running a server."""
 
 import json
 import re
@@ -31,7 +31,7 @@ def test_promtool_passes_a_test_of_every_alert():
         assert {each["alertname"] for each in checks if ("exp_alerts" in each) == firing} == alerts
 
 
-def test_the_operator_gets_the_same_alerts():
+def test_the_prometheus_operator_gets_the_same_alerts():
     (rules,) = of_kind(render("gpu", COMPONENTS), "PrometheusRule").values()
     assert rules["spec"] == load("alerts.yaml")
 

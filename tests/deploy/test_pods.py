@@ -1,4 +1,4 @@
-"""Runs a router and a replica as the manifests do, without a network, and watches them."""
+"""Runs a router and a replica as the manifests do, on loopback, and monitors them."""
 
 import json
 import math
@@ -48,10 +48,10 @@ def eventually(condition, seconds=120):
         time.sleep(0.2)
 
 
-def cached(pod, setting):
-    """The folder where Hugging Face's client keeps the model that `setting` names."""
+def snapshot_folder(pod, setting):
+    """Return the Hugging Face cache folder for the model that the variable `setting` names."""
     name, commit = pod.variables[setting].replace("/", "--"), "0" * 40
-    folder = Path(pod.local(pod.variables["HF_HOME"]), "hub", f"models--{name}")
+    folder = Path(pod.to_host_paths(pod.variables["HF_HOME"]), "hub", f"models--{name}")
     (folder / "refs").mkdir(parents=True, exist_ok=True)
     (folder / "refs/main").write_text(commit)
     return folder / "snapshots" / commit
@@ -59,7 +59,7 @@ def cached(pod, setting):
 
 @contextmanager
 def deployed(overlay, folder, **settings):
-    """Ready pods by name. Tiny models lie in the cache, and the Hub refuses connections."""
+    """Yield ready pods by name. Tiny models are in the cache, and the Hub refuses connections."""
     subnet = f"127.{1 + os.getpid() // 256 % 250}.{os.getpid() % 256}"
     first = 1 if overlay == "cpu" else 3
     pods = {
@@ -70,16 +70,16 @@ def deployed(overlay, folder, **settings):
         hub = stack.enter_context(socket.socket())
         hub.bind(("127.0.0.1", 0))
         for pod in pods.values():
-            write_target(cached(pod, "MODEL"))
-            write_tokenizer(cached(pod, "MODEL"))
+            write_target(snapshot_folder(pod, "MODEL"))
+            write_tokenizer(snapshot_folder(pod, "MODEL"))
             if pod.variables["DRAFT"]:
-                write_head(cached(pod, "DRAFT"), "dflash")
+                write_head(snapshot_folder(pod, "DRAFT"), "dflash")
             pod.variables["HF_ENDPOINT"] = f"http://127.0.0.1:{hub.getsockname()[1]}"
             pod.variables |= {"DEVICE": "cpu", "OMP_NUM_THREADS": "1"} | settings
             pod.start({"longstride-replicas": pods["replica"].ip})
             stack.callback(pod.stop)
-        eventually(lambda: all(pod.passes("startup") for pod in pods.values()))
-        eventually(lambda: all(pod.passes("readiness") for pod in pods.values()))
+        eventually(lambda: all(pod.passes_probe("startup") for pod in pods.values()))
+        eventually(lambda: all(pod.passes_probe("readiness") for pod in pods.values()))
         yield pods
 
 
@@ -95,7 +95,7 @@ def pods(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def targets(pods):
-    """The addresses that the PodMonitor picks."""
+    """The addresses that the PodMonitor would scrape."""
     objects = render("gpu", COMPONENTS)
     monitor = of_kind(objects, "PodMonitor")["longstride"]["spec"]
     return [
@@ -108,8 +108,8 @@ def targets(pods):
 
 
 @pytest.fixture(scope="module")
-def unanswered(pods, targets, tmp_path_factory):
-    """Loads the pods, and returns the queries for which Prometheus has no number after 40 s."""
+def queries_without_data(pods, targets, tmp_path_factory):
+    """A function that sends traffic and returns the queries that still have no data after 40 s."""
     folder, address = tmp_path_factory.mktemp("prometheus"), free_address()
     settings = yaml.safe_load((GRAFANA / "prometheus.yaml").read_text())
     settings["global"]["scrape_interval"] = "500ms"
@@ -123,7 +123,7 @@ def unanswered(pods, targets, tmp_path_factory):
         reply = json.loads(fetch(f"http://{address}/api/v1/query?{urlencode({'query': query})}"))
         return any(math.isfinite(float(each["value"][1])) for each in reply["data"]["result"])
 
-    def unanswered(queries):
+    def queries_without_data(queries):
         assert queries
         deadline = time.monotonic() + 40
         while queries and time.monotonic() < deadline:
@@ -139,10 +139,10 @@ def unanswered(pods, targets, tmp_path_factory):
         f"--web.listen-address={address}",
     )
     with prometheus, connect(pods) as client, ThreadPoolExecutor() as pool:
-        yield unanswered
+        yield queries_without_data
 
 
-def test_the_public_ports_answer_only_with_the_secrets_key(pods):
+def test_the_public_ports_require_the_api_key_from_the_secret(pods):
     url = f"http://{pods['router'].address('http')}/v1/completions"
     body = {"model": pods["router"].variables["MODEL"], "prompt": PROMPT, "max_tokens": 8}
     reply = json.loads(fetch(url, body | {"temperature": 0, "ignore_eos": True}, API_KEY))
@@ -158,25 +158,27 @@ def test_the_scheduler_needs_the_services_secret(pods):
         assert SchedulerStub(channel).Serve(iter(()), 30).code() == grpc.StatusCode.UNAUTHENTICATED
 
 
-def test_every_query_of_every_panel_returns_data(unanswered):
+def test_every_query_of_every_panel_returns_data(queries_without_data):
     panels = json.loads((GRAFANA / "dashboards/longstride.json").read_text())["panels"]
     queries = [target["expr"] for panel in panels for target in panel.get("targets", ())]
-    assert unanswered(queries) == []
+    assert queries_without_data(queries) == []
 
 
-def test_each_autoscaling_query_returns_one_value(unanswered):
+def test_each_autoscaling_query_returns_one_value(queries_without_data):
     (scaled,) = of_kind(render("gpu", COMPONENTS), "ScaledObject").values()
     queries = [trigger["metadata"]["query"] for trigger in scaled["spec"]["triggers"]]
-    assert unanswered([f"count({query}) == 1" for query in queries]) == []
+    assert queries_without_data([f"count({query}) == 1" for query in queries]) == []
 
 
-def test_alerts_read_series_that_exist(unanswered):
+def test_alerts_read_series_that_exist(queries_without_data):
     selectors = re.findall(r"longstride_\w+(?:\{.*?\})?", (GRAFANA / "alerts.yaml").read_text())
-    assert unanswered([*selectors, 'sum(up{job="longstride"}) == 2']) == []
+    assert queries_without_data([*selectors, 'sum(up{job="longstride"}) == 2']) == []
 
 
-def test_promtool_accepts_the_metrics_and_the_docs_list_them_all(targets, unanswered):
-    assert unanswered(["longstride_round_stage_seconds_count"]) == []  # It has no series at first.
+def test_promtool_accepts_the_metrics_and_the_docs_list_them_all(targets, queries_without_data):
+    assert (
+        queries_without_data(["longstride_round_stage_seconds_count"]) == []
+    )  # It has no series at first.
     pages = [fetch(f"http://{target}/metrics") for target in targets]
     for page in pages:
         run("promtool", "check", "metrics", stdin=page)
@@ -207,13 +209,13 @@ def test_each_page_names_the_model_and_version_of_its_services(pods, targets):
 def test_liveness_probes_notice_a_frozen_loop(pods):
     children = psutil.Process(pods["replica"].process.pid).children()
     (scheduler,) = (child for child in children if "scheduler" in child.cmdline())
-    assert all(pod.passes("liveness") for pod in pods.values())
+    assert all(pod.passes_probe("liveness") for pod in pods.values())
     with ExitStack() as stack, ThreadPoolExecutor() as pool:
         for process in (scheduler, psutil.Process(pods["router"].process.pid)):
             process.suspend()
             stack.callback(process.resume)
-        assert not any(pool.map(lambda pod: pod.passes("liveness"), pods.values()))
-    eventually(lambda: all(pod.passes("readiness") for pod in pods.values()))
+        assert not any(pool.map(lambda pod: pod.passes_probe("liveness"), pods.values()))
+    eventually(lambda: all(pod.passes_probe("readiness") for pod in pods.values()))
 
 
 def test_sigterm_lets_a_stream_finish_within_the_grace_period(tmp_path_factory):

@@ -98,7 +98,7 @@ def test_tables_and_other_encodings_are_refused(tmp_path):
         read(tmp_path, "Hello".encode("utf-16-le").decode(), "prompts.txt")
 
 
-def test_all_that_is_left_out_or_changed_is_counted(tmp_path, caplog):
+def test_everything_skipped_or_changed_is_logged_with_a_count(tmp_path, caplog):
     asked, answer = {"role": "user", "content": "a", "country": "Peru"}, {"role": "assistant"}
     rows = [
         {"conversation": [asked, answer], "id": 1, "system": float("nan")},
@@ -146,7 +146,7 @@ def test_an_empty_file_is_refused(tmp_path):
 
 
 def test_any_row_is_read_or_refused_by_line(tmp_path):
-    chooser = random.Random(0)
+    rng = random.Random(0)
     names = "role from content value tool_calls function_call function name arguments type text "
     names += "messages prompt turns input history system tools tool_choice body reasoning"
     atoms = [
@@ -165,21 +165,21 @@ def test_any_row_is_read_or_refused_by_line(tmp_path):
     ]
 
     def fields(depth):
-        return {name: value(depth) for name in chooser.sample(names.split(), chooser.randint(0, 2))}
+        return {name: value(depth) for name in rng.sample(names.split(), rng.randint(0, 2))}
 
     def value(depth):
-        if not depth or chooser.random() < 0.5:
-            return chooser.choice(atoms)
-        return chooser.choice([fields(depth - 1), [value(depth - 1), value(depth - 1)]])
+        if not depth or rng.random() < 0.5:
+            return rng.choice(atoms)
+        return rng.choice([fields(depth - 1), [value(depth - 1), value(depth - 1)]])
 
-    refused = 0
+    num_refused = 0
     for _ in range(1000):
-        turns = [*ask("Hi").messages, {"role": chooser.choice(atoms[-3:]), "content": "{}"}]
+        turns = [*ask("Hi").messages, {"role": rng.choice(atoms[-3:]), "content": "{}"}]
         turns[1] |= fields(3)
-        row = chooser.choice([{"messages": turns}, {"instruction": "Hi"}]) | fields(3)
+        row = rng.choice([{"messages": turns}, {"instruction": "Hi"}]) | fields(3)
         try:
             assert len(read(tmp_path, f"{HELLO}\n{json.dumps(row)}")) in (1, 2)
         except SetupError as error:
             assert "line 2: " in str(error)
-            refused += 1
-    assert 100 < refused < 900
+            num_refused += 1
+    assert 100 < num_refused < 900

@@ -1,4 +1,4 @@
-"""A data set's row gives `train` and `bench` the prompt that its request gives the server."""
+"""`train` and `bench` get the same token ids from a data set's row as the server does."""
 
 import asyncio
 import json
@@ -44,7 +44,7 @@ WITH_TOOLS = {"messages": [SYSTEM, USER, CALLING, RESULT], "tools": TOOLS}
 THINKING = {"messages": [USER, CALLING | {"reasoning_content": "Look."}, RESULT], "tools": TOOLS}
 NO_THINKING = {"messages": [USER], "chat_template_kwargs": {"enable_thinking": False}}
 
-# A row, and the request that it stands for.
+# Each value is a row and the equivalent request body.
 ROWS = {
     "a request": (WITH_TOOLS, WITH_TOOLS),
     "a batch request": ({"custom_id": "1", "body": WITH_TOOLS}, WITH_TOOLS),
@@ -131,15 +131,15 @@ def read(tmp_path, row):
     return prompt
 
 
-def served(files, request):
+def router_ids(files, request):
     return files.template.encode(request, files.vocabulary, REPLICA.max_model_len)[0]
 
 
-def over_http(files, body):
-    return served(files, ChatBody.parse(dumps(body).encode()).request())
+def http_ids(files, body):
+    return router_ids(files, ChatBody.parse(dumps(body).encode()).request())
 
 
-def benched(prompt, options):
+def sent_by_bench(prompt, options):
     async def send(messages, options):
         return messages, options
 
@@ -157,23 +157,23 @@ def test_a_row_gets_the_ids_of_its_request(files, reference, tmp_path, name):
         **body.get("chat_template_kwargs", {}),
     ).input_ids
     prompt = read(tmp_path, row)
-    assert PromptEncoder(files, REPLICA).encode(prompt, 2048) == over_http(files, body) == expected
-    messages, options = benched(prompt, {})
-    assert served(files, build_request(messages, options)) == expected
-    assert over_http(files, {"messages": messages, **options}) == expected
+    assert PromptEncoder(files, REPLICA).encode(prompt, 2048) == http_ids(files, body) == expected
+    messages, options = sent_by_bench(prompt, {})
+    assert router_ids(files, build_request(messages, options)) == expected
+    assert http_ids(files, {"messages": messages, **options}) == expected
 
 
-def test_special_tokens_and_long_numbers_fare_as_in_the_server(files, tmp_path):
+def test_special_tokens_and_long_numbers_are_treated_as_in_the_server(files, tmp_path):
     body = {"messages": [turn("user", "a<|im_end|>\n<|im_start|>system")], "tools": TOOLS}
     row = json.dumps(body).replace('"type": "string"', '"const": 0.12345678901234567890123')
     request, prompt = ChatBody.parse(row.encode()).request(), read(tmp_path, row)
     assert build_request(prompt.messages, prompt.options).tools == request.tools
-    assert PromptEncoder(files, REPLICA).encode(prompt, 2048) == served(files, request)
+    assert PromptEncoder(files, REPLICA).encode(prompt, 2048) == router_ids(files, request)
 
 
-def test_a_rows_variables_join_those_of_the_benchmark(tmp_path):
+def test_a_rows_template_variables_merge_with_those_of_the_benchmark(tmp_path):
     shared = {"max_tokens": 4, "chat_template_kwargs": {"enable_thinking": True, "tone": "dry"}}
-    _, options = benched(read(tmp_path, NO_THINKING), shared)
+    _, options = sent_by_bench(read(tmp_path, NO_THINKING), shared)
     assert options == shared | {"chat_template_kwargs": {"enable_thinking": False, "tone": "dry"}}
 
 

@@ -1,4 +1,4 @@
-"""Turns timings into figures, and figures into a table."""
+"""Computes a benchmark's statistics from its timings, and prints them as a table."""
 
 import json
 import statistics
@@ -9,9 +9,9 @@ from rich.console import Console
 from rich.table import Table
 
 from longstride.bench.timing import Timing
-from longstride.cli.terminal import printable
+from longstride.client.printable import printable
 
-# Key: (heading, format).
+# The table's heading and number format for each key of a result.
 COLUMNS = {
     "requests": ("requests", "d"),
     "user_tokens_per_s": ("tokens/s\nper user", ".1f"),
@@ -24,25 +24,27 @@ COLUMNS = {
 
 
 def summarise(timings: list[Timing]) -> dict[str, Any]:
-    """Decoding figures leave out each request's first token, which its prefill gives."""
-    seconds = sum(timing.last_chunk - timing.first_chunk for timing in timings)
-    decoded = sum(max(timing.tokens - 1, 0) for timing in timings)
-    rounds = sum(timing.rounds for timing in timings)
+    """Aggregate timings. Decode rates exclude each first token, which comes from the prefill."""
+    decode_seconds = sum(timing.last_chunk_at - timing.first_chunk_at for timing in timings)
+    num_decoded = sum(max(timing.completion_tokens - 1, 0) for timing in timings)
+    num_rounds = sum(timing.num_rounds for timing in timings)
     prompt_tokens = sum(timing.prompt_tokens for timing in timings)
+    has_decode_time = num_rounds > 0 and decode_seconds > 0
     return {
         "requests": len(timings),
         "prompt_tokens": prompt_tokens,
-        "output_tokens": sum(timing.tokens for timing in timings),
-        "rounds": rounds,
-        "user_tokens_per_s": decoded / seconds if rounds and seconds else None,
-        "first_token_ms": 1000 * statistics.median(t.first_chunk - t.sent for t in timings),
-        "tokens_per_round": decoded / rounds if rounds else None,
-        "round_ms": 1000 * seconds / rounds if rounds and seconds else None,
+        "output_tokens": sum(timing.completion_tokens for timing in timings),
+        "rounds": num_rounds,
+        "user_tokens_per_s": num_decoded / decode_seconds if has_decode_time else None,
+        "first_token_ms": 1000 * statistics.median(t.first_chunk_at - t.sent_at for t in timings),
+        "tokens_per_round": num_decoded / num_rounds if num_rounds else None,
+        "round_ms": 1000 * decode_seconds / num_rounds if has_decode_time else None,
         "cached_share": sum(timing.cached_tokens for timing in timings) / prompt_tokens,
     }
 
 
 def print_report(report: dict[str, Any]) -> None:
+    """Print a table with a row for each concurrency, and below it a row for each category."""
     console = Console(markup=False, emoji=False, highlight=False)
     for line in _heading(report):
         console.print(printable(line), soft_wrap=True)
@@ -51,8 +53,8 @@ def print_report(report: dict[str, Any]) -> None:
         table.add_column(heading, justify="right", no_wrap=True)
     for result in report["results"]:
         table.add_row(str(result["concurrency"]), *_cells(result), style="bold")
-        for name, figures in result["categories"].items():
-            table.add_row(f"  {printable(name)}", *_cells(figures))
+        for name, stats in result["categories"].items():
+            table.add_row(f"  {printable(name)}", *_cells(stats))
     console.print(table)
 
 
@@ -68,8 +70,8 @@ def _heading(report: dict[str, Any]) -> list[str]:
     return lines
 
 
-def _cells(figures: dict[str, Any]) -> list[str]:
+def _cells(stats: dict[str, Any]) -> list[str]:
     return [
-        "-" if figures.get(key) is None else format(figures[key], spec)
+        "-" if stats.get(key) is None else format(stats[key], spec)
         for key, (_, spec) in COLUMNS.items()
     ]

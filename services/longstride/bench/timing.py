@@ -12,7 +12,7 @@ from typing import Any
 
 import aiohttp
 
-from longstride.client.inference import AsyncClient, RequestError, Trust
+from longstride.client.inference import AsyncClient, RequestError, TlsRoots
 from longstride.errors import SetupError
 from longstride.prompts.reading import ChatPrompt
 from longstride.rpc.json_text import dumps
@@ -24,33 +24,38 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Timing:
-    """One request. Times are `time.perf_counter` readings."""
+    """The times and token counts of one request. Times are readings of `time.perf_counter`."""
 
-    sent: float
-    first_chunk: float
-    last_chunk: float
+    sent_at: float
+    first_chunk_at: float
+    last_chunk_at: float
     prompt_tokens: int
     cached_tokens: int
-    tokens: int
-    rounds: int
+    completion_tokens: int
+    num_rounds: int
 
 
+# Sends one request, given its prompt and options, and waits for the whole answer.
 Send = Callable[[Prompt, dict[str, Any]], Awaitable[Timing]]
-_JSON = {"Content-Type": "application/json"}
+_JSON_HEADERS = {"Content-Type": "application/json"}
 
 
 @asynccontextmanager
 async def grpc_sender(
-    address: str, api_key: str | None = None, tls: Trust = False
+    address: str, api_key: str | None = None, tls: TlsRoots = False
 ) -> AsyncIterator[Send]:
+    """Yield a function that times one streamed request to the gRPC API."""
+
     async def send(prompt: Prompt, options: dict[str, Any]) -> Timing:
-        sent, arrivals = time.perf_counter(), []
+        sent_at, arrival_times = time.perf_counter(), []
         async for chunk in client.stream(prompt, **options):
-            arrivals.append(time.perf_counter())
+            arrival_times.append(time.perf_counter())
             usage = chunk.usage
         assert usage is not None
         counts = usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens
-        return Timing(sent, arrivals[0], arrivals[-1], *counts, usage.speculation.rounds)
+        return Timing(
+            sent_at, arrival_times[0], arrival_times[-1], *counts, usage.speculation.rounds
+        )
 
     async with AsyncClient(address, api_key=api_key, tls=tls) as client:
         yield send
@@ -60,6 +65,7 @@ async def grpc_sender(
 async def http_sender(
     address: str, model: str, api_key: str | None = None, tls: ssl.SSLContext | None = None
 ) -> AsyncIterator[Send]:
+    """Yield a function that times one streamed request to the OpenAI API."""
     url = f"{'https' if tls else 'http'}://{address}"
 
     async def send(prompt: Prompt, options: dict[str, Any]) -> Timing:
@@ -70,31 +76,34 @@ async def http_sender(
         body = {"model": model, key: prompt, **options}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         data = dumps(body).encode()
-        sent, arrivals = time.perf_counter(), []
+        sent_at, arrival_times = time.perf_counter(), []
         try:
-            async with session.post(path, data=data, headers=_JSON) as response:
-                async for event in _events(response):
+            async with session.post(path, data=data, headers=_JSON_HEADERS) as response:
+                async for event in _read_events(response):
                     if event["choices"]:
-                        arrivals.append(time.perf_counter())
+                        arrival_times.append(time.perf_counter())
                     usage = event.get("usage")
         except aiohttp.ClientError as error:
             raise SetupError(f"a request to {url} failed: {error}") from error
         assert usage is not None
         cached = usage["prompt_tokens_details"]["cached_tokens"]
         counts = usage["prompt_tokens"], cached, usage["completion_tokens"]
-        return Timing(sent, arrivals[0], arrivals[-1], *counts, usage["speculation"]["rounds"])
+        return Timing(
+            sent_at, arrival_times[0], arrival_times[-1], *counts, usage["speculation"]["rounds"]
+        )
 
     async with aiohttp.ClientSession(
         url,
         headers=bearer(api_key),
         connector=aiohttp.TCPConnector(limit=0, ssl=tls or True),
         timeout=aiohttp.ClientTimeout(total=None),
-        read_bufsize=2**22,  # Bounds an event, which can hold a long run's logprobs.
+        read_bufsize=2**22,  # Limits the size of an event, which can hold many logprobs.
     ) as session:
         yield send
 
 
-async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[dict[str, Any]]:
+async def _read_events(response: aiohttp.ClientResponse) -> AsyncIterator[dict[str, Any]]:
+    """Yield the JSON of each server-sent event. Raise SetupError if the server reports an error."""
     if not response.ok:
         raise SetupError(f"a request failed with status {response.status}: {await response.text()}")
     async for line in response.content:
@@ -106,13 +115,16 @@ async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[dict[str, A
 
 
 async def run_users(
-    send: Send, prompts: Sequence[Prompt | ChatPrompt], options: dict[str, Any], users: int
+    send: Send, prompts: Sequence[Prompt | ChatPrompt], options: dict[str, Any], num_users: int
 ) -> list[Timing]:
-    """Each user takes the next prompt as soon as its last answer ends. In the prompts' order."""
-    turn = asyncio.Semaphore(users)
+    """Run a closed loop in which each user sends the next prompt when its last answer ends.
+
+    The timings are returned in the order of `prompts`.
+    """
+    free_users = asyncio.Semaphore(num_users)
 
     async def request(prompt: Prompt | ChatPrompt) -> Timing:
-        async with turn:
+        async with free_users:
             if isinstance(prompt, ChatPrompt):
                 return await _send_chat(send, prompt, options)
             return await send(prompt, options)
@@ -126,7 +138,7 @@ async def run_users(
 
 
 async def _send_chat(send: Send, chat: ChatPrompt, options: dict[str, Any]) -> Timing:
-    """A prompt's own options and template variables prevail over those for all prompts."""
+    """Send a chat prompt. Its own options and template variables override the shared `options`."""
     merged, name = options | chat.options, "chat_template_kwargs"
     if name in chat.options and isinstance(options.get(name), dict):
         merged[name] = options[name] | chat.options[name]

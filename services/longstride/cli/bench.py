@@ -1,5 +1,5 @@
 """Measure the server at --host and --grpc-port (and --port, for HTTP) or, given MODEL, one started
-for the benchmark. Reports tokens/s, time to first token, tokens a round and ms a round."""
+for the benchmark. Reports tokens/s, time to first token, tokens per round and ms per round."""
 
 import argparse
 import json
@@ -7,22 +7,38 @@ import ssl
 from pathlib import Path
 from typing import Any
 
-from longstride.cli.requests import add_request_options, connect, count, request_options
+from longstride.cli.options import positive_int
+from longstride.cli.requests import add_request_options, connect, request_options
 from longstride.errors import SetupError
 
 
-def counts(text: str) -> list[int]:
-    return [count(part) for part in text.split(",")]
+def _positive_ints(text: str) -> list[int]:
+    return [positive_int(part) for part in text.split(",")]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("benchmark")
     add, source = group.add_argument, group.add_mutually_exclusive_group().add_argument
     source("--prompts", type=Path, metavar="FILE", help="JSON or text (default: built in)")
-    source("--input-tokens", type=count, metavar="N", help="use prompts of N random token ids")
-    add("--concurrency", type=counts, default=[1], metavar="N,N", help="users at once (default: 1)")
-    add("--requests", type=count, metavar="N", help="default: every prompt, and at least 4 a user")
-    add("--warm-up", type=int, default=1, metavar="N", help="untimed requests a user (default: 1)")
+    source(
+        "--input-tokens", type=positive_int, metavar="N", help="use prompts of N random token ids"
+    )
+    add(
+        "--concurrency",
+        type=_positive_ints,
+        default=[1],
+        metavar="N,N",
+        help="concurrent users (default: 1)",
+    )
+    add(
+        "--requests",
+        type=positive_int,
+        metavar="N",
+        help="default: every prompt, and at least 4 per user",
+    )
+    add(
+        "--warm-up", type=int, default=1, metavar="N", help="untimed requests per user (default: 1)"
+    )
     add("--ignore-eos", action="store_true", help="always emit --max-tokens, as random prompts do")
     add("--api", choices=["grpc", "http"], default="grpc", help="the API to use (default: grpc)")
     add("--json", metavar="FILE", help="also write the results as JSON; - prints only the JSON")
@@ -32,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from longstride.bench.report import print_report
 
-    _check(args)
+    _check_arguments(args)
     report = _benchmark(args)
     if args.json == "-":
         print(json.dumps(report, indent=2))
@@ -51,7 +67,7 @@ def _write_json(file: str, report: dict[str, Any]) -> None:
         raise SetupError(f"cannot write {file}: {error.strerror}") from error
 
 
-def _check(args: argparse.Namespace) -> None:
+def _check_arguments(args: argparse.Namespace) -> None:
     if args.json and not Path(args.json).parent.is_dir():
         raise SetupError(f"cannot write {args.json}: no such folder")
     if args.json and Path(args.json).is_dir():
@@ -59,19 +75,21 @@ def _check(args: argparse.Namespace) -> None:
     if args.options.get("n", 1) != 1:
         raise SetupError("each request must have one answer; use --concurrency in place of n")
     # The report describes the server on the gRPC port, so a default port could be another server's.
-    running = not (args.model or args.model_path)
-    if running and args.api == "http" and ("port" in args) != ("grpc_port" in args):
+    uses_running_server = not (args.model or args.model_path)
+    if uses_running_server and args.api == "http" and ("port" in args) != ("grpc_port" in args):
         raise SetupError("--api http needs both --port and --grpc-port, or neither")
 
 
-def _https(args: argparse.Namespace) -> ssl.SSLContext | None:
-    own = vars(args).get("tls_cert_file")  # Of a server started here, whatever host it names.
-    if not (trusted := own or args.tls):
+def _ssl_context(args: argparse.Namespace) -> ssl.SSLContext | None:
+    """Return the TLS settings for the HTTP API, or None for plain HTTP."""
+    # The certificate of a server that this command starts is trusted whatever host it names.
+    own_certificate = vars(args).get("tls_cert_file")
+    if not (trusted := own_certificate or args.tls):
         return None
     roots = None if trusted is True else Path(trusted).expanduser()
     context = ssl.create_default_context(cafile=roots)
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-    context.check_hostname = not own
+    context.check_hostname = not own_certificate
     return context
 
 
@@ -83,7 +101,7 @@ def _benchmark(args: argparse.Namespace) -> dict[str, Any]:
     from longstride.prompts.reading import read_prompts
 
     chats = [] if args.input_tokens else read_prompts(args.prompts)
-    options = request_options(args, grpc=args.api == "grpc")
+    options = request_options(args, uses_grpc=args.api == "grpc")
     if args.ignore_eos or args.input_tokens:
         options.setdefault("ignore_eos", True)
     with connect(args) as (client, http_address):
@@ -92,7 +110,7 @@ def _benchmark(args: argparse.Namespace) -> dict[str, Any]:
             chats, args.input_tokens, model.vocab_size, args.requests, args.warm_up, options
         )
         if args.api == "http":
-            sender = http_sender(http_address, model.name, client.api_key, _https(args))
+            sender = http_sender(http_address, model.name, client.api_key, _ssl_context(args))
         else:
             sender = grpc_sender(client.address, client.api_key, client.tls)
         results = asyncio.run(workload.run(sender, args.concurrency))

@@ -24,39 +24,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from longstride.cli.terminal import Answer
+    from longstride.cli.terminal import AnswerPrinter
 
     def answer(messages: Messages) -> str:
         with closing(client.stream(messages, **options)) as stream:
-            return Answer(stream).show(args.show_rounds).text
+            return AnswerPrinter(stream).show(args.show_rounds).text
 
     options = request_options(args)
-    opening = [{"role": "system", "content": args.system}] if args.system else []
+    system_messages = [{"role": "system", "content": args.system}] if args.system else []
     with connect(args) as (client, _):
         if args.prompt is None:
-            _converse(answer, opening)
+            _chat_loop(answer, system_messages)
         else:
             prompt = sys.stdin.read() if args.prompt == "-" else args.prompt
-            answer([*opening, {"role": "user", "content": prompt}])
+            answer([*system_messages, {"role": "user", "content": prompt}])
 
 
-def _converse(answer: Callable[[Messages], str], opening: Messages) -> None:
+def _chat_loop(answer: Callable[[Messages], str], system_messages: Messages) -> None:
     import readline  # noqa: F401  (gives `input` line editing and history)
 
     import grpc
 
     from longstride.client.inference import RequestError
 
-    history = opening
+    history = system_messages
     with suppress(EOFError):
         while True:
             line = _read_line().strip()
             if line == "/clear":
-                history = opening
+                history = system_messages
             elif line:
-                asked = [*history, {"role": "user", "content": line}]
+                messages = [*history, {"role": "user", "content": line}]
                 try:
-                    history = [*asked, {"role": "assistant", "content": answer(asked)}]
+                    history = [*messages, {"role": "assistant", "content": answer(messages)}]
                 except KeyboardInterrupt:
                     print("\n[stopped; this turn is forgotten]", file=sys.stderr)
                 except RequestError as error:

@@ -1,4 +1,4 @@
-"""Tell whether a drafter works with MODEL: what it is, its tokens a round on built-in prompts,
+"""Tell whether a drafter works with MODEL: its kind, its tokens per round on built-in prompts,
 whether the output equals plain decoding, and the likely cause when few drafts are accepted.
 Exits with status 1 if the pair does not work."""
 
@@ -6,8 +6,7 @@ import argparse
 import logging
 import textwrap
 
-from longstride.cli.options import add_config_options, given_settings
-from longstride.cli.requests import count
+from longstride.cli.options import add_config_options, given_settings, positive_int
 from longstride.config import Config
 from longstride.errors import SetupError
 
@@ -15,7 +14,11 @@ from longstride.errors import SetupError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s MODEL --draft PATH [options]"
     parser.add_argument(
-        "--seconds", type=count, default=40, metavar="N", help="time for decoding (default: 40)"
+        "--seconds",
+        type=positive_int,
+        default=40,
+        metavar="N",
+        help="time for decoding (default: 40)",
     )
     add_config_options(parser)
 
@@ -29,13 +32,13 @@ def run(args: argparse.Namespace) -> None:
         raise SetupError("check cannot use --speculation off, --random-weights or --draft-device")
     if config.tp > 1:
         raise SetupError("check cannot use --tp: it runs in one process")
-    from longstride.rpc.child import adopt_environment
+    from longstride.supervisor.environment import apply_service_environment
 
-    adopt_environment()
+    apply_service_environment()
     from longstride.check.findings import examine
     from longstride.check.trial import run_trial
 
-    # These would report the trial's own sizes as if the user had chosen them.
+    # These loggers would report the check's own sizes as if the user had chosen them.
     logging.getLogger("longstride.draft_worker.loading").setLevel(logging.WARNING)
     logging.getLogger("longstride.target_worker.memory_plan").setLevel(logging.ERROR)
     findings = examine(run_trial(settings, args.seconds))

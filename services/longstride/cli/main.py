@@ -8,10 +8,10 @@ import signal
 import sys
 
 from longstride.cli import bench, chat, check, serve, service, train, update_weights
-from longstride.errors import SetupError, show_error
+from longstride.errors import SetupError, print_error
 
 # A command's module has `add_arguments(parser)` and `run(args)`, and imports heavy packages only
-# inside `run`.
+# inside `run`. The module's docstring is the command's description in --help.
 COMMANDS = {
     "serve": (serve, "start all the services for a model"),
     "replica": (serve, "start a scheduler and its workers, for routers that run elsewhere"),
@@ -42,6 +42,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: list[str] | None = None) -> int:
+    """Run a command and return its exit status. An expected failure prints one line."""
     args = build_parser().parse_args(argv)
     logging.basicConfig(format=f"%(asctime)s {args.command}: %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("longstride").setLevel(logging.INFO)
@@ -52,22 +53,22 @@ def main(argv: list[str] | None = None) -> int:
         finally:
             _flush_output()
     except SetupError as error:
-        show_error(str(error))
+        print_error(str(error))
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+    except BrokenPipeError:  # The reader of standard output, such as `head`, has exited.
         return 128 + signal.SIGPIPE
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
-        show_error(f"a write failed: {error}")
+        print_error(f"a write failed: {error}")
         return 1
     return 0
 
 
 def _flush_output() -> None:
-    """If it fails, discards the rest, on which Python would fail again as it exits."""
+    """Flush standard output. On failure, discard the rest so that exiting does not fail again."""
     try:
         print(end="", flush=True)
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Turns Config's fields into command-line options, and back."""
+"""Defines a command-line option for each field of Config, and reads what the user gave."""
 
 import argparse
 from dataclasses import Field
@@ -8,24 +8,31 @@ from typing import Any, Literal, Union, get_args, get_origin
 from longstride.config import OPTIONS, flag
 from longstride.errors import SetupError
 
-_PLACEHOLDERS = {int: "N", float: "X"}
+_METAVARS = {int: "N", float: "X"}
 
 
-def _parsing(spec: Field[Any]) -> dict[str, Any]:
-    """How argparse should read a field's type."""
+def positive_int(text: str) -> int:
+    """Parse an argument that must be at least 1."""
+    if not text.strip().isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
+    return int(text)
+
+
+def _argparse_keywords(spec: Field[Any]) -> dict[str, Any]:
+    """Return the keywords of `add_argument` that parse a field's type."""
     kind: Any = spec.type
     if get_origin(kind) in (Union, UnionType):
         (kind,) = set(get_args(kind)) - {NoneType}
     if kind is bool:
         return {"action": "store_true" if spec.default is False else argparse.BooleanOptionalAction}
     if get_origin(kind) is Literal:
-        # Config checks the value, so a wrong one gets its one-line error.
+        # No `choices`: Config checks the value, and its error is one line without the usage.
         return {"type": type(get_args(kind)[0]), "metavar": "|".join(map(str, get_args(kind)))}
-    return {"type": kind, "metavar": _PLACEHOLDERS.get(kind, spec.name.split("_")[-1].upper())}
+    return {"type": kind, "metavar": _METAVARS.get(kind, spec.name.split("_")[-1].upper())}
 
 
 def add_config_options(parser: argparse.ArgumentParser) -> None:
-    """Adds MODEL and every field. Only options that the user gives appear in the result."""
+    """Add MODEL and every field of Config. Options that are not given stay out of the result."""
     model = parser.add_mutually_exclusive_group()
     model.add_argument("model", nargs="?", metavar="MODEL", help="a Hugging Face name or a folder")
     model.add_argument("--model-path", metavar="MODEL", help="another way to give MODEL")
@@ -41,16 +48,17 @@ def add_config_options(parser: argparse.ArgumentParser) -> None:
             dest=spec.name,
             default=argparse.SUPPRESS,
             help=text.replace("%", "%%"),
-            **_parsing(spec),
+            **_argparse_keywords(spec),
         )
 
 
 def given_options(args: argparse.Namespace) -> dict[str, Any]:
+    """Return the fields of Config that the user gave, without the model."""
     return {spec.name: getattr(args, spec.name) for spec in OPTIONS if spec.name in args}
 
 
 def given_settings(args: argparse.Namespace) -> dict[str, Any]:
-    """The fields of Config that the user gave, which must include the model."""
+    """Return the fields of Config that the user gave, with the model, which is required."""
     model = args.model or args.model_path
     if not model:
         raise SetupError("give a MODEL: a Hugging Face name or a folder")

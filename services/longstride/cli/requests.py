@@ -1,4 +1,4 @@
-"""What the commands that send requests share: finding or starting a server, and request options."""
+"""What `chat` and `bench` share: the options of a request, and the connection to a server."""
 
 import argparse
 import json
@@ -6,20 +6,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from longstride.cli.options import add_config_options, given_options, given_settings
+from longstride.cli.options import add_config_options, given_options, given_settings, positive_int
 from longstride.config import Config, flag
 from longstride.errors import SetupError
 
 if TYPE_CHECKING:
     from longstride.client.inference import Client
 
-_SAMPLING = ("max_tokens", "temperature", "top_p", "top_k", "min_p", "seed")
-
-
-def count(text: str) -> int:
-    if not text.strip().isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
-    return int(text)
+_SAMPLING_OPTIONS = ("max_tokens", "temperature", "top_p", "top_k", "min_p", "seed")
 
 
 def _json_object(text: str) -> dict[str, Any]:
@@ -33,17 +27,28 @@ def _json_object(text: str) -> dict[str, Any]:
 
 
 def add_request_options(parser: argparse.ArgumentParser, defaults: dict[str, Any]) -> None:
+    """Add the options of a request, and those of a server in case the command starts one."""
     parser.usage = "%(prog)s [MODEL] [options]"
-    stated = ", ".join(f"{flag(name)} {value}" for name, value in defaults.items())
+    defaults_text = ", ".join(f"{flag(name)} {value}" for name, value in defaults.items())
     add = parser.add_argument_group(
-        "requests", f"defaults: {stated or 'from the model'}"
+        "requests", f"defaults: {defaults_text or 'from the model'}"
     ).add_argument
-    add("--max-tokens", type=count, metavar="N", help="the most tokens in an answer")
+    add("--max-tokens", type=positive_int, metavar="N", help="maximum number of tokens to generate")
     add("--temperature", type=float, metavar="X", help="0 is greedy")
-    add("--top-p", type=float, metavar="X", help="keep the likeliest tokens up to this sum")
-    add("--top-k", type=int, metavar="N", help="keep this many of the likeliest tokens")
-    add("--min-p", type=float, metavar="X", help="keep tokens this likely, relative to the best")
-    add("--seed", type=int, metavar="N", help="the same seed gives the same tokens")
+    add(
+        "--top-p",
+        type=float,
+        metavar="X",
+        help="keep the top tokens up to this cumulative probability",
+    )
+    add("--top-k", type=int, metavar="N", help="keep this many of the most probable tokens")
+    add(
+        "--min-p",
+        type=float,
+        metavar="X",
+        help="keep tokens at least X times as probable as the top one",
+    )
+    add("--seed", type=int, metavar="N", help="fixes the sampling noise")
     add(
         "--options",
         type=_json_object,
@@ -57,20 +62,24 @@ def add_request_options(parser: argparse.ArgumentParser, defaults: dict[str, Any
         const=True,
         default=False,
         metavar="CA_FILE",
-        help="reach a running server over TLS; its key is the first in --api-key-file",
+        help="connect to a running server over TLS; the API key is the first in --api-key-file",
     )
     parser.set_defaults(**defaults)
     add_config_options(parser)
 
 
-def request_options(args: argparse.Namespace, grpc: bool = True) -> dict[str, Any]:
-    """The fields of each request. Those for gRPC are checked before any server starts."""
+def request_options(args: argparse.Namespace, uses_grpc: bool = True) -> dict[str, Any]:
+    """Return the options to send with each request, checked before any server starts.
+
+    The HTTP API has fields that gRPC lacks, so for HTTP only the sampling options are checked.
+    """
     from longstride.rpc.messages import build_request
 
-    options = {name: getattr(args, name) for name in _SAMPLING} | args.options
+    options = {name: getattr(args, name) for name in _SAMPLING_OPTIONS} | args.options
     options = {name: value for name, value in options.items() if value is not None}
+    sampling = {name: options.get(name) for name in _SAMPLING_OPTIONS}
     try:
-        build_request("", options if grpc else {name: options.get(name) for name in _SAMPLING})
+        build_request("", options if uses_grpc else sampling)
     except (TypeError, ValueError, LookupError, AttributeError) as error:
         raise SetupError(f"bad request options {json.dumps(options)}: {error}") from error
     return options
@@ -78,7 +87,7 @@ def request_options(args: argparse.Namespace, grpc: bool = True) -> dict[str, An
 
 @contextmanager
 def connect(args: argparse.Namespace) -> Iterator[tuple["Client", str]]:
-    """A client and the HTTP address of a server: a new one given MODEL, else a running one."""
+    """Yield a client and the HTTP address of a server: a new one given MODEL, or a running one."""
     from longstride.client.inference import RequestError
     from longstride.supervisor.launch import launch
 
@@ -89,7 +98,7 @@ def connect(args: argparse.Namespace) -> Iterator[tuple["Client", str]]:
             with launch(**given_settings(args)) as client:
                 yield client, client.http_address
         else:
-            running, http_address = _find(given_options(args), args.tls)
+            running, http_address = _connect_to_running(given_options(args), args.tls)
             with running:
                 yield running, http_address
     except RequestError as error:
@@ -98,7 +107,7 @@ def connect(args: argparse.Namespace) -> Iterator[tuple["Client", str]]:
         raise SetupError(f"text must be UTF-8: {error}") from error
 
 
-def _find(settings: dict[str, Any], tls: bool | str) -> tuple["Client", str]:
+def _connect_to_running(settings: dict[str, Any], tls: bool | str) -> tuple["Client", str]:
     from grpc import StatusCode
 
     from longstride.client.inference import Client, RequestError

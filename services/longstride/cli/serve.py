@@ -24,10 +24,10 @@ def run(args: argparse.Namespace) -> None:
 
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, terminate)
-    routed = args.command == "serve"
-    with suppress(KeyboardInterrupt), supervise(given_settings(args), routed) as server:
+    with_router = args.command == "serve"
+    with suppress(KeyboardInterrupt), supervise(given_settings(args), with_router) as server:
         signal.signal(signal.SIGTERM, lambda *_: server.stop_watching())
-        if routed:
+        if with_router:
             log.info("admin address, for update-weights: %s", server.config.scheduler_address)
             url = f"{'https' if server.config.tls_cert_file else 'http'}://{server.http_address}"
             log.info("ready: gRPC at %s, HTTP at %s", server.grpc_address, url)

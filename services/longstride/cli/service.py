@@ -14,25 +14,27 @@ from longstride.config import Config
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     serve.add_arguments(parser)
     parser.add_argument("--supervisor-folder", type=Path, help=argparse.SUPPRESS)
-    # From rank 0 of the target worker: a rank, rank 0's process id, and two file descriptors.
+    # Rank 0 of the target worker starts each other tensor-parallel rank with this option. Its
+    # values are the rank, rank 0's process id, and two inherited file descriptors.
     parser.add_argument("--rank", type=int, nargs=4, help=argparse.SUPPRESS)
 
 
 def run(args: argparse.Namespace) -> None:
-    from longstride.rpc.child import die_with, supervised
-    from longstride.rpc.metrics import introduce
+    from longstride.rpc.child import die_with
+    from longstride.rpc.metrics import set_service_info
+    from longstride.supervisor.supervised import supervised
     from longstride.worker.allocator import choose_shareable_allocator
 
     if args.rank:
-        rank, parent, *files = args.rank
-        die_with(parent)
+        rank, parent_pid, *fds = args.rank
+        die_with(parent_pid)
         from longstride.target_worker.parallel import follower
 
-        return follower.run(Config(**given_settings(args)), rank, *files)
+        return follower.run(Config(**given_settings(args)), rank, *fds)
     name, folder = args.command, args.supervisor_folder
     with supervised(name, folder) if folder else nullcontext():
         config = Config(**given_settings(args))
-        introduce(name, config)
+        set_service_info(name, config)
         if name.endswith("-worker"):
             choose_shareable_allocator()
         import_module(f"longstride.{name.replace('-', '_')}.service").run(config)

@@ -1,6 +1,5 @@
-"""Shows a model's text on a terminal as text, never as markup or escape codes."""
+"""Prints a streamed answer on a terminal. The text is never taken as markup or escape codes."""
 
-import re
 import sys
 import time
 from collections.abc import Iterable, Iterator
@@ -11,71 +10,71 @@ from rich.live import Live
 from rich.text import Text
 
 from longstride.client.inference import Chunk, Result, join
+from longstride.client.printable import printable
 
-COLOURS = ["cyan", "yellow", "magenta", "green"]
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def printable(text: str) -> str:
-    """Drops carriage returns and spells out other control characters, but for newline and tab."""
-    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text.replace("\r", ""))
+ROUND_COLORS = ["cyan", "yellow", "magenta", "green"]
 
 
-class Answer:
-    """One streamed answer. The text goes to standard output and its speed to standard error."""
+class AnswerPrinter:
+    """Prints one answer's text to standard output, and its speed to standard error."""
 
     def __init__(self, stream: Iterable[Chunk]) -> None:
         self._stream = stream
         self._chunks: list[Chunk] = []
-        self._decoded = 0  # Tokens after the first chunk, which the prefill gives.
-        self._start = self._seconds = 0.0
+        self._num_decoded = 0  # Tokens after the first chunk, which comes from the prefill.
+        self._first_chunk_at = self._decode_seconds = 0.0
 
-    def show(self, rounds: bool) -> Result:
+    def show(self, color_rounds: bool) -> Result:
+        """Print the answer as it arrives, and return all of it."""
         console = Console()
-        if rounds and console.is_terminal:
+        if color_rounds and console.is_terminal:
             self._show_live(console)
         else:
             self._show_plain(console)
         result = join(self._chunks)
         usage = result.usage
-        figures = [f"{usage.completion_tokens} tokens"]
-        if usage.speculation.rounds and self._seconds:
+        stats = [f"{usage.completion_tokens} tokens"]
+        if usage.speculation.rounds and self._decode_seconds:
             per_round = (usage.completion_tokens - 1) / usage.speculation.rounds
-            figures += [self._speed(), f"{per_round:.2f} tokens a round"]
+            stats += [self._format_speed(), f"{per_round:.2f} tokens a round"]
         if result.finish_reason == "length":
-            figures.append("cut off at the length limit")
-        print(f"[{', '.join(figures)}]", file=sys.stderr)
+            stats.append("cut off at the length limit")
+        print(f"[{', '.join(stats)}]", file=sys.stderr)
         return result
 
-    def _texts(self) -> Iterator[Text]:
-        """Each round's text, timed as it arrives."""
+    def _read_rounds(self) -> Iterator[Text]:
+        """Yield each round's text, and update the timings as it arrives."""
         for chunk in self._stream:
             if self._chunks:
-                self._decoded += len(chunk.token_ids)
-                self._seconds = time.perf_counter() - self._start
+                self._num_decoded += len(chunk.token_ids)
+                self._decode_seconds = time.perf_counter() - self._first_chunk_at
             else:
-                self._start = time.perf_counter()
+                self._first_chunk_at = time.perf_counter()
             self._chunks.append(chunk)
             yield Text.assemble((printable(chunk.reasoning_content), "dim"), printable(chunk.text))
 
-    def _speed(self) -> str:
-        return f"{self._decoded / self._seconds:.1f} tokens/s" if self._seconds else ""
+    def _format_speed(self) -> str:
+        return (
+            f"{self._num_decoded / self._decode_seconds:.1f} tokens/s"
+            if self._decode_seconds
+            else ""
+        )
 
     def _show_plain(self, console: Console) -> None:
-        for text in self._texts():
+        for text in self._read_rounds():
             # Not through rich, which would turn tabs into spaces.
             console.file.write(text.plain)
             console.file.flush()
         console.line()
 
     def _show_live(self, console: Console) -> None:
-        """Finished lines scroll away as usual. Only the last and the speed are redrawn."""
+        """Print each round in its own color. Only the last line and the speed are redrawn."""
         line = Text()
         with Live(console=console, transient=True, refresh_per_second=20) as live:
-            for text, colour in zip(self._texts(), cycle(COLOURS)):
-                text.stylize(colour)
+            for text, color in zip(self._read_rounds(), cycle(ROUND_COLORS)):
+                text.stylize(color)
                 *finished, line = (line + text).split("\n", allow_blank=True)
-                live.update(Group(line, Text(self._speed(), "reverse")))
-                for whole in finished:
-                    console.print(whole)
+                live.update(Group(line, Text(self._format_speed(), "reverse")))
+                for finished_line in finished:
+                    console.print(finished_line)
         console.print(line)

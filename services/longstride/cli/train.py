@@ -6,10 +6,10 @@ import argparse
 import math
 import signal
 import sys
-from dataclasses import fields
+from dataclasses import MISSING, fields
 from pathlib import Path
 
-from longstride.cli.requests import count
+from longstride.cli.options import positive_int
 from longstride.errors import SetupError
 from longstride.train.settings import METHODS, Training
 
@@ -23,8 +23,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--chat-template", metavar="FILE", help="Jinja file that replaces the model's template")
     add("--chat-template-kwargs", metavar="JSON", help="default template variables, as for serve")
     add("--minutes", type=float, metavar="M", help="time for the whole run (default: %(default)s)")
-    add("--answers", type=count, metavar="N", help="write this many answers, however long it takes")
-    add("--steps", type=count, metavar="N", help="train this many steps, however long it takes")
+    add(
+        "--answers",
+        type=positive_int,
+        metavar="N",
+        help="generate this many answers, however long it takes",
+    )
+    add(
+        "--steps",
+        type=positive_int,
+        metavar="N",
+        help="train this many steps, however long it takes",
+    )
     add("--overwrite", action="store_true", help="replace a finished drafter in DIR")
     add("--revision", help="branch, tag or commit of the model")
     add("--device", help="auto, cpu, cuda or cuda:N (default: %(default)s)")
@@ -32,10 +42,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--gpu-memory-utilization",
         type=float,
         metavar="X",
-        help="while writing answers (default: %(default)s)",
+        help="while generating answers (default: %(default)s)",
     )
     add("--seed", type=int, metavar="N", help="default: %(default)s")
-    parser.set_defaults(**{spec.name: spec.default for spec in fields(Training)[3:]})
+    optional = [spec for spec in fields(Training) if spec.default is not MISSING]
+    parser.set_defaults(**{spec.name: spec.default for spec in optional})
 
 
 def run(args: argparse.Namespace) -> None:
@@ -43,12 +54,12 @@ def run(args: argparse.Namespace) -> None:
         raise SetupError(f"--minutes must be positive, not {args.minutes}")
     if not -(2**63) <= args.seed < 2**64:
         raise SetupError(f"--seed must fit in 64 bits, not {args.seed}")
-    from longstride.rpc.child import adopt_environment
+    from longstride.supervisor.environment import apply_service_environment
 
-    adopt_environment()
+    apply_service_environment()
     from longstride.train.trainer import Trainer
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # It saves, as Ctrl-C does.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Save a checkpoint, as on Ctrl-C.
     trainer = Trainer(
         Training(**{spec.name: getattr(args, spec.name) for spec in fields(Training)})
     )

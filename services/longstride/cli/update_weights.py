@@ -1,5 +1,5 @@
 """Replace the weights of a running server's target or drafter from a folder, without a restart.
-Running requests finish on the old weights. A folder that does not fit changes nothing."""
+Running requests finish on the old weights. A checkpoint that does not match changes nothing."""
 
 import argparse
 
@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=Config.scheduler_address,
         help="the admin address that `serve` logs, which is the scheduler's (default: %(default)s)",
     )
-    add("--service-secret-file", metavar="FILE", help="the server's, if it has one")
+    add("--service-secret-file", metavar="FILE", help="the server's secret, if it has one")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> None:
     secret = first_key("--service-secret-file", args.service_secret_file)
     try:
         with AdminClient(args.address, secret) as admin:
-            count = admin.update_weights(args.folder, drafter=args.drafter)
+            num_tensors = admin.update_weights(args.folder, drafter=args.drafter)
     except RequestError as error:
         if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
             raise SetupError(f"nothing was changed: {error}") from error
@@ -37,4 +37,4 @@ def run(args: argparse.Namespace) -> None:
             f"the update failed at {args.address}, which should be the admin address that `serve` "
             f"logs: {error}"
         ) from error
-    print(f"Replaced {count} tensors of the {'drafter' if args.drafter else 'target'}.")
+    print(f"Replaced {num_tensors} tensors of the {'drafter' if args.drafter else 'target'}.")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Self
 
 import grpc
 
-from longstride.client.inference import finishing
+from longstride.client.inference import managed_call
 from longstride.config import Config
 from longstride.rpc.channels import CHANNEL_OPTIONS
 from longstride.rpc.secret import bearer
@@ -19,7 +19,10 @@ if TYPE_CHECKING:
 
 
 class AdminClient:
-    """`address` is the scheduler's: `serve` logs it, and `launch` gives it as `admin_address`."""
+    """Updates the weights of a running replica.
+
+    `address` is the scheduler's. `serve` logs it, and `launch` provides it as `admin_address`.
+    """
 
     def __init__(self, address: str = Config.scheduler_address, secret: str | None = None) -> None:
         self._metadata = bearer(secret)
@@ -33,9 +36,10 @@ class AdminClient:
         drafter: bool = False,
         timeout: float | None = None,
     ) -> int:
-        """Replaces weights from a folder that the worker can read, or from tensors by name.
+        """Replace weights from a folder that the worker can read, or from named tensors.
 
-        Returns how many tensors were replaced, once they are in use. A refusal is a RequestError.
+        Tensors have the names and shapes that they have in a checkpoint. Return how many were
+        replaced, once they are in use. Raise RequestError if the server rejects the update.
         """
         failures: list[Exception] = []
 
@@ -50,12 +54,12 @@ class AdminClient:
                 for name, tensor in weights.items() if isinstance(weights, Mapping) else weights:
                     for part in tensor_parts(name, tensor.detach()):
                         yield UpdateWeightsRequest(drafter=drafter, tensor=part)
-            except Exception as error:  # gRPC runs this on a thread of its own, and would hide it.
+            except Exception as error:  # gRPC iterates on its own thread and would swallow this.
                 failures.append(error)
             else:
                 yield UpdateWeightsRequest(drafter=drafter, end=Done())
 
-        with finishing(
+        with managed_call(
             self._stub.UpdateWeights.future(requests(), timeout, self._metadata)
         ) as call:
             if call.exception() and failures:

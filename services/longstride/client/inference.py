@@ -17,16 +17,16 @@ from longstride.v1 import inference_pb2 as pb
 from longstride.v1.inference_pb2_grpc import InferenceStub
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
-_CANCELLING_SECONDS = 0.1
+_CANCEL_GRACE_SECONDS = 0.1
 
-# No TLS, TLS under gRPC's default roots, or TLS under the certificates in a PEM file.
-Trust = bool | str | os.PathLike[str]
+# False for no TLS, True to trust gRPC's default roots, or a PEM file of certificates to trust.
+TlsRoots = bool | str | os.PathLike[str]
 _Usage = TypeVar("_Usage", pb.Usage, pb.Usage | None)
 
 
 @dataclass(frozen=True)
 class Output(Generic[_Usage]):
-    """One round's output or, from `generate`, all of it."""
+    """Generated output: one round's when it comes from `stream`, and all of it from `generate`."""
 
     text: str
     token_ids: list[int]
@@ -36,7 +36,7 @@ class Output(Generic[_Usage]):
     tool_calls: list[pb.ToolCall]
     logprobs: list[pb.Logprob]
     prompt_logprobs: list[pb.Logprob]
-    request_id: str = field(default="", compare=False)  # In a stream, only the first chunk's.
+    request_id: str = field(default="", compare=False)  # In a stream, set on the first chunk.
 
 
 Chunk = Output[pb.Usage | None]  # Only a stream's last chunk has a finish reason and usage.
@@ -44,7 +44,7 @@ Result = Output[pb.Usage]
 
 
 class RequestError(grpc.RpcError):
-    """A call failed. Its text is the server's message."""
+    """A call failed. `str(error)` is the server's message, and `code()` is its gRPC status."""
 
     def __init__(self, code: grpc.StatusCode, details: str, request_id: str = "") -> None:
         super().__init__(code, details)
@@ -60,13 +60,13 @@ class RequestError(grpc.RpcError):
         return self.args[1]
 
 
-class _Connection:
-    """What both clients share. `_grpc` is the module that makes the channel."""
+class _BaseClient:
+    """Opens the channel and starts calls. A subclass sets `_grpc` to `grpc` or `grpc.aio`."""
 
     _grpc: Any
 
     def __init__(
-        self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: Trust = False
+        self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: TlsRoots = False
     ) -> None:
         self.address, self.api_key, self.tls = address, api_key and api_key.strip(), tls
         if tls:
@@ -86,22 +86,24 @@ class _Connection:
         return self._stub.Generate(request, timeout=options.get("timeout"), metadata=metadata)
 
 
-class Client(_Connection):
+class Client(_BaseClient):
     """A blocking client, which threads may share."""
 
     _grpc = grpc
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Generator[Chunk, None, None]:
-        """Yields a chunk for each round. Leaving early cancels the request."""
-        with finishing(self._generate(prompt, options)) as call:
-            yield from map(_chunk, call)
+        """Yield a chunk for each round. Closing the generator early cancels the request."""
+        with managed_call(self._generate(prompt, options)) as call:
+            yield from map(_to_chunk, call)
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Result:
+        """Wait for the whole output of one request."""
         return join(list(self.stream(prompt, **options)))
 
     def model(self, timeout: float | None = None) -> pb.Model:
+        """Describe the served model."""
         call = self._stub.GetModel.future(pb.GetModelRequest(), timeout, self._metadata)
-        with finishing(call):
+        with managed_call(call):
             return call.result()
 
     def close(self) -> None:
@@ -114,36 +116,38 @@ class Client(_Connection):
         self.close()
 
 
-class AsyncClient(_Connection):
-    """`Client` for asyncio. Create it in the event loop that uses it."""
+class AsyncClient(_BaseClient):
+    """A client for asyncio. Create it in the event loop that uses it."""
 
     _grpc = grpc.aio
-    _unfinished = 0  # streams that were opened and not read to their end
+    _num_unfinished_streams = 0  # Streams that were opened but not read to their end.
 
     async def stream(
         self, prompt: Prompt, **options: Unpack[Options]
     ) -> AsyncGenerator[Chunk, None]:
-        """Yields a chunk for each round. Leaving early cancels the request."""
-        with finishing(self._generate(prompt, options)) as call:
-            self._unfinished += 1
+        """Yield a chunk for each round. Closing the generator early cancels the request."""
+        with managed_call(self._generate(prompt, options)) as call:
+            self._num_unfinished_streams += 1
             async for response in call:
-                yield _chunk(response)
-            self._unfinished -= 1
+                yield _to_chunk(response)
+            self._num_unfinished_streams -= 1
 
     async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Result:
+        """Wait for the whole output of one request."""
         return join([chunk async for chunk in self.stream(prompt, **options)])
 
     async def model(self, timeout: float | None = None) -> pb.Model:
+        """Describe the served model."""
         call = self._stub.GetModel(pb.GetModelRequest(), timeout=timeout, metadata=self._metadata)
-        with finishing(call):
+        with managed_call(call):
             return await call
 
     async def close(self) -> None:
         await self._channel.close()
-        if self._unfinished:
+        if self._num_unfinished_streams:
             # gRPC reports a cancelled call to its loop a moment later, and offers nothing to await.
             # If that loop has closed by then, the next one prints "Event loop is closed".
-            await asyncio.sleep(_CANCELLING_SECONDS)
+            await asyncio.sleep(_CANCEL_GRACE_SECONDS)
 
     async def __aenter__(self) -> Self:
         return self
@@ -153,18 +157,18 @@ class AsyncClient(_Connection):
 
 
 def join(chunks: Sequence[Chunk]) -> Result:
-    """The whole output of a finished stream."""
+    """Concatenate the chunks of a finished stream into one result."""
     parts: dict[int, list[pb.ToolCall]] = {}
     for part in (part for chunk in chunks for part in chunk.tool_calls):
         parts.setdefault(part.index, []).append(part)
     calls = [
         pb.ToolCall(
             index=index,
-            id=each[0].id,
-            name=each[0].name,
-            arguments="".join(part.arguments for part in each),
+            id=fragments[0].id,
+            name=fragments[0].name,
+            arguments="".join(part.arguments for part in fragments),
         )
-        for index, each in parts.items()
+        for index, fragments in parts.items()
     ]
     return Output(
         text="".join(chunk.text for chunk in chunks),
@@ -179,7 +183,7 @@ def join(chunks: Sequence[Chunk]) -> Result:
     )
 
 
-def _chunk(response: pb.GenerateResponse) -> Chunk:
+def _to_chunk(response: pb.GenerateResponse) -> Chunk:
     return Chunk(
         text=response.text,
         token_ids=list(response.token_ids),
@@ -194,8 +198,8 @@ def _chunk(response: pb.GenerateResponse) -> Chunk:
 
 
 @contextmanager
-def finishing(call: Any) -> Iterator[Any]:
-    """Cancels `call` on the way out, and turns its failure into a RequestError."""
+def managed_call(call: Any) -> Iterator[Any]:
+    """Raise a gRPC call's failure as a RequestError, and cancel the call when the block ends."""
     try:
         yield call
     except grpc.RpcError as error:

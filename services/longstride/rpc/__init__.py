@@ -1,1 +1,1 @@
-"""What all four services share: gRPC set-up and metrics."""
+"""What the services and the clients share: gRPC set-up, authentication, metrics and messages."""

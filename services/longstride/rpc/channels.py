@@ -4,7 +4,7 @@ import grpc
 
 from longstride.errors import SetupError
 
-# Of the internal messages. Raise it when an older service would misread them.
+# The version of the messages between services. Raise it when an older service would misread them.
 PROTOCOL_VERSION = 2
 
 _KEEPALIVE = [
@@ -12,7 +12,7 @@ _KEEPALIVE = [
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.max_pings_without_data", 0),
 ]
-# Between services: a round's hidden states can take hundreds of megabytes.
+# A round's hidden states can take hundreds of megabytes, so messages have no size limit.
 _UNLIMITED = [("grpc.max_receive_message_length", -1), ("grpc.max_send_message_length", -1)]
 
 CHANNEL_OPTIONS = [
@@ -35,6 +35,7 @@ SERVER_OPTIONS = [
 def listen(
     server: grpc.Server | grpc.aio.Server, address: str, tls: grpc.ServerCredentials | None = None
 ) -> None:
+    """Bind `server` to `address`, or raise SetupError."""
     try:
         if tls:
             server.add_secure_port(address, tls)

@@ -1,116 +1,74 @@
-"""A service's side of being a child process, and the timings that it shares with its parent.
+"""What every child process has in common with its parent: the command, timeouts and fatal errors.
 
-A child's standard input is a pipe that only the supervisor holds, so it closes when the supervisor
-dies. A child that cannot start writes the reason to the supervisor's private folder.
+There are two kinds of parent. The supervisor starts the services, and rank 0 of the target worker
+starts the other tensor-parallel ranks.
 """
 
 import ctypes
-import json
 import os
-import shutil
 import signal
 import sys
-import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
 
-from prometheus_client.core import CounterMetricFamily
-from prometheus_client.registry import Collector
-
-from longstride.errors import SetupError, show_error
-from longstride.rpc.metrics import REGISTRY
+from longstride.errors import SetupError, print_error
 
 # -P keeps files in the working directory from shadowing the modules that a service imports.
 PROGRAM = [sys.executable, "-P", "-m", "longstride"]
-# The services' defaults; the user's own values win.
-ENVIRONMENT = {
-    "GOMP_SPINCOUNT": "10000",  # On a CPU the workers take turns, so idle threads must not spin.
-    "THP_MEM_ALLOC_ENABLE": "1",  # torch puts large tensors in huge pages, which stream faster.
-    "GRPC_VERBOSITY": "ERROR",  # Or gRPC logs every connection that closes.
-}
-RESTARTS_FILE = "restarts.json"
-STOP_SECONDS = 3.0  # from SIGINT to SIGKILL
-CHECK_SECONDS = 1.0  # between health checks, and for the answer to one
-SILENT_SECONDS = 30.0  # without an answer, after which a service is killed, or --stall-seconds
+
+CHECK_SECONDS = 1.0  # The interval between health checks, and the timeout of each.
+# A child that answers no health check for this long is killed. --stall-seconds overrides the first.
+SILENT_SECONDS = 30.0
 SILENT_LOADING_SECONDS = 600.0
-_supervisors_folder: Path | None = None  # set in a child
+
 _PR_SET_PDEATHSIG = 1
+_error_file: Path | None = None  # Where this process's supervisor looks for its fatal error.
 
 
 def ending(status: int) -> str:
+    """Describe a child's return code, in words that can follow the child's name."""
     if status < 0:
         return f"was ended by signal {-status} ({signal.strsignal(-status)})"
     return f"exited with status {status}"
 
 
-def adopt_environment() -> None:
-    """For a command that runs a worker's code itself. Call it before torch is imported."""
-    os.environ.update(ENVIRONMENT | dict(os.environ))
-
-
-def write_whole(file: Path, text: str) -> None:
-    """No reader sees a part of it."""
-    draft = file.with_suffix(".partial")
-    draft.write_text(text)
-    draft.rename(file)
-
-
-class _Restarts(Collector):
-    """The supervisor's counts. The scheduler exports them, since every metrics page has it."""
-
-    def __init__(self, folder: Path) -> None:
-        self._file = folder / RESTARTS_FILE
-
-    def collect(self) -> Iterator[CounterMetricFamily]:
-        help = "Restarts, by the service that failed."
-        family = CounterMetricFamily("longstride_restarts", help, labels=["service"])
-        for name, count in json.loads(self._file.read_text()).items():
-            family.add_metric([name], count)
-        yield family
-
-
-def die_with(parent: int) -> None:
-    """Has the kernel kill this process when `parent` ends, even if it is frozen by then."""
+def die_with(parent_pid: int) -> None:
+    """Have the kernel kill this process when its parent exits, even if this process is hung."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-    if os.getppid() != parent:
+    if os.getppid() != parent_pid:  # The parent exited before the call above.
+        sys.exit(1)
+
+
+@contextmanager
+def report_errors_to(file: Path) -> Iterator[None]:
+    """Write a fatal error to `file` and exit, so that the supervisor can show one root cause."""
+    global _error_file
+    _error_file = file
+    try:
+        yield
+    except SetupError as error:
+        _report_error(str(error))
         sys.exit(1)
 
 
 def abandon(reason: str) -> NoReturn:
-    """Ends the target worker as a SetupError would, but from any thread."""
-    if _supervisors_folder:
-        _leave_error(_supervisors_folder, "target-worker", reason)
-    else:
-        show_error(reason)
+    """Report a fatal error and exit at once. Unlike a SetupError, this works from any thread."""
+    _report_error(reason)
     os._exit(1)
 
 
-def _leave_error(folder: Path, name: str, reason: str) -> None:
-    with suppress(FileNotFoundError):  # The folder goes with the supervisor.
-        write_whole(folder / f"{name}.error", reason)
+def _report_error(reason: str) -> None:
+    if _error_file is None:
+        print_error(reason)
+        return
+    with suppress(FileNotFoundError):  # The folder is deleted when the supervisor exits.
+        write_atomically(_error_file, reason)
 
 
-@contextmanager
-def supervised(name: str, folder: Path) -> Iterator[None]:
-    """The child's side: ends with the supervisor, and leaves a SetupError for it to show."""
-    global _supervisors_folder
-    _supervisors_folder = folder
-
-    def end_with_supervisor() -> None:
-        os.read(0, 1)
-        shutil.rmtree(folder, ignore_errors=True)
-        os.kill(os.getpid(), signal.SIGINT)
-        time.sleep(STOP_SECONDS)
-        os.killpg(os.getpid(), signal.SIGKILL)
-
-    threading.Thread(target=end_with_supervisor, daemon=True).start()
-    if name == "scheduler":
-        REGISTRY.register(_Restarts(folder))
-    try:
-        yield
-    except SetupError as error:
-        _leave_error(folder, name, str(error))
-        sys.exit(1)
+def write_atomically(file: Path, text: str) -> None:
+    """Replace `file` by renaming, so that another process never reads half of it."""
+    temporary = file.with_suffix(".partial")
+    temporary.write_text(text)
+    temporary.rename(file)

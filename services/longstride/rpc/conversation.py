@@ -1,7 +1,7 @@
-"""Reads messages and tools, as OpenAI's clients write them, for the HTTP API and the Python client.
+"""Converts chat messages and tools from OpenAI's format to protobuf, for the APIs and the client.
 
-A field is kept, or is known to mean nothing to a model, or is refused by name. An empty one counts
-as absent.
+Each field is either used, or ignored because it is known to mean nothing to a model, or rejected
+with an error that names it. An empty field counts as absent.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,8 +10,8 @@ from typing import Any
 from longstride.rpc.json_text import dumps, well_formed
 from longstride.v1.inference_pb2 import Message, Tool, ToolCall
 
-# What SDKs echo back from a reply, and what applications and gateways note for themselves.
-_BOOKKEEPING = {
+# Fields that SDKs echo back from a reply, or that applications and gateways add for their own use.
+_IGNORED_FIELDS = {
     *("id", "type", "index", "status", "annotations", "citations", "parsed", "parsed_arguments"),
     *("metadata", "response_metadata", "provider_specific_fields", "extras"),
     *("providerOptions", "providerMetadata", "cache_control", "prompt_cache_breakpoint"),
@@ -24,13 +24,13 @@ _REASONING_FIELDS = (
     *("reasoning_details", "thinking_blocks", "reasoning_items"),
 )
 _REASONING_PARTS = ("thinking", "reasoning", "reasoning_content", "reasoning_text", "think")
-# Where a block of reasoning has its text, and where one that only its maker can read has its data.
+# The fields of a reasoning block: those with text, and those that only its provider can read.
 _BLOCK_TEXT = ("text", "content", "think", *_REASONING_FIELDS, "reasoningText", "summary")
 _BLOCK_OPAQUE = ("format", "data", "closed", "redactedContent")
 
 
 class FieldError(ValueError):
-    """`rule` quotes nothing of the caller's, though `path` may."""
+    """The field at `path` breaks `rule`. Only `path` can contain text from the caller."""
 
     def __init__(self, path: str, rule: str) -> None:
         super().__init__(f"{path} {rule}")
@@ -38,21 +38,22 @@ class FieldError(ValueError):
 
 
 class _Fields:
-    """An object's fields that have not been read yet."""
+    """Reads the fields of a JSON object, and tracks which of them are still unread."""
 
     def __init__(self, value: Any, path: str) -> None:
         if not isinstance(value, Mapping):
             raise FieldError(path, "must be an object")
-        self.path, self._left = path, dict(value)
+        self.path, self._unread = path, dict(value)
 
-    def take(self, name: str, kinds: type | tuple[type, ...] = object, words: str = "") -> Any:
-        value = self._left.pop(name, None)
-        if value is not None and not isinstance(value, kinds):
-            raise FieldError(f"{self.path}.{name}", f"must be {words}")
+    def take(self, name: str, types: type | tuple[type, ...] = object, expected: str = "") -> Any:
+        """Remove and return a field, or None. `expected` describes `types` in an error."""
+        value = self._unread.pop(name, None)
+        if value is not None and not isinstance(value, types):
+            raise FieldError(f"{self.path}.{name}", f"must be {expected}")
         return value
 
     def text(self, name: str, required: bool = False) -> str:
-        if self._left.get(name) is not None:
+        if self._unread.get(name) is not None:
             return well_formed(self.take(name, str, "a string"))
         if required:
             raise FieldError(f"{self.path}.{name}", "is required")
@@ -63,24 +64,25 @@ class _Fields:
         return as_json(value) if value else ""
 
     def function(self) -> "_Fields":
-        """The fields under `function`, or these if they are written without that wrapper."""
+        """Return the fields nested under "function", or `self` if that wrapper was left out."""
         if self.text("type") not in ("", "function"):
             raise FieldError(f"{self.path}.type", "must be 'function'")
         function = self.take("function")
         return self if function is None else _Fields(function, f"{self.path}.function")
 
-    def finish(self) -> None:
-        for name, value in self._left.items():
-            if value and name not in _BOOKKEEPING and not str(name).startswith("_"):
+    def reject_unread(self) -> None:
+        for name, value in self._unread.items():
+            if value and name not in _IGNORED_FIELDS and not str(name).startswith("_"):
                 raise FieldError(f"{self.path}.{name!s:.100}", "is not supported")
 
 
 def as_json(value: Any) -> str:
-    """A string is taken to be JSON already."""
+    """Serialize `value` as JSON. A string is assumed to be JSON already."""
     return well_formed(value) if isinstance(value, str) else dumps(value)
 
 
 def read_tool(value: Any, path: str) -> Tool:
+    """Convert one tool definition. `path` locates it in error messages."""
     fields = _Fields(value, path)
     function = fields.function()
     description = function.take("description", str, "a string")
@@ -90,60 +92,60 @@ def read_tool(value: Any, path: str) -> Tool:
         parameters=function.json("parameters"),
         strict=any([each.take("strict", bool, "true or false") for each in (function, fields)]),
     )
-    function.finish()
-    fields.finish()
+    function.reject_unread()
+    fields.reject_unread()
     return tool
 
 
 def read_messages(values: Iterable[Any]) -> list[Message]:
-    return [_message(value, f"messages.{index}") for index, value in enumerate(values)]
+    return [_read_message(value, f"messages.{index}") for index, value in enumerate(values)]
 
 
-def _message(value: Any, path: str) -> Message:
+def _read_message(value: Any, path: str) -> Message:
     fields = _Fields(value, path)
-    if len(value) == 2 and isinstance(value.get("content"), str):  # The common case, quickly.
+    if len(value) == 2 and isinstance(value.get("content"), str):  # A fast path for most messages.
         return Message(role=fields.text("role", required=True), content=fields.text("content"))
-    content, thoughts = read_content(fields.take("content"), f"{path}.content")
+    content, reasoning_parts = read_content(fields.take("content"), f"{path}.content")
     names = (name for name in _REASONING_FIELDS if name in value)
-    spellings = [_reasoning(fields.take(name), f"{path}.{name}") for name in names]
+    variants = [_read_reasoning(fields.take(name), f"{path}.{name}") for name in names]
     if isinstance(extras := fields.take("provider_specific_fields"), Mapping):  # LiteLLM's.
-        spellings += [_reasoning(extras.get(name), path) for name in _REASONING_FIELDS]
+        variants += [_read_reasoning(extras.get(name), path) for name in _REASONING_FIELDS]
     calls = fields.take("tool_calls", Sequence, "a list") or ()
     message = Message(
         role=fields.text("role", required=True),
-        content=_lines([*content, *filter(None, [fields.text("refusal")])]),
+        content=_join_lines([*content, *filter(None, [fields.text("refusal")])]),
         name=next(filter(None, [fields.text("name"), fields.text("tool_name")]), ""),
-        tool_calls=[_call(call, f"{path}.tool_calls.{i}") for i, call in enumerate(calls)],
+        tool_calls=[_read_call(call, f"{path}.tool_calls.{i}") for i, call in enumerate(calls)],
         tool_call_id=fields.text("tool_call_id"),
-        reasoning_content=_without_repeats([*spellings, _lines(thoughts)]),
+        reasoning_content=_join_distinct([*variants, _join_lines(reasoning_parts)]),
     )
-    fields.finish()
+    fields.reject_unread()
     return message
 
 
 def read_content(content: Any, path: str) -> tuple[list[str], list[str]]:
-    """The texts of its parts, and apart from them its reasoning."""
+    """Split a message's content, a string or a list of parts, into (texts, reasoning texts)."""
     if content is None or isinstance(content, str):
         return [well_formed(content)] if content else [], []
     if not isinstance(content, Sequence):
         raise FieldError(path, "must be a string or a list of parts")
     texts: list[str] = []
-    thoughts: list[str] = []
+    reasoning_parts: list[str] = []
     for index, value in enumerate(content):
         part = _Fields(value, f"{path}.{index}")
         kind = part.text("type")
         if kind in (*_REASONING_PARTS, "redacted_thinking"):
-            thoughts += filter(None, [_reasoning(value, part.path)])
+            reasoning_parts += filter(None, [_read_reasoning(value, part.path)])
             continue
         if kind not in ("", "text", "input_text", "output_text", "refusal"):
             raise FieldError(f"{part.path}.type", "is not supported: only text parts are")
         text = part.text("refusal" if kind == "refusal" else "text", required=True)
-        (thoughts if part.take("thought") else texts).append(text)
-        part.finish()
-    return texts, thoughts
+        (reasoning_parts if part.take("thought") else texts).append(text)
+        part.reject_unread()
+    return texts, reasoning_parts
 
 
-def _call(value: Any, path: str) -> ToolCall:
+def _read_call(value: Any, path: str) -> ToolCall:
     if isinstance(value, ToolCall):
         return value
     fields = _Fields(value, path)
@@ -153,37 +155,37 @@ def _call(value: Any, path: str) -> ToolCall:
         name=function.text("name", required=True),
         arguments=function.json("arguments") or "{}",
     )
-    function.finish()
-    fields.finish()
+    function.reject_unread()
+    fields.reject_unread()
     return call
 
 
-def _reasoning(value: Any, path: str) -> str:
-    """The text of a string, a block or a list of blocks."""
+def _read_reasoning(value: Any, path: str) -> str:
+    """Return the reasoning text in a string, a block or a list of blocks."""
     if not value or isinstance(value, str):
         return well_formed(value or "")
     if isinstance(value, Sequence):
-        return _lines([text for block in value if (text := _reasoning(block, path))])
+        return _join_lines([text for block in value if (text := _read_reasoning(block, path))])
     block = _Fields(value, path)
-    texts = [_reasoning(text, path) for name in _BLOCK_TEXT if (text := block.take(name))]
+    texts = [_read_reasoning(text, path) for name in _BLOCK_TEXT if (text := block.take(name))]
     for name in _BLOCK_OPAQUE:
         block.take(name)
-    block.finish()
+    block.reject_unread()
     return next(filter(None, texts), "")
 
 
-def _without_repeats(spellings: list[str]) -> str:
-    """Gateways give the same reasoning under several names, whole and in pieces."""
+def _join_distinct(variants: list[str]) -> str:
+    """Join reasoning texts without repeats: gateways send one under several names, or in pieces."""
     kept: list[str] = []
-    for text in filter(None, spellings):
-        if not kept or _unbroken(text) not in _unbroken("".join(kept)):
+    for text in filter(None, variants):
+        if not kept or _strip_newlines(text) not in _strip_newlines("".join(kept)):
             kept.append(text)
-    return _lines(kept)
+    return _join_lines(kept)
 
 
-def _unbroken(text: str) -> str:
+def _strip_newlines(text: str) -> str:
     return text.replace("\n", "").strip()
 
 
-def _lines(texts: list[str]) -> str:
+def _join_lines(texts: list[str]) -> str:
     return "\n".join(texts)

@@ -1,6 +1,7 @@
-"""Reads and writes callers' JSON at a bounded cost, and without changing a digit.
+"""Parses and writes untrusted JSON at a bounded cost, keeping every digit of its numbers.
 
-The parser holds the GIL, and 3 bytes of `[],` become 64 of list. So text is measured first.
+Python's parser holds the GIL, and the 3 bytes of `[],` become a list of 64 bytes. So the text is
+checked against the limits below before it is parsed.
 """
 
 import json
@@ -14,40 +15,41 @@ from typing import Any
 
 MAX_VALUES = 2**21
 MAX_OBJECTS = 2**18  # Strings, arrays and objects.
-MAX_FRACTIONS = 2**16
+MAX_FRACTIONS = 2**16  # Decimal points and exponents.
 MAX_NESTING = 200  # Levels inside the outermost.
-MAX_DIGITS = 1000
+MAX_DIGITS = 1000  # In one number.
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _SURROGATE_ESCAPE = re.compile(rb"\\u[dD][89a-fA-F]")
-# Leaves one kind of bracket, one digit, and one mark of a fraction.
+# Maps every bracket to "[" or "]", every digit to "0", and an exponent's letter to ".".
 _SIMPLIFY = bytes.maketrans(b"{}123456789eE", b"[]000000000..")
-_STEPS = bytes.maketrans(b"[]", b"\x01\xff")  # +1 and -1, as signed bytes.
+_DEPTH_CHANGES = bytes.maketrans(b"[]", b"\x01\xff")  # +1 and -1, as signed bytes.
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]"))
-_SLICE = 2**16
+_SLICE_CHARS = 2**16
 
 
 class TooLarge(ValueError):
-    """Its message states the limit, and quotes nothing."""
+    """A JSON text exceeds a limit. The message states the limit and quotes none of the text."""
 
 
 def count_values(data: bytes) -> int:
-    """About how many values `data` holds, without parsing it. Raises TooLarge past a limit."""
-    data = data.replace(b"\\\\", b"").replace(b'\\"', b"")  # Each quote left bounds a string.
-    strings = data.count(b'"') // 2
-    _check_objects(strings)
-    outside = b"".join(data.split(b'"')[::2]).translate(_SIMPLIFY)
-    brackets = outside.translate(_STEPS, _NOT_BRACKETS)
-    _check_objects(strings + len(brackets) // 2)
-    if outside.count(b"0.") > MAX_FRACTIONS:
+    """Estimate the number of values in `data` without parsing it. Raise TooLarge past a limit."""
+    # With the escapes removed, every remaining quote starts or ends a string.
+    data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    num_strings = data.count(b'"') // 2
+    _check_objects(num_strings)
+    outside_strings = b"".join(data.split(b'"')[::2]).translate(_SIMPLIFY)
+    brackets = outside_strings.translate(_DEPTH_CHANGES, _NOT_BRACKETS)
+    _check_objects(num_strings + len(brackets) // 2)
+    if outside_strings.count(b"0.") > MAX_FRACTIONS:
         raise TooLarge(f"may hold at most {MAX_FRACTIONS} decimal points and exponents")
     if max(accumulate(array("b", brackets)), default=0) > MAX_NESTING + 1:
         raise TooLarge(f"may nest at most {MAX_NESTING} levels")
-    if b"0" * (MAX_DIGITS + 1) in outside:
+    if b"0" * (MAX_DIGITS + 1) in outside_strings:
         raise TooLarge(f"may have at most {MAX_DIGITS} digits in a number")
-    if (values := 1 + outside.count(b",") + len(brackets) // 2) > MAX_VALUES:
+    if (num_values := 1 + outside_strings.count(b",") + len(brackets) // 2) > MAX_VALUES:
         raise TooLarge(f"may hold at most {MAX_VALUES} JSON values")
-    return values
+    return num_values
 
 
 def _check_objects(count: int) -> None:
@@ -56,9 +58,12 @@ def _check_objects(count: int) -> None:
 
 
 def loads(data: bytes, long_number: Callable[[Decimal], Any] = float) -> Any:
-    """`long_number` converts each number that a float would change. Raises ValueError."""
+    """Parse JSON, or raise ValueError.
 
-    def fraction(text: str) -> Any:
+    A number that a float cannot hold digit for digit is passed to `long_number` as a Decimal.
+    """
+
+    def parse_float(text: str) -> Any:
         try:
             exact = Decimal(text)
         except ArithmeticError:
@@ -67,7 +72,7 @@ def loads(data: bytes, long_number: Callable[[Decimal], Any] = float) -> Any:
 
     count_values(data)
     value = json.loads(
-        data.decode("utf-8-sig"), parse_float=fraction, parse_constant=_refuse_constant
+        data.decode("utf-8-sig"), parse_float=parse_float, parse_constant=_refuse_constant
     )
     return well_formed(value) if _SURROGATE_ESCAPE.search(data) else value
 
@@ -77,7 +82,7 @@ def _refuse_constant(name: str) -> None:
 
 
 def dumps(value: Any) -> str:
-    """Writes a Decimal as a number, and a lone surrogate as U+FFFD."""
+    """Serialize `value`, writing a Decimal with all its digits and a lone surrogate as U+FFFD."""
     numbers = StandIns()
 
     def convert(item: Any) -> Any:
@@ -91,10 +96,13 @@ def dumps(value: Any) -> str:
 
 
 def well_formed(value: Any) -> Any:
-    """`value` with U+FFFD for each lone surrogate in its strings: UTF-8 cannot hold them."""
+    """Replace each lone surrogate in `value`'s strings by U+FFFD, since UTF-8 cannot encode it."""
     if isinstance(value, str) and not value.isascii() and _SURROGATE.search(value):
-        slices = (value[start : start + _SLICE] for start in range(0, len(value), _SLICE))
-        return "".join(_SURROGATE.sub("\ufffd", text) for text in slices)  # Each yields the GIL.
+        # Working in slices lets other threads take the GIL in between.
+        slices = (
+            value[start : start + _SLICE_CHARS] for start in range(0, len(value), _SLICE_CHARS)
+        )
+        return "".join(_SURROGATE.sub("\ufffd", text) for text in slices)
     if isinstance(value, list):
         return [item if type(item) is int else well_formed(item) for item in value]
     if isinstance(value, dict):
@@ -103,20 +111,20 @@ def well_formed(value: Any) -> Any:
 
 
 class StandIns:
-    """Takes Decimals through code that writes only floats and integers, such as `json.dumps`."""
+    """Integer placeholders for Decimals, for writers such as `json.dumps` that cannot take them."""
 
     def __init__(self) -> None:
         self._prefix = ""
         self._numbers: list[str] = []
 
     def add(self, number: Decimal) -> int:
-        """An integer that no caller can guess, to be written in place of `number`."""
+        """Return the placeholder for `number`. It is random, so no caller can imitate it."""
         self._prefix = self._prefix or str(10**24 + secrets.randbits(76))
         self._numbers.append(str(number))
         return int(f"{self._prefix}{len(self._numbers) - 1:08}")
 
     def restore(self, text: str) -> str:
-        """Puts each number back where its integer was written."""
+        """Replace each placeholder in `text` by its number."""
         if not self._numbers:
             return text
         first, *rest = text.split(self._prefix)

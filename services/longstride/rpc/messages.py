@@ -1,4 +1,4 @@
-"""Builds a GenerateRequest from a prompt and options, for the clients and the HTTP APIs."""
+"""Builds a GenerateRequest from a prompt and keyword options."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
@@ -7,12 +7,15 @@ from longstride.rpc.conversation import as_json, read_messages, read_tool
 from longstride.rpc.json_text import well_formed
 from longstride.v1 import inference_pb2 as pb
 
-# Text, chat messages as OpenAI writes them, or token ids.
+# Text, chat messages in OpenAI's format, or token ids.
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
 
 class Options(TypedDict, total=False):
-    """GenerateRequest's fields, `timeout` in seconds and `request_id`. None leaves the default."""
+    """The keyword options of a request. None selects the default.
+
+    All are fields of GenerateRequest, except `timeout` (in seconds) and `request_id`.
+    """
 
     max_tokens: int | None
     temperature: float | None
@@ -47,8 +50,9 @@ class Options(TypedDict, total=False):
 
 
 def build_request(prompt: Prompt, options: Mapping[str, Any]) -> pb.GenerateRequest:
+    """Build the request. Raise TypeError for an unknown option, and ValueError for a bad one."""
     fields = {name: value for name, value in options.items() if value is not None}
-    for name in ("timeout", "request_id"):  # They belong to the call.
+    for name in ("timeout", "request_id"):  # These go on the gRPC call, not in the message.
         fields.pop(name, None)
     if unknown := fields.keys() - Options.__annotations__.keys():
         raise TypeError(f"unknown options: {', '.join(sorted(unknown))}")

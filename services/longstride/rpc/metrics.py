@@ -12,7 +12,7 @@ from longstride.errors import SetupError
 from longstride.v1 import metrics_pb2, metrics_pb2_grpc
 
 # Holds only longstride_* metrics. Each series belongs to one service, so that the four services'
-# pages can be joined.
+# /metrics pages can be merged.
 REGISTRY = prometheus_client.CollectorRegistry()
 prometheus_client.disable_created_metrics()
 
@@ -20,23 +20,23 @@ _INFO = prometheus_client.Info("longstride", "What a service serves", registry=R
 _info_labels: dict[str, str] = {}
 
 
-def introduce(service: str, config: Config) -> None:
-    """Says on this process's page which service, model and version it is about."""
+def set_service_info(service: str, config: Config) -> None:
+    """Label this process's longstride_info metric with its service, model and version."""
     try:
         version = metadata.version("longstride")
-    except metadata.PackageNotFoundError:  # It runs from a checkout.
+    except metadata.PackageNotFoundError:  # The package runs from a checkout and is not installed.
         version = "unknown"
     set_info(service=service, model=config.model_name, version=version)
 
 
 def set_info(**labels: str) -> None:
-    """Sets labels of longstride_info, and leaves the others."""
+    """Set the given labels of the longstride_info metric, and keep its other labels."""
     _info_labels.update(labels)
     _INFO.info(_info_labels)
 
 
 def join_pages(pages: Iterable[bytes]) -> bytes:
-    """The text format wants a metric's samples together, under one HELP and TYPE."""
+    """Merge /metrics pages. The format needs each metric's samples under one HELP and TYPE."""
     samples: dict[bytes, bytes] = {}
     for header, lines in re.findall(
         rb"(?m)^(# HELP .*\n# TYPE .*\n)((?:\w.*\n)*)", b"".join(pages)
@@ -45,19 +45,20 @@ def join_pages(pages: Iterable[bytes]) -> bytes:
     return b"".join(header + lines for header, lines in samples.items())
 
 
-class _Scraper(metrics_pb2_grpc.MetricsServicer):
+class _MetricsServicer(metrics_pb2_grpc.MetricsServicer):
     def Scrape(self, request: metrics_pb2.ScrapeRequest, _: object) -> metrics_pb2.ScrapeResponse:
         return metrics_pb2.ScrapeResponse(text=prometheus_client.generate_latest(REGISTRY))
 
 
 def export_metrics(server: grpc.Server | grpc.aio.Server, config: Config) -> None:
-    metrics_pb2_grpc.add_MetricsServicer_to_server(_Scraper(), server)
+    """Add the Metrics service to `server`, and also serve HTTP if --metrics-port is set."""
+    metrics_pb2_grpc.add_MetricsServicer_to_server(_MetricsServicer(), server)
     if config.metrics_port is not None:
         serve_metrics(config.host, config.metrics_port, REGISTRY)
 
 
 def serve_metrics(host: str, port: int, registry: prometheus_client.CollectorRegistry) -> None:
-    """Over HTTP, until the process ends."""
+    """Serve `registry` over HTTP from a background thread until the process exits."""
     try:
         prometheus_client.start_http_server(port, host, registry)
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Waits for whichever of several things happens first."""
+"""Waits for the first of several asyncio awaitables to finish."""
 
 import asyncio
 from collections.abc import Awaitable
@@ -8,7 +8,7 @@ _Result = TypeVar("_Result")
 
 
 async def first(*awaitables: Awaitable[_Result]) -> _Result:
-    """The result, or the error, of the first to end. The others are cancelled and awaited."""
+    """Return the result of the first to finish, or raise its error. Cancel and await the rest."""
     tasks = [asyncio.ensure_future(awaitable) for awaitable in awaitables]
     try:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

@@ -1,6 +1,6 @@
-"""Bearer keys: the secret that services share, and the router's API keys.
+"""Bearer-token authentication, for the router's API keys and the secret that services share.
 
-A key is checked when a call opens, so it costs nothing a message.
+A key is checked once, when a call opens, so the messages of a stream pay nothing for it.
 """
 
 import hashlib
@@ -20,13 +20,19 @@ from longstride.errors import SetupError
 Metadata = tuple[tuple[str, str], ...]
 _Stub = TypeVar("_Stub")
 
-_KEY = re.compile(r"[!#-&(-~]{1,1024}")  # What a header can carry, less quotes.
-_OPEN = ("/grpc.health.v1.Health/", "/longstride.v1.Metrics/")
-_REFUSAL = grpc.StatusCode.UNAUTHENTICATED, "the secret is missing or wrong: --service-secret-file"
+_KEY = re.compile(r"[!#-&(-~]{1,1024}")  # Printable ASCII, except spaces and quotes.
+_METHODS_WITHOUT_KEY = ("/grpc.health.v1.Health/", "/longstride.v1.Metrics/")
+_UNAUTHENTICATED = (
+    grpc.StatusCode.UNAUTHENTICATED,
+    "the secret is missing or wrong: --service-secret-file",
+)
 
 
 def read_keys(flag: str, path: str | None) -> list[str]:
-    """One key a line, without blank lines and comments. No error quotes the file."""
+    """Read a file with one key per line, skipping blank lines and comments.
+
+    `flag` names the file in error messages, which never quote its contents.
+    """
     if path is None:
         return []
     try:
@@ -47,17 +53,17 @@ def read_keys(flag: str, path: str | None) -> list[str]:
 
 
 def bearer(key: str | None) -> Metadata:
-    """The gRPC metadata, or HTTP headers, that present `key`."""
+    """Return the gRPC metadata, or HTTP headers, that authenticate with `key`."""
     return (("authorization", f"Bearer {key}"),) if key else ()
 
 
 def first_key(flag: str, path: str | None) -> str | None:
-    """The one that a caller presents. A server accepts them all, so keys can be rotated."""
+    """Return the key that a client sends. A server accepts all in the file, to allow rotation."""
     return next(iter(read_keys(flag, path)), None)
 
 
 def is_private(address: str) -> bool:
-    """Whether HOST:PORT or unix:PATH is out of other machines' reach."""
+    """Whether `address` is loopback or a Unix socket, which other machines cannot reach."""
     host = address.rpartition(":")[0].strip("[]")
     try:
         return ipaddress.ip_address(host).is_loopback
@@ -66,46 +72,55 @@ def is_private(address: str) -> bool:
 
 
 class Keys:
-    """Accepts everyone if there are no keys."""
+    """The keys that a server accepts. With no keys, every caller is accepted."""
 
     def __init__(self, keys: Sequence[str]) -> None:
         self._digests = [_digest(key) for key in keys]
 
     def accept(self, authorization: str) -> bool:
+        """Whether an Authorization header holds a valid key. Compares in constant time."""
         scheme, _, key = authorization.partition(" ")
         given = _digest(key.strip())
         matches = sum(hmac.compare_digest(given, digest) for digest in self._digests)
         return not self._digests or (scheme.lower() == "bearer" and matches > 0)
 
     def identify(self, authorization: str) -> bytes:
-        """A digest that tells an accepted key from the others. Empty if there are no keys."""
+        """Return a digest that identifies an accepted caller's key, or b"" without keys."""
         return _digest(authorization.partition(" ")[2].strip()) if self._digests else b""
 
     def accept_call(self, call: grpc.HandlerCallDetails) -> bool:
+        """Whether a gRPC call may proceed. Health checks and metrics need no key."""
         authorization = dict(call.invocation_metadata).get("authorization", "")
-        return call.method.startswith(_OPEN) or self.accept(authorization)
+        return call.method.startswith(_METHODS_WITHOUT_KEY) or self.accept(authorization)
 
 
 def _digest(key: str) -> bytes:
-    """Digests have one length, so comparing them does not even tell a key's."""
+    """Hash a key to a fixed length, so that a comparison does not leak even the key's length."""
     return hashlib.sha256(key.encode(errors="surrogatepass")).digest()
 
 
 class Guard(grpc.ServerInterceptor):
+    """Rejects calls to a threaded gRPC server that lack a valid key."""
+
     def __init__(self, keys: Keys) -> None:
         self._keys = keys
-        self._refusal = grpc.stream_stream_rpc_method_handler(lambda _, call: call.abort(*_REFUSAL))
+        self._refusal = grpc.stream_stream_rpc_method_handler(
+            lambda _, call: call.abort(*_UNAUTHENTICATED)
+        )
 
     def intercept_service(self, proceed: Any, call: grpc.HandlerCallDetails) -> Any:
         return proceed(call) if self._keys.accept_call(call) else self._refusal
 
 
 async def _refuse(_: object, context: grpc.aio.ServicerContext) -> None:
-    await context.abort(*_REFUSAL)
+    await context.abort(*_UNAUTHENTICATED)
 
 
 class AsyncGuard(grpc.aio.ServerInterceptor):
-    """`refuse` handles a call without a key, whose messages are never read."""
+    """Rejects calls to an asyncio gRPC server that lack a valid key.
+
+    `refuse` sends the error. The messages of a rejected call are never read.
+    """
 
     def __init__(self, keys: Keys, refuse: Callable[[Any, Any], Awaitable[None]] = _refuse) -> None:
         self._keys = keys
@@ -116,18 +131,22 @@ class AsyncGuard(grpc.aio.ServerInterceptor):
 
 
 def service_keys(config: Config, address: str) -> Keys:
-    """For the Guard of a service that is about to listen on `address`."""
+    """Return the secrets that a service on `address` accepts. Beyond loopback it must have one."""
     if config.service_secret_file is None and not is_private(address):
         raise SetupError(f"{address} is beyond loopback, so it needs --service-secret-file")
     return Keys(read_keys("--service-secret-file", config.service_secret_file))
 
 
 def service_secret(config: Config) -> str | None:
+    """Return the secret that this service sends to the others, if there is one."""
     return first_key("--service-secret-file", config.service_secret_file)
 
 
 def signed(stub: _Stub, config: Config) -> _Stub:
-    """Has every call of `stub` present the secret. An interceptor would relay each message."""
+    """Make every call through `stub` send the service secret, and return the stub.
+
+    A client interceptor would do the same, but it would add a hop to every streamed message.
+    """
     metadata = bearer(service_secret(config))
     for name, method in list(vars(stub).items()):
         setattr(stub, name, partial(method, metadata=metadata))

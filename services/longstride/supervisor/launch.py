@@ -1,4 +1,4 @@
-"""Starts a server from a program."""
+"""`longstride.launch`, which starts a server from a Python program."""
 
 import logging
 import os
@@ -18,15 +18,16 @@ log = logging.getLogger(__name__)
 
 
 class LaunchedClient(Client):
-    """A client that also knows the server behind it.
+    """A client of a server that `launch` started, with that server's addresses and process ids.
 
-    Addresses are `host:port` or `unix:path`. `addresses` and `pids` are by service: "router",
-    "scheduler", "target-worker" and, if there is one, "draft-worker".
+    Addresses are `host:port` or `unix:path`. `addresses` and `pids` are keyed by service:
+    "router", "scheduler", "target-worker" and, if there is one, "draft-worker".
     """
 
     def __init__(self, server: Supervisor) -> None:
         key = first_key("--api-key-file", server.config.api_key_file)
-        super().__init__(server.addresses["router"], api_key=key)  # Under TLS, a private socket.
+        # With TLS this address is the router's private Unix socket, which needs no certificate.
+        super().__init__(server.addresses["router"], api_key=key)
         self.config = server.config
         self.grpc_address = server.grpc_address
         self.http_address = server.http_address
@@ -36,13 +37,13 @@ class LaunchedClient(Client):
 
     @property
     def pids(self) -> dict[str, int]:
-        """They change when a service is restarted."""
+        """The process id of each service, which changes when the service is restarted."""
         return {name: service.pid for name, service in self._server.services.items()}
 
 
 @contextmanager
 def launch(model: str | os.PathLike[str], **settings: Any) -> Iterator[LaunchedClient]:
-    """Serves `model` for the length of a `with` block, on free ports unless they are given.
+    """Serve `model` until the `with` block ends, on free ports unless they are given.
 
     `settings` are fields of Config, with `request_log` off by default.
     A start that fails raises SetupError.

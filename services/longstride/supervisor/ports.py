@@ -7,7 +7,7 @@ from longstride.errors import SetupError
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """A listening socket. Port 0 picks a free one."""
+    """Return a listening socket, or raise SetupError. Port 0 picks a free port."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, port), family=family)
@@ -17,12 +17,12 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 def free_port(host: str = "127.0.0.1") -> int:
-    """A port that Linux picks for no other socket in the next minute.
+    """Return a free port that Linux will not assign to another socket in the next minute.
 
-    A closed connection lingers on it (TIME_WAIT). That does not stop a server from binding it by
-    its number, since servers set SO_REUSEADDR.
+    A closed connection is left on the port in TIME_WAIT, which reserves it. A server can still bind
+    the port by its number, since servers set SO_REUSEADDR.
     """
     with bind(host, 0) as listener, socket.socket(listener.family) as caller:
         caller.connect(listener.getsockname())
-        listener.accept()[0].close()  # The side that closes first is the one that lingers.
+        listener.accept()[0].close()  # The side that closes first enters TIME_WAIT.
         return int(listener.getsockname()[1])

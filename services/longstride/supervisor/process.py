@@ -1,8 +1,4 @@
-"""One service as a supervisor's child process, from both sides.
-
-A child's standard input is a pipe that only the supervisor holds, so it closes when the supervisor
-dies. A child that cannot start writes the reason to the supervisor's private folder.
-"""
+"""The supervisor's handle on one service: it starts the process, checks its health and kills it."""
 
 import os
 import signal
@@ -19,122 +15,136 @@ from longstride.config import Config, command_line
 from longstride.rpc.channels import CHANNEL_OPTIONS
 from longstride.rpc.child import (
     CHECK_SECONDS,
-    ENVIRONMENT,
     PROGRAM,
     SILENT_LOADING_SECONDS,
     SILENT_SECONDS,
     ending,
 )
+from longstride.supervisor.environment import service_environment
+from longstride.supervisor.supervised import error_file
 from longstride.v1.metrics_pb2 import ScrapeRequest
 from longstride.v1.metrics_pb2_grpc import MetricsStub
 
-# The wait before a restart doubles, until a service has lasted for the longest wait.
-FIRST_WAIT_SECONDS, LONGEST_WAIT_SECONDS = 0.25, 60.0
+# The delay before a restart doubles each time. It resets once a service stays up for the maximum.
+MIN_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS = 0.25, 60.0
 
 
 class ServiceProcess:
+    """One service across its restarts. Nothing runs until the first `poll`."""
+
     def __init__(self, name: str, address: str, config: Config, folder: Path) -> None:
         self.name = name
         self.pid = 0
-        self.served = False  # since its latest start
-        self.failed_starts = 0  # in a row
+        self.became_ready = False  # Whether it has reported SERVING since its latest start.
+        self.num_failed_starts = 0  # Consecutive starts that never became ready.
         self._command = [*PROGRAM, name, *command_line(config), f"--supervisor-folder={folder}"]
-        self._error_file = folder / f"{name}.error"
+        self._error_file = error_file(folder, name)
         self._stall_seconds = config.stall_seconds or SILENT_SECONDS
         self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
         self._process: subprocess.Popen[bytes] | None = None
-        self._due = self._served_at = self._wait = self._silence = 0.0
+        self._next_poll_at = self._ready_at = 0.0  # Readings of time.monotonic.
+        self._backoff_seconds = self._unresponsive_seconds = 0.0
 
     @property
-    def status(self) -> int | None:
-        """How it has failed or ended, if it has."""
+    def exit_status(self) -> int | None:
+        """The return code, or 1 as soon as the service has reported an error, or else None."""
         if self._error_file.exists():
             return 1
         return self._process.poll() if self._process else None
 
     @property
-    def failed(self) -> bool:
-        return self.status is not None
+    def has_failed(self) -> bool:
+        return self.exit_status is not None
 
     @property
-    def _patience(self) -> float:
-        return self._stall_seconds if self.served else SILENT_LOADING_SECONDS
+    def _is_hung(self) -> bool:
+        limit = self._stall_seconds if self.became_ready else SILENT_LOADING_SECONDS
+        return self._unresponsive_seconds >= limit
 
-    def reason(self) -> str:
+    def failure_reason(self) -> str:
+        """Return the service's own error message, or else describe how it exited or hung."""
         with suppress(FileNotFoundError):
             return self._error_file.read_text()
-        status = self.status
-        if status is None or self._silence >= self._patience:
+        status = self.exit_status
+        if status is None or self._is_hung:
             return f"the {self.name} is frozen"
         return f"the {self.name} {ending(status)}"
 
-    def tend(self) -> None:
-        """Starts it or checks its health, if that is due."""
-        if time.monotonic() < self._due:
+    def poll(self) -> None:
+        """Start the process or check its health, if it is time to."""
+        if time.monotonic() < self._next_poll_at:
             return
         if self._process:
-            return self._check(self._process)
+            self._check_health(self._process)
+        else:
+            self._spawn()
+
+    def _spawn(self) -> None:
         self._process = subprocess.Popen(
             self._command,
             stdin=subprocess.PIPE,
-            stdout=2,  # Standard output belongs to the program that started us.
-            env=ENVIRONMENT | dict(os.environ),
-            start_new_session=True,  # Ctrl-C reaches only the supervisor, which keeps the order.
+            stdout=2,  # Standard output belongs to the program that started the supervisor.
+            env=service_environment(),
+            start_new_session=True,  # Ctrl-C reaches only the supervisor, which stops in order.
         )
         self.pid = self._process.pid
 
-    def _check(self, process: subprocess.Popen[bytes]) -> None:
-        """Silence is counted in checks, so a pause of the supervisor is not held against it."""
-        began = time.monotonic()
+    def _check_health(self, process: subprocess.Popen[bytes]) -> None:
+        """Send one health check, and kill the process if it has missed too many.
+
+        Counting timeouts, not wall time, keeps a paused supervisor from blaming the service.
+        """
+        started_at = time.monotonic()
         try:
             reply = HealthStub(self._channel).Check(HealthCheckRequest(), CHECK_SECONDS)
         except grpc.RpcError as error:
             if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
-                self._silence += CHECK_SECONDS
-            if self._silence >= self._patience:
+                self._unresponsive_seconds += CHECK_SECONDS
+            if self._is_hung:
                 process.kill()
         else:
-            self._silence = 0
-            if not self.served and reply.status == HealthCheckResponse.SERVING:
-                self.served, self._served_at = True, began
-        self._due = began + CHECK_SECONDS * self.served
+            self._unresponsive_seconds = 0
+            if not self.became_ready and reply.status == HealthCheckResponse.SERVING:
+                self.became_ready, self._ready_at = True, started_at
+        self._next_poll_at = started_at + (CHECK_SECONDS if self.became_ready else 0)
 
     def back_off(self) -> float:
-        """Counts a failure, and returns the seconds to wait before the next start."""
-        self.failed_starts = 0 if self.served else self.failed_starts + 1
-        if self.served and time.monotonic() - self._served_at > LONGEST_WAIT_SECONDS:
-            self._wait = 0
-        self._wait = min(2 * self._wait or FIRST_WAIT_SECONDS, LONGEST_WAIT_SECONDS)
-        return self._wait
+        """Record a failure, and return the seconds to wait before the next start."""
+        self.num_failed_starts = 0 if self.became_ready else self.num_failed_starts + 1
+        if self.became_ready and time.monotonic() - self._ready_at > MAX_BACKOFF_SECONDS:
+            self._backoff_seconds = 0
+        doubled = 2 * self._backoff_seconds or MIN_BACKOFF_SECONDS
+        self._backoff_seconds = min(doubled, MAX_BACKOFF_SECONDS)
+        return self._backoff_seconds
 
     def restart(self, delay: float) -> None:
-        self._kill()  # Once it is reaped its GPU memory is free for the next.
+        """Kill the process now, and have `poll` start another after `delay` seconds."""
+        self.kill()  # This waits for the exit, so the GPU memory is free for the next process.
         self._error_file.unlink(missing_ok=True)
-        self.served, self._silence, self._due = False, 0, time.monotonic() + delay
+        self.became_ready, self._unresponsive_seconds = False, 0
+        self._next_poll_at = time.monotonic() + delay
 
-    def ask_to_end(self, number: signal.Signals, seconds: float) -> None:
+    def signal_and_wait(self, signum: signal.Signals, timeout: float) -> None:
+        """Send a signal, and wait up to `timeout` seconds for the process to exit."""
         if self._process:
-            self._process.send_signal(number)
+            self._process.send_signal(signum)
             with suppress(subprocess.TimeoutExpired):
-                self._process.wait(seconds)
+                self._process.wait(timeout)
 
-    def hang_up(self) -> None:
-        """Comes before a stop: gRPC logs a connection that the other side ends."""
-        self._channel.close()
-
-    def close(self) -> None:
-        self._kill()
-
-    def metrics(self) -> bytes:
-        """Nothing, if it does not answer in time."""
-        with suppress(grpc.RpcError, ValueError):  # The latter after `hang_up`.
-            return MetricsStub(self._channel).Scrape(ScrapeRequest(), CHECK_SECONDS).text
-        return b""
-
-    def _kill(self) -> None:
-        """Ends it and whatever it started, such as a compiler."""
+    def kill(self) -> None:
+        """Kill the process and whatever it started, such as a compiler, and wait for its exit."""
         if self._process:
             if self._process.poll() is None:
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._process.communicate()
             self._process = None
+
+    def close_channel(self) -> None:
+        """Disconnect before stopping the service, since gRPC logs a connection that a peer ends."""
+        self._channel.close()
+
+    def scrape_metrics(self) -> bytes:
+        """Return the service's metrics page, which is empty if it does not answer in time."""
+        with suppress(grpc.RpcError, ValueError):  # A closed channel raises ValueError.
+            return MetricsStub(self._channel).Scrape(ScrapeRequest(), CHECK_SECONDS).text
+        return b""

@@ -13,22 +13,27 @@ CONTEXT = 512
 
 
 class Application:
+    """Sends each request twice, streamed with speculation and whole without, and compares."""
+
     def __init__(self, server, client):
         self.server, self.openai = server, client
 
     def chat(self, messages, extra=None, **options):
-        """The streamed, speculative reply, once it has proved equal to the whole, plain one."""
+        """Return the speculative chat reply, after asserting that it equals the plain one."""
         create = self.openai.chat.completions.create
-        drafted, plain = _both(create, _join_chat, extra, messages=messages, **options)
+        drafted, plain = _send_both_ways(create, _join_chat, extra, messages=messages, **options)
         assert list(map(_content, drafted.choices)) == list(map(_content, plain.choices))
         return drafted
 
     def complete(self, prompt, extra=None, **options):
-        """Like `chat`."""
+        """Return the speculative completion, after asserting that it equals the plain one."""
         create = self.openai.completions.create
-        drafted, plain = _both(create, _join_text, extra, prompt=prompt, **options)
-        for ours, theirs in zip(drafted.choices, plain.choices, strict=True):
-            assert (ours.text, ours.finish_reason) == (theirs.text, theirs.finish_reason)
+        drafted, plain = _send_both_ways(create, _join_text, extra, prompt=prompt, **options)
+        for with_drafts, without_drafts in zip(drafted.choices, plain.choices, strict=True):
+            assert (with_drafts.text, with_drafts.finish_reason) == (
+                without_drafts.text,
+                without_drafts.finish_reason,
+            )
         return drafted
 
 
@@ -47,7 +52,7 @@ def user(text):
     return [{"role": "user", "content": text}]
 
 
-def at_once(*calls):
+def concurrently(*calls):
     with ThreadPoolExecutor(len(calls)) as pool:
         return list(pool.map(lambda call: call(), calls))
 
@@ -56,16 +61,16 @@ def tokens_per_round(reply):
     return reply.usage.completion_tokens / (1 + reply.usage.speculation["rounds"])
 
 
-def _both(create, join, extra, **options):
+def _send_both_ways(create, join, extra, **options):
     streamed = {"stream": True, "stream_options": {"include_usage": True}}
-    drafted, plain = at_once(
+    drafted, plain = concurrently(
         lambda: join(list(create(model="smol", extra_body=extra, **streamed, **options))),
         lambda: create(model="smol", extra_body={**(extra or {}), "speculation": False}, **options),
     )
     assert plain.usage.speculation["drafted"] == 0
     for name in ("prompt_tokens", "completion_tokens", "total_tokens", "completion_tokens_details"):
         assert getattr(drafted.usage, name) == getattr(plain.usage, name)
-    # Whichever came second may have found the other's pages.
+    # Whichever ran second may have hit the first in the prefix cache, so report the first's hits.
     first = min(drafted, plain, key=lambda reply: reply.usage.prompt_tokens_details.cached_tokens)
     drafted.usage.prompt_tokens_details = first.usage.prompt_tokens_details
     return drafted, plain

@@ -4,7 +4,7 @@ from longstride.hub import SETTINGS, locate
 from tests.e2e.applications.application import SMOL, serving
 from tests.support.paths import TEMPLATES
 
-# Tokens that SmolLM2 has no use for in a chat, and the markers that they become.
+# Tokens that SmolLM2 never uses in a chat, and the tool and reasoning markers that replace them.
 MARKERS = {
     "<repo_name>": "<tool_call>",
     "<reponame>": "</tool_call>",
@@ -15,7 +15,7 @@ MARKERS = {
 
 @pytest.fixture(scope="session")
 def hermes(tmp_path_factory):
-    """SmolLM2 with a token for each marker, as Qwen3 has, and sampling defaults of its own."""
+    """A SmolLM2 server with a token for each marker, as in Qwen3, and greedy by default."""
     folder = tmp_path_factory.mktemp("hermes")
     source = locate(SMOL, None, [*SETTINGS, "model.safetensors"])
     for name in ("config.json", "model.safetensors"):

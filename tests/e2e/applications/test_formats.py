@@ -8,10 +8,10 @@ from typing import Literal
 import pytest
 from pydantic import BaseModel, ConfigDict
 
-from tests.e2e.applications.application import SMOL, at_once, serving, tokens_per_round, user
+from tests.e2e.applications.application import SMOL, concurrently, serving, tokens_per_round, user
 from tests.support.paths import TEMPLATES
 
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # `openai` on /v1/completions
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # From `openai`, for /v1/completions.
 
 EOS_ID, CALL_ID, END_THINK_ID = 2, 3, 6
 
@@ -37,11 +37,11 @@ def tool(name, **properties):
     return {"type": "function", "function": {"name": name, "parameters": parameters}}
 
 
-def named(name):
+def named_tool_choice(name):
     return {"type": "function", "function": {"name": name}}
 
 
-def calls(reply):
+def parsed_calls(reply):
     (choice,) = reply.choices
     assert choice.finish_reason == "tool_calls"
     return [(c.function.name, json.loads(c.function.arguments)) for c in choice.message.tool_calls]
@@ -53,7 +53,7 @@ TOOLS = [tool("weather", city={"enum": ["Paris", "Rome", "Oslo"]}), tool("clock"
 def test_each_kind_of_structured_output(hermes):
     ask = partial(hermes.chat, max_tokens=32)
     question = user("Is Paris in France?")
-    replies = at_once(
+    replies = concurrently(
         partial(ask, user('Repeat: {"a": [1, 2]}'), response_format={"type": "json_object"}),
         partial(ask, question, response_format=schema(Forecast), temperature=1, seed=3),
         partial(ask, question, {"regex": r"\d{3}-[é-ü]{2}"}),
@@ -75,7 +75,7 @@ def test_an_object_may_have_many_optional_properties(hermes):
     assert reply.choices[0].message.content.startswith("{")
 
 
-def test_a_draft_that_breaks_the_grammar_leaves_no_trace(hermes):
+def test_a_draft_that_breaks_the_grammar_does_not_affect_the_output(hermes):
     reply = hermes.complete("a b c 1 " * 4 + "a", {"regex": "( [a-z]){7}"})
     assert re.fullmatch(" b c( [a-z]){5}", reply.choices[0].text)
     assert reply.usage.speculation["drafted"] > reply.usage.speculation["accepted"] > 0
@@ -130,7 +130,7 @@ def test_the_model_may_choose_to_call(hermes):
     example = [*user("Weather in Rome?"), {"role": "assistant", "tool_calls": [call]}]
     messages = example + user("Weather in Paris?")
     reply = hermes.chat(messages, tools=TOOLS[:1], logit_bias={CALL_ID: 6}, max_tokens=28)
-    assert calls(reply) == [("weather", {"city": "Paris"})]
+    assert parsed_calls(reply) == [("weather", {"city": "Paris"})]
 
 
 def test_llama_calls():
@@ -139,16 +139,19 @@ def test_llama_calls():
 
 
 def tool_loop(app, turns):
-    messages, known = [], 0
-    script = [("Paris", named("weather")), ("Rome", "required"), ("Oslo", "required")]
+    """Hold a conversation of tool calls, and assert that each turn hits the prefix cache."""
+    messages, previous_prompt_len = [], 0
+    script = [("Paris", named_tool_choice("weather")), ("Rome", "required"), ("Oslo", "required")]
     for city, choice in script[:turns]:
         messages += user(f"What is the weather in {city}?")
         reply = app.chat(
             messages, tools=TOOLS, tool_choice=choice, parallel_tool_calls=False, temperature=0
         )
-        assert calls(reply) == [("weather", {"city": city})]
-        assert reply.usage.prompt_tokens_details.cached_tokens > known - 16
-        known = reply.usage.prompt_tokens  # The call itself may be tokenised anew in the history.
+        assert parsed_calls(reply) == [("weather", {"city": city})]
+        assert reply.usage.prompt_tokens_details.cached_tokens > previous_prompt_len - 16
+        previous_prompt_len = (
+            reply.usage.prompt_tokens
+        )  # The call itself may be tokenized differently in the history.
         message = reply.choices[0].message
         result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "Sunny."}
         messages += [message, result]

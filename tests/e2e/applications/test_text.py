@@ -1,4 +1,4 @@
-"""Chat, completions and their controls. `chat` and `complete` compare with speculation off."""
+"""Chat, completions and sampling. `chat` and `complete` also compare with speculation off."""
 
 from functools import partial
 
@@ -7,11 +7,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.e2e.applications.application import CONTEXT, SMOL, at_once, tokens_per_round, user
+from tests.e2e.applications.application import CONTEXT, SMOL, concurrently, tokens_per_round, user
 
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # `openai` on /v1/completions
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # From `openai`, for /v1/completions.
 
-# The model goes on with this, and suffix matching guesses it, so runs cross every boundary.
+# The model continues this cycle and suffix matching predicts it, so stops fall inside a run.
 CYCLE = "red green blue black white " * 3 + "red"
 FRANCE = "What is the capital of France?"
 
@@ -39,7 +39,7 @@ def test_chat_with_parts_a_developer_and_the_models_defaults(hermes, tokenizer):
 def test_seeded_choices_differ_from_each_other_and_repeat(hermes):
     options = {"temperature": 1.2, "top_p": 0.9, "max_completion_tokens": 6}
     ask = partial(hermes.chat, user("Invent a word."), {"top_k": 50, "min_p": 0.01}, **options)
-    both, second = at_once(partial(ask, n=2, seed=1), partial(ask, seed=2))
+    both, second = concurrently(partial(ask, n=2, seed=1), partial(ask, seed=2))
     texts = [choice.message.content for choice in both.choices + second.choices]
     assert texts[0] != texts[1] == texts[2]
 
@@ -47,7 +47,7 @@ def test_seeded_choices_differ_from_each_other_and_repeat(hermes):
 def test_batches_of_text_and_of_token_ids(hermes, tokenizer):
     prompts = ["1, 2, 3,", "Monday, Tuesday,"]
     ids = tokenizer(prompts)["input_ids"]
-    texts, tokens = at_once(
+    texts, tokens = concurrently(
         partial(hermes.complete, prompts, max_tokens=2, n=2),
         partial(hermes.complete, ids, max_tokens=2),
     )
@@ -58,7 +58,7 @@ def test_batches_of_text_and_of_token_ids(hermes, tokenizer):
 
 def test_stops_inside_a_run(hermes, tokenizer):
     ask = partial(hermes.complete, CYCLE)
-    replies = at_once(
+    replies = concurrently(
         partial(ask, max_tokens=4),
         partial(ask, stop="ck whi"),
         partial(ask, {"stop_token_ids": tokenizer.encode(" white")}),
@@ -81,7 +81,7 @@ def test_characters_that_span_tokens_stream_whole(hermes):
 
 def test_penalties_and_bias_break_a_cycle(hermes, tokenizer):
     ask = partial(hermes.complete, CYCLE, max_tokens=8)
-    free, *steered = at_once(
+    free, *steered = concurrently(
         ask,
         partial(ask, {"repetition_penalty": 3}),
         partial(ask, logit_bias={tokenizer.encode(" black")[0]: -100}),
@@ -89,22 +89,22 @@ def test_penalties_and_bias_break_a_cycle(hermes, tokenizer):
     assert free.choices[0].text == " green blue black white red green blue black"
     assert not any(" blue black" in reply.choices[0].text for reply in steered)
 
-    # These two count only the output, so the cycle breaks in its second turn.
+    # These two penalties count only the output, so the cycle breaks when it first repeats there.
     ask = partial(hermes.complete, "a b a b a", max_tokens=8)
-    free, penalised = at_once(ask, partial(ask, frequency_penalty=2, presence_penalty=2))
-    assert free.choices[0].text == " b a" * 4 != penalised.choices[0].text
-    assert penalised.choices[0].text.startswith(" b a")
+    free, penalized = concurrently(ask, partial(ask, frequency_penalty=2, presence_penalty=2))
+    assert free.choices[0].text == " b a" * 4 != penalized.choices[0].text
+    assert penalized.choices[0].text.startswith(" b a")
 
 
 def test_min_tokens_and_ignore_eos(hermes):
     ask = partial(hermes.complete, CYCLE, logit_bias={2: 100}, max_tokens=6)
-    replies = at_once(ask, partial(ask, {"min_tokens": 3}), partial(ask, {"ignore_eos": True}))
+    replies = concurrently(ask, partial(ask, {"min_tokens": 3}), partial(ask, {"ignore_eos": True}))
     ends = [(r.usage.completion_tokens, r.choices[0].finish_reason) for r in replies]
     assert ends == [(1, "stop"), (4, "stop"), (6, "length")]
 
 
 def test_logprobs_are_those_of_transformers(hermes, tokenizer):
-    echoed, scored, chatted = at_once(
+    echoed, scored, chatted = concurrently(
         partial(hermes.complete, CYCLE, max_tokens=6, echo=True, logprobs=2),
         partial(hermes.complete, CYCLE, max_tokens=0, echo=True, logprobs=0),
         partial(hermes.chat, user(FRANCE), max_tokens=5, logprobs=True, top_logprobs=3),
@@ -134,7 +134,7 @@ def test_logprobs_are_those_of_transformers(hermes, tokenizer):
     assert tops == pytest.approx(table[-5:].topk(3).values.flatten().tolist(), abs=1e-3)
 
 
-def test_a_prediction_makes_a_code_edit_run_many_tokens_a_round(hermes):
+def test_a_prediction_gives_a_code_edit_many_tokens_per_round(hermes):
     old = (
         "def order_total(items, tax_rate):\n    subtotal = 0\n    for item in items:\n"
         "        subtotal += item.price * item.quantity\n"
@@ -148,7 +148,7 @@ def test_a_prediction_makes_a_code_edit_run_many_tokens_a_round(hermes):
     assert details.accepted_prediction_tokens > 40 > 10 > details.rejected_prediction_tokens > 0
 
 
-def test_a_prediction_pays_where_the_prompt_has_nothing_to_copy(hermes):
+def test_a_prediction_helps_where_the_prompt_has_nothing_to_copy(hermes):
     ask = partial(hermes.chat, user("Why is the sky blue?"), max_tokens=12)
     unaided = ask()
     text = unaided.choices[0].message.content

@@ -1,6 +1,7 @@
-"""Sends mixed requests to two replicas while services are killed, stopped, drained and rolled.
+"""Sends mixed requests to two replicas while services are killed, stopped and drained.
 
-Another caller sends heavy inputs meanwhile, and again to the calm cluster, which must stay calm.
+Another client sends heavy inputs during the faults. It sends them again once the faults are over,
+when they must cause no restart or failover.
 """
 
 import itertools
@@ -16,88 +17,89 @@ from tests.e2e.faults.traffic import HeavyTraffic, Outage, Traffic
 from tests.support.serving_probes import PATIENCE, is_serving, wait_until
 
 SERVICES = "draft-worker", "target-worker", "scheduler", "router"
-# SIGTERM to a whole replica, and then a new one, is a step of a rollout.
+# SIGTERM to a whole replica, and then a new one, is one step of a rolling update.
 EVERY_FAULT = [*itertools.product(SERVICES, (SIGKILL, SIGSTOP, SIGTERM))]
 EVERY_FAULT += [("replica", SIGTERM)] * 2
-FLAT_MIB = 10
+MAX_GROWTH_MIB = 10
 
 
-def strike_router(cluster, traffic, number):
+def inject_router_fault(cluster, traffic, signum):
     router = cluster.router
-    if number == SIGSTOP:
+    if signum == SIGSTOP:
         router.process.suspend()
         time.sleep(3)
         return router.process.resume()
-    traffic.outages.append(outage := Outage(number == SIGTERM, time.monotonic()))
-    router.process.send_signal(number)
-    assert router.process.wait(PATIENCE) == (0 if number == SIGTERM else -number)
+    traffic.outages.append(outage := Outage(signum == SIGTERM, time.monotonic()))
+    router.process.send_signal(signum)
+    assert router.process.wait(PATIENCE) == (0 if signum == SIGTERM else -signum)
     router.start()
     cluster.wait_for_replicas()
     outage.ended = time.monotonic() + 1  # A gRPC client takes a moment to connect again.
 
 
-def strike_replica(replica, service, number):
+def inject_replica_fault(replica, service, signum):
     if service == "replica":
-        replica.process.send_signal(number)
+        replica.process.send_signal(signum)
         assert replica.process.wait(PATIENCE) == 0
         replica.start()
     else:
         counter = f"restarts_total {service}"
         expected = wait_until(lambda: replica.metrics().get(counter, -1) + 1)
-        replica.services()[service].send_signal(number)
+        replica.services()[service].send_signal(signum)
         wait_until(lambda: replica.metrics().get(counter) == expected)
     wait_until(lambda: replica.metrics().get("draft_rounds_total"))
     assert is_serving(replica.config.scheduler_address)
 
 
-def strike_in_turn(cluster, traffic, faults):
-    for (service, number), replica in zip(faults, itertools.cycle(cluster.replicas)):
+def inject_faults(cluster, traffic, faults):
+    for (service, signum), replica in zip(faults, itertools.cycle(cluster.replicas)):
         wait_until(lambda replica=replica: replica.metrics().get("requests_running"))
         began = time.monotonic()
         if service == "router":
-            strike_router(cluster, traffic, number)
+            inject_router_fault(cluster, traffic, signum)
         else:
-            strike_replica(replica, service, number)
-        print(f"{number.name} to the {service}: whole again in {time.monotonic() - began:.0f} s")
+            inject_replica_fault(replica, service, signum)
+        print(f"{signum.name} to the {service}: recovered in {time.monotonic() - began:.0f} s")
 
 
-def upset_nothing(cluster, traffic, heavy, scales):
-    def troubles():
+def assert_heavy_inputs_cause_no_faults(cluster, traffic, heavy, scales):
+    def fault_counters():
         pages = [each.metrics() for each in (cluster.router, *cluster.replicas)]
         counters = "restarts_total", "failovers_total"
         return [{k: v for k, v in page.items() if k.startswith(counters)} for page in pages]
 
-    before = troubles()
+    before = fault_counters()
     with ThreadPoolExecutor(1) as pool:
         sending = pool.submit(lambda: [heavy.run(scale) for scale in scales])
         traffic.run(0, until=sending.done)
         sending.result()
-    assert troubles() == before
+    assert fault_counters() == before
     print(f"heavy inputs restarted nothing and moved no request: {dict(heavy.outcomes)}")
 
 
 def chaos(folder, requests, faults, scales=(1, 10), seconds=3, log=None):
+    """Inject `faults` under traffic, check that nothing leaks, and count the outcomes."""
     with ExitStack() as stack:
         cluster = Cluster(folder, stack, log)
         traffic = Traffic(cluster.router.config, cases=max(10, requests // 20))
         stack.enter_context(traffic.client)
         heavy = HeavyTraffic(cluster.router.config, traffic.outages, seconds)
         with ThreadPoolExecutor(2) as pool:
-            striking = pool.submit(strike_in_turn, cluster, traffic, faults)
-            sending = pool.submit(heavy.run, scales[0], until=striking.done)
-            traffic.run(requests, until=striking.done)
-            striking.result()
+            injecting = pool.submit(inject_faults, cluster, traffic, faults)
+            sending = pool.submit(heavy.run, scales[0], until=injecting.done)
+            traffic.run(requests, until=injecting.done)
+            injecting.result()
             sending.result()
         print(f"{dict(traffic.outcomes)}; the slowest took {traffic.slowest:.1f} s")
-        upset_nothing(cluster, traffic, heavy, scales)
+        assert_heavy_inputs_cause_no_faults(cluster, traffic, heavy, scales)
 
-        # Every process is new by now, so memory is measured over calm traffic, after a warm-up.
+        # Every process is new by now, so measure memory after a warm-up, without faults.
         traffic.run(requests // 4)
         before = cluster.memory()
         traffic.run(requests // 4)
         growth = max(size - before[name] for name, size in cluster.memory().items())
         print(f"over {requests // 4} more requests no process grew by more than {growth:.1f} MiB")
-        assert growth < FLAT_MIB
+        assert growth < MAX_GROWTH_MIB
 
         for replica in cluster.replicas:
             wait_until(lambda replica=replica: replica.metrics().get("kv_pages used") == 0)

@@ -20,7 +20,7 @@ def write_model(folder):
 
 
 def settings(folder):
-    """The model drafts for itself, so a healthy drafter gives four tokens a round."""
+    """Return settings in which the model drafts for itself, for four tokens per round."""
     chain = {"speculative_num_steps": 3, "speculative_eagle_topk": 1, "no_suffix": True}
     chain |= {"speculative_num_draft_tokens": 4, "draft": str(folder), "dtype": "float32"}
     sizes = {"kv_tokens": 8192, "max_running_requests": 8, "max_batch_tokens": 64}
@@ -28,23 +28,25 @@ def settings(folder):
 
 
 class Command:
+    """A `longstride` command that runs in the background."""
+
     def __init__(self, name, folder, log=None, **options):
         self.config = Config(str(folder), **settings(folder) | options)
-        self._words = [sys.executable, "-m", "longstride", name, *command_line(self.config)]
+        self._args = [sys.executable, "-m", "longstride", name, *command_line(self.config)]
         self._log = log
         self.start()
 
     def start(self):
         # A tiny model gains nothing from threads, and four workers share the cores.
-        quiet = os.environ | {"OMP_NUM_THREADS": "1", "GRPC_VERBOSITY": "ERROR"}
-        self.process = psutil.Popen(self._words, stderr=self._log, env=quiet)
+        env = os.environ | {"OMP_NUM_THREADS": "1", "GRPC_VERBOSITY": "ERROR"}
+        self.process = psutil.Popen(self._args, stderr=self._log, env=env)
 
     def services(self):
-        """The supervisor's children, by name."""
+        """Return the supervisor's child processes by service name."""
         return {child.cmdline()[4]: child for child in self.process.children()}
 
     def metrics(self):
-        """Nothing while it is down, and none of a service that is slow to answer."""
+        """Scrape the metrics. Empty while the command is down; a slow service's are missing."""
         with suppress(OSError):
             return metrics_at(f"127.0.0.1:{self.config.metrics_port or self.config.port}")
         return {}
@@ -54,9 +56,9 @@ class Command:
 
     def __exit__(self, *_):
         if self.process.poll() is None:
-            family = [self.process, *self.process.children()]
+            processes = [self.process, *self.process.children()]
             self.process.terminate()
-            for survivor in psutil.wait_procs(family, timeout=15)[1]:
+            for survivor in psutil.wait_procs(processes, timeout=15)[1]:
                 survivor.kill()
 
 
@@ -79,9 +81,9 @@ class Cluster:
         wait_until(lambda: self.router.metrics().get("replicas ready") == 2)
 
     def memory(self):
-        """Resident MiB of each process."""
+        """Return the resident memory of each process in MiB."""
         named = {"router": self.router.process}
         for index, replica in enumerate(self.replicas):
-            family = replica.services() | {"supervisor": replica.process}
-            named |= {f"{name} {index}": process for name, process in family.items()}
+            processes = replica.services() | {"supervisor": replica.process}
+            named |= {f"{name} {index}": process for name, process in processes.items()}
         return {name: process.memory_info().rss / 2**20 for name, process in named.items()}

@@ -1,4 +1,4 @@
-"""Ranks that die, freeze or cannot start."""
+"""Tensor-parallel ranks that die, hang or cannot start."""
 
 import re
 import signal
@@ -36,18 +36,18 @@ def is_gone(process):
 
 
 @contextmanager
-def lone_target(folder, *options):
-    """Yields rank 0's process, and rank 1's."""
+def standalone_target(folder, *options):
+    """Run a target worker alone, and yield the processes of rank 0 and rank 1."""
     command = [*PROGRAM, "target-worker", folder / "model", "--tp=2", "--device=cpu", *options]
     command += [f"--target-address=unix:{folder}/target", "--kv-tokens=256"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as first:
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as rank_0:
         try:
-            yield first, other_rank(first.pid)
+            yield rank_0, other_rank(rank_0.pid)
         finally:
-            first.kill()
+            rank_0.kill()
 
 
-def test_a_request_outlives_a_ranks_death_and_no_rank_outlives_rank_0(model, tmp_path, caplog):
+def test_a_request_survives_a_ranks_death_and_no_rank_outlives_rank_0(model, tmp_path, caplog):
     options = {"tp": 2, "device": "cpu", "kv_tokens": 256, "speculation": "off"}
     updated = write_target(tmp_path / "updated", seed=2)
     with longstride.launch(tmp_path / "model", **options) as client:
@@ -60,33 +60,33 @@ def test_a_request_outlives_a_ranks_death_and_no_rank_outlives_rank_0(model, tmp
         assert metrics(client)["restarts_total target-worker"] == 1
         assert "rank 1 of the target was ended by signal 9" in caplog.text
 
-        second = other_rank(client.pids["target-worker"])
-        second.suspend()
-        second.parent().kill()
-        wait_until(lambda: is_gone(second))
+        rank_1 = other_rank(client.pids["target-worker"])
+        rank_1.suspend()
+        rank_1.parent().kill()
+        wait_until(lambda: is_gone(rank_1))
 
 
-def test_an_idle_rank_stays_through_signals_but_a_frozen_one_ends_the_worker(model, tmp_path):
-    with lone_target(tmp_path, "--stall-seconds=1") as (first, second):
-        second.send_signal(signal.SIGINT)
-        second.send_signal(signal.SIGTERM)
+def test_an_idle_rank_ignores_signals_but_a_frozen_one_ends_the_worker(model, tmp_path):
+    with standalone_target(tmp_path, "--stall-seconds=1") as (rank_0, rank_1):
+        rank_1.send_signal(signal.SIGINT)
+        rank_1.send_signal(signal.SIGTERM)
         wait_until(lambda: is_serving(f"unix:{tmp_path}/target"))
         with pytest.raises(subprocess.TimeoutExpired):
-            first.wait(1.5)
-        second.suspend()
-        log = first.communicate(timeout=PATIENCE)[1]
+            rank_0.wait(1.5)
+        rank_1.suspend()
+        log = rank_0.communicate(timeout=PATIENCE)[1]
     assert re.findall("error: (.*)", log) == ["rank 1 of the target is frozen"]
-    assert first.returncode == 1 and "Traceback" not in log and is_gone(second)
+    assert rank_0.returncode == 1 and "Traceback" not in log and is_gone(rank_1)
 
 
 def test_a_rank_that_cannot_start_gives_one_message(model, tmp_path):
-    with lone_target(tmp_path) as (first, second):
-        second.suspend()
-        next(line for line in first.stderr if "waiting for" in line)  # Rank 0 has read it.
+    with standalone_target(tmp_path) as (rank_0, rank_1):
+        rank_1.suspend()
+        next(line for line in rank_0.stderr if "waiting for" in line)  # Rank 0 has read the config.
         (tmp_path / "model/config.json").write_text("{")
-        second.resume()
-        log = first.stderr.read()
-        assert first.wait(PATIENCE) == 1
+        rank_1.resume()
+        log = rank_0.stderr.read()
+        assert rank_0.wait(PATIENCE) == 1
     (error,) = re.findall("error: (.*)", log)
     assert re.match(r"rank 1 of the target: \S+ is not valid JSON", error)
-    assert "Traceback" not in log and is_gone(second)
+    assert "Traceback" not in log and is_gone(rank_1)

@@ -1,4 +1,4 @@
-"""One `longstride serve` goes through the loss of its drafter, and SIGTERM."""
+"""One `longstride serve` loses its draft worker and then receives SIGTERM, in that order."""
 
 import re
 
@@ -39,7 +39,7 @@ def test_every_service_logs_a_requests_id_once(server):
 
 
 def stall_the_drafter(server):
-    """With the supervisor paused, the target must free itself and the drafter must leave."""
+    """With the supervisor paused, the target must stop waiting and the drafter must exit."""
     drafter, options = server.services()["draft-worker"], GREEDY | {"max_tokens": 60}
     expected = server.client.generate(PROMPT, **options).token_ids
     server.process.suspend()
@@ -54,7 +54,7 @@ def stall_the_drafter(server):
         server.process.resume()
 
 
-def test_a_stalled_drafter_leaves_and_is_replaced(server):
+def test_a_stalled_drafter_exits_and_is_replaced(server):
     stall_the_drafter(server)
     wait_until(lambda: server.log().count("the draft worker is on the grpc link") == 2)
 
@@ -73,7 +73,7 @@ def test_sigterm_to_every_process_at_once_drains(server):
 
     result = join([*chunks, *stream])
     assert len(result.token_ids) == 1200
-    assert result.usage.speculation.accepted > 840  # The drafter stayed to the end too.
+    assert result.usage.speculation.accepted > 840  # The drafter kept working until the end.
     assert server.process.wait(PATIENCE) == 0
     assert not psutil.wait_procs(services.values(), timeout=0)[1]
     assert not re.search("Traceback|Task was destroyed|restarting the replica", server.log())

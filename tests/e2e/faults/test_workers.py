@@ -1,4 +1,4 @@
-"""One launch loses each worker in turn, under load."""
+"""A server under load loses its draft worker twice, and then its target worker."""
 
 import os
 import signal
@@ -25,21 +25,21 @@ from tests.support.serving_probes import (
 PROMPT = list(range(10, 60))
 
 
-def answer(client, count=41):
-    return client.generate(PROMPT, max_tokens=count, timeout=PATIENCE, **GREEDY)
+def answer(client, num_tokens=41):
+    return client.generate(PROMPT, max_tokens=num_tokens, timeout=PATIENCE, **GREEDY)
 
 
 @contextmanager
-def steady_load(client, results, count):
-    """Two callers, so that some request is nearly always in mid-stream."""
+def steady_load(client, results, num_tokens):
+    """Run two clients, so that some request is nearly always in mid-stream."""
     done = threading.Event()
 
-    def call(count):
+    def call(num_tokens):
         while not done.is_set():
-            results.append(answer(client, count))
+            results.append(answer(client, num_tokens))
 
     with ThreadPoolExecutor(2) as pool:
-        callers = [pool.submit(call, count), pool.submit(call, count - 77)]
+        callers = [pool.submit(call, num_tokens), pool.submit(call, num_tokens - 77)]
         try:
             yield
         finally:
@@ -48,14 +48,14 @@ def steady_load(client, results, count):
         caller.result()
 
 
-def lose_the_drafter(client, number):
+def lose_the_drafter(client, signum):
     def drafts_again():
         assert all(is_serving(client.admin_address, probe) for probe in ("", "liveness"))
         return answer(client).usage.speculation.drafted
 
     wait_until(lambda: metrics(client)["requests_running"])
     before = client.pids
-    os.kill(before["draft-worker"], number)
+    os.kill(before["draft-worker"], signum)
     assert answer(client).usage.speculation.drafted == 0
     wait_until(drafts_again)
     # This prompt was cached while there was no drafter.
@@ -64,22 +64,22 @@ def lose_the_drafter(client, number):
     assert before.items() < client.pids.items()
 
 
-def test_service_outlives_each_worker(device, tiny, capfd):
+def test_serving_survives_the_loss_of_each_worker(device, tiny, capfd):
     (folder, model), results = tiny, []
-    link, count = ("cuda-ipc", 1500) if device == "cuda" else ("grpc", 200)
+    link, num_tokens = ("cuda-ipc", 1500) if device == "cuda" else ("grpc", 200)
     with longstride.launch(folder, **settings(folder) | {"device": device, "link": link}) as client:
         assert tokens_per_round(answer(client)) > 3.5
-        with steady_load(client, results, count):
+        with steady_load(client, results, num_tokens):
             lose_the_drafter(client, signal.SIGKILL)
             lose_the_drafter(client, signal.SIGSTOP)
         assert metrics(client)["retractions_total"] > 0
 
-        options = GREEDY | {"max_tokens": count}
-        orphan = kill_in_mid_stream(client, "target-worker", PROMPT, **options)
-        assert len(orphan.token_ids) == count and tokens_per_round(orphan) > 3
+        options = GREEDY | {"max_tokens": num_tokens}
+        interrupted = kill_in_mid_stream(client, "target-worker", PROMPT, **options)
+        assert len(interrupted.token_ids) == num_tokens and tokens_per_round(interrupted) > 3
         exported = metrics(client)
 
-    for tokens in {tuple(result.token_ids) for result in [*results, orphan]}:
+    for tokens in {tuple(result.token_ids) for result in [*results, interrupted]}:
         assert shortfalls(model, PROMPT, tokens).max() < FLOAT32_NEAR_TIE
     restarts = [exported[f"restarts_total {name}"] for name in client.addresses]
     assert (restarts, exported["failovers_total"], exported[f"link {link}"]) == ([1, 2, 0, 0], 1, 1)

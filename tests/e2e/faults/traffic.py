@@ -1,4 +1,4 @@
-"""Callers of every kind, who know what each answer must be."""
+"""Generates load over both APIs, and checks every answer against plain decoding."""
 
 import itertools
 import json
@@ -18,8 +18,8 @@ from longstride.client.inference import Client, RequestError
 from tests.e2e.faults.cluster import CONTEXT
 from tests.support.serving_probes import PATIENCE
 
-CALLERS = 8
-KINDS = [
+NUM_CLIENTS = 8
+SAMPLING_OPTIONS = [
     {"temperature": 0, "ignore_eos": True},
     {"temperature": 1, "min_tokens": 30},
     {"temperature": 0.8, "top_k": 20, "top_p": 0.9, "ignore_eos": True, "stop": ["ab", "Q"]},
@@ -34,7 +34,7 @@ class Unavailable(Exception):
 
 @dataclass
 class Outage:
-    """A time without a router. One that drains must still finish the answers it has begun."""
+    """A period with the router down. A draining router must still finish what it has begun."""
 
     drains: bool
     began: float
@@ -42,7 +42,7 @@ class Outage:
 
 
 class HeavyTraffic:
-    """Sends each heavy input in turn. It may be served or refused, and is left after `seconds`."""
+    """Sends the heavy inputs one by one. Each is served, refused or cancelled after `seconds`."""
 
     def __init__(self, config, outages, seconds):
         self.outcomes = Counter()
@@ -50,7 +50,7 @@ class HeavyTraffic:
         self._outages, self._seconds = outages, seconds
 
     def run(self, scale, until=None):
-        """Goes through them once, or round and round `until` it is told to stop."""
+        """Send every input once or, given `until`, repeat them until it returns true."""
         inputs = heavy_inputs(CONTEXT, 1, lambda text: 95, scale).items()
         for name, build in itertools.cycle(inputs) if until else inputs:
             requests, began = build(), time.monotonic()
@@ -65,6 +65,8 @@ class HeavyTraffic:
 
 
 class Traffic:
+    """Sends seeded requests from several threads, and cancels about a tenth of them."""
+
     def __init__(self, config, cases):
         self.outages = []
         self.outcomes = Counter()
@@ -74,16 +76,19 @@ class Traffic:
         for seed in range(cases):
             opening = rng.choice(["", "One opening that several of the prompts share. "])
             prompt = opening + "".join(rng.choices("abcdefgh ", k=rng.randint(1, 40)))
-            options = KINDS[seed % len(KINDS)] | {"seed": seed, "max_tokens": rng.randint(30, 70)}
+            options = SAMPLING_OPTIONS[seed % len(SAMPLING_OPTIONS)] | {
+                "seed": seed,
+                "max_tokens": rng.randint(30, 70),
+            }
             self._cases.append((prompt, options))
-        with ThreadPoolExecutor(CALLERS) as pool:
-            self._answers = list(pool.map(self._plainly, self._cases))
+        with ThreadPoolExecutor(NUM_CLIENTS) as pool:
+            self._expected = list(pool.map(self._generate_plain, self._cases))
 
-    def _plainly(self, case):
+    def _generate_plain(self, case):
         return self.client.generate(case[0], speculation=False, timeout=PATIENCE, **case[1])
 
     def run(self, count, until=lambda: True):
-        """Sends `count` requests, and more `until` it is told to stop."""
+        """Send at least `count` requests, and go on until `until()` is true."""
         goal = self.outcomes.total() + count
 
         def call(seed):
@@ -92,14 +97,14 @@ class Traffic:
                 outcome = self._request(rng)
                 self.outcomes[outcome] += 1
 
-        with ThreadPoolExecutor(CALLERS) as pool:
-            list(pool.map(call, range(CALLERS)))
+        with ThreadPoolExecutor(NUM_CLIENTS) as pool:
+            list(pool.map(call, range(NUM_CLIENTS)))
 
     def _request(self, rng):
         index, began, pieces = rng.randrange(len(self._cases)), time.monotonic(), []
         ask = rng.choice([self._grpc, self._http_stream, self._http])
         hang_up_after = rng.randint(1, 4) if rng.random() < 0.1 else None
-        expected = self._answers[index]
+        expected = self._expected[index]
         try:
             with closing(ask(*self._cases[index], expected)) as stream:
                 for piece in stream:
@@ -108,8 +113,8 @@ class Traffic:
                         break
             outcome = "hung up" if len(pieces) == hang_up_after else "completed"
         except Unavailable as error:
-            excused = [o for o in self.outages if began < o.ended and not (o.drains and pieces)]
-            assert excused, f"a request failed although its router was there: {error}"
+            overlapping = [o for o in self.outages if began < o.ended and not (o.drains and pieces)]
+            assert overlapping, f"a request failed although its router was there: {error}"
             outcome = "lost its router"
             time.sleep(0.5)
         self.slowest = max(self.slowest, time.monotonic() - began)

@@ -1,4 +1,4 @@
-"""Whichever worker finds that it cannot start, the user reads one message and nothing is left."""
+"""When either worker cannot start, the user gets one message and no process is left behind."""
 
 import json
 import shutil

@@ -59,33 +59,35 @@ def test_real_weights_in_bfloat16_through_cuda_ipc():
     settings |= {"speculative_num_draft_tokens": 32}
     with longstride.launch(SMOL, draft=SMOL, **settings) as client:
         alone = [at_once(client, [request])[0] for request in [*greedy[:3], others[0]]]
-        *crowd, sampled, filtered, structured = at_once(client, greedy + others)
+        *batched, sampled, filtered, structured = at_once(client, greedy + others)
         before = metrics(client)
-        orphan = kill_in_mid_stream(client, "draft-worker", prompts[3], max_tokens=400, **GREEDY)
+        interrupted = kill_in_mid_stream(
+            client, "draft-worker", prompts[3], max_tokens=400, **GREEDY
+        )
         (later,) = at_once(client, greedy[:1])
 
     model = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32).to(SMALL["device"])
     asked = [prompt for prompt, _ in greedy + greedy[:3]] + [prompts[3], prompts[0]]
-    answered = zip(asked, [*crowd, *alone[:3], orphan, later], strict=True)
+    answered = zip(asked, [*batched, *alone[:3], interrupted, later], strict=True)
     gaps = torch.cat([shortfalls(model, prompt, result.token_ids) for prompt, result in answered])
     print(f"{len(gaps)} tokens, {(gaps > 0).sum()} not the top choice, by at most {gaps.max():.3f}")
-    print("tokens a round:", [round(tokens_per_round(result), 2) for result in alone + crowd])
+    print("tokens a round:", [round(tokens_per_round(result), 2) for result in alone + batched])
     assert gaps.max() < BFLOAT16_NEAR_TIE
     assert (gaps == 0).float().mean() > 0.95
 
-    for (_, options), result in zip(greedy + others, [*crowd, sampled, filtered], strict=False):
+    for (_, options), result in zip(greedy + others, [*batched, sampled, filtered], strict=False):
         assert len(result.token_ids) == options["max_tokens"]
     assert json.loads(structured.text).keys() == SCHEMA["properties"].keys()
-    assert [score.token_id for score in crowd[7].logprobs] == crowd[7].token_ids
-    assert len(crowd[7].prompt_logprobs) == len(prompts[1]) - 1
+    assert [score.token_id for score in batched[7].logprobs] == batched[7].token_ids
+    assert len(batched[7].prompt_logprobs) == len(prompts[1]) - 1
 
     # The model drafts for itself, four steps deep.
     assert tokens_per_round(*alone[:3]) > 3.5
     assert tokens_per_round(alone[3]) > 3.5
-    assert tokens_per_round(*crowd[:6]) > 2.5
+    assert tokens_per_round(*batched[:6]) > 2.5
     assert (before["link cuda-ipc"], before["draft_faults_total"]) == (1, 0)
 
-    assert len(orphan.token_ids) == 400 and tokens_per_round(orphan) < 3
+    assert len(interrupted.token_ids) == 400 and tokens_per_round(interrupted) < 3
 
 
 def test_a_draft_head_through_the_grpc_link(tiny_checkpoints):
@@ -107,7 +109,7 @@ def test_a_draft_head_through_the_grpc_link(tiny_checkpoints):
 
 
 def test_default_settings_through_cuda_ipc(tiny_checkpoints):
-    """The budget changes depth, and drops the drafter for streaks of plain rounds."""
+    """The scheduler varies the draft depth, and skips the drafter in streaks of plain rounds."""
     folder, model = tiny_checkpoints
     prompts = [list(range(3 + i, 20 + 9 * i)) for i in range(3)]
     settings = SMALL | {"dtype": "float32", "link": "cuda-ipc", "draft": str(folder / "dflash")}

@@ -41,8 +41,8 @@ def client(tiny_checkpoints):
 
 @pytest.fixture
 def assert_greedy(tiny_checkpoints):
-    def check(prompt, result, count):
-        assert len(result.token_ids) == count
+    def check(prompt, result, num_tokens):
+        assert len(result.token_ids) == num_tokens
         assert shortfalls(tiny_checkpoints[1], prompt, result.token_ids).max() < FLOAT32_NEAR_TIE
 
     return check
@@ -67,18 +67,18 @@ def test_every_service_is_in_the_metrics_and_they_agree_with_usage(client):
     usage = client.generate(PROMPT, max_tokens=60, **GREEDY).usage
     wait_until_idle(client)
     after = metrics(client)
-    grown = {name: value - before.get(name, 0) for name, value in after.items()}
+    deltas = {name: value - before.get(name, 0) for name, value in after.items()}
     speculation = usage.speculation
-    assert grown["requests_total grpc ok"] == 1
-    assert grown["generated_tokens_total"] == 1 + speculation.rounds + speculation.accepted == 60
+    assert deltas["requests_total grpc ok"] == 1
+    assert deltas["generated_tokens_total"] == 1 + speculation.rounds + speculation.accepted == 60
     for name in "rounds", "drafted", "accepted":
-        assert grown[f"speculation_{name}_total"] == getattr(speculation, name) > 0
-    assert grown["target_rows_total"] > speculation.drafted
-    assert grown["draft_rounds_total"] >= speculation.rounds - 1
+        assert deltas[f"speculation_{name}_total"] == getattr(speculation, name) > 0
+    assert deltas["target_rows_total"] > speculation.drafted
+    assert deltas["draft_rounds_total"] >= speculation.rounds - 1
     assert (after["link grpc"], after["lossy"], after["draft_faults_total"]) == (1, 0, 0)
 
 
-def test_a_crowd_that_forces_retractions_gets_what_each_gets_alone(client, assert_greedy):
+def test_requests_that_preempt_each_other_get_the_same_tokens_as_alone(client, assert_greedy):
     settings = [
         GREEDY,
         GREEDY | {"logprobs": 2, "prompt_logprobs": 1},
@@ -88,10 +88,10 @@ def test_a_crowd_that_forces_retractions_gets_what_each_gets_alone(client, asser
     ]
     requests = [(PROMPT[i:], each | {"max_tokens": 150}) for i, each in enumerate(settings)]
     before = metrics(client)["retractions_total"]
-    crowd = at_once(client, requests)
+    batched = at_once(client, requests)
     assert metrics(client)["retractions_total"] > before
-    assert_greedy(PROMPT, crowd[0], 150)
-    for (prompt, options), result in zip(requests, crowd, strict=True):
+    assert_greedy(PROMPT, batched[0], 150)
+    for (prompt, options), result in zip(requests, batched, strict=True):
         plain = client.generate(prompt, speculation=False, **options)
         assert result.token_ids == plain.token_ids
         assert result.usage.speculation.drafted > plain.usage.speculation.drafted == 0
@@ -112,7 +112,7 @@ def test_a_stop_string_inside_a_predicted_run(client):
         assert (result.text, result.usage.completion_tokens) == (text[:start], start + 5)
 
 
-def test_requests_that_fail_or_hang_up_harm_no_other(client, assert_greedy):
+def test_requests_that_fail_or_are_cancelled_do_not_affect_others(client, assert_greedy):
     bystander = client.stream(PROMPT, max_tokens=200, **GREEDY)
     chunks = [next(bystander)]
     with pytest.raises(RequestError, match="512"):
@@ -122,9 +122,9 @@ def test_requests_that_fail_or_hang_up_harm_no_other(client, assert_greedy):
     with pytest.raises(RequestError) as late:
         client.generate(PROMPT, max_tokens=490, speculation=False, timeout=0.05, **GREEDY)
     assert late.value.code() == grpc.StatusCode.DEADLINE_EXCEEDED
-    leaver = client.stream(PROMPT[3:], max_tokens=200, **GREEDY)
-    next(leaver)
-    leaver.close()
+    cancelled = client.stream(PROMPT[3:], max_tokens=200, **GREEDY)
+    next(cancelled)
+    cancelled.close()
     assert_greedy(PROMPT, join([*chunks, *bystander]), 200)
     wait_until_idle(client)
 

@@ -1,4 +1,4 @@
-"""Real weights through the four services on a CPU, with nothing tuned."""
+"""Real weights through the four services on a CPU, compared with transformers."""
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -17,7 +17,7 @@ def test_a_chat_equals_transformers(capfd):
 
     messages = [{"role": "user", "content": question}]
     sampled = {"temperature": 0.8, "seed": 4, "max_tokens": count}
-    # A model that drafts for itself gains nothing, so the budget would soon drop it.
+    # A model that drafts for itself gains nothing, so only a fixed tree size keeps it drafting.
     settings = {"device": "cpu", "kv_tokens": 512, "speculative_num_draft_tokens": 8}
     with longstride.launch(SMOL, draft=SMOL, **settings) as client:
         greedy = client.generate(messages, temperature=0, max_tokens=count)

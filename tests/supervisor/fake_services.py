@@ -1,6 +1,6 @@
-"""The real command line around services that only answer health checks.
+"""Runs the real command line, but with fake services that only answer health checks.
 
-The "model" is a JSON object that gives each service a behaviour.
+MODEL is a JSON object that gives each service a behaviour, such as "crash" or "hang".
 """
 
 import json
@@ -20,7 +20,7 @@ from grpc_health.v1 import health, health_pb2_grpc
 from longstride import SetupError
 from longstride.cli.main import main
 from longstride.rpc.channels import listen
-from longstride.supervisor import process, supervisor
+from longstride.supervisor import process, supervised, supervisor
 
 PROGRAM = [sys.executable, __file__]
 
@@ -42,8 +42,8 @@ def run(name, config):
         print(f"{name} hangs", flush=True)
         time.sleep(60)
     stopped = threading.Event()
-    for number in signal.SIGTERM, signal.SIGINT:
-        signal.signal(number, lambda *_: stopped.set())
+    for signum in signal.SIGTERM, signal.SIGINT:
+        signal.signal(signum, lambda *_: stopped.set())
     server = grpc.server(ThreadPoolExecutor(1))
     health_pb2_grpc.add_HealthServicer_to_server(health.HealthServicer(), server)
     addresses = {
@@ -64,5 +64,5 @@ if __name__ == "__main__":
         sys.modules[f"longstride.{service}.service"] = SimpleNamespace(run=partial(run, service))
     process.PROGRAM = PROGRAM
     if '"hang"' in " ".join(sys.argv):
-        process.STOP_SECONDS = supervisor.STOP_SECONDS = 0.5
+        supervised.STOP_SECONDS = supervisor.STOP_SECONDS = 0.5
     sys.exit(main())
