@@ -18,12 +18,14 @@ from longstride.scheduler import service
 from longstride.v1 import metrics_pb2, metrics_pb2_grpc, worker_pb2, worker_pb2_grpc
 from longstride.v1.scheduler_pb2 import Choice, Prompt, Submission, Submissions
 from longstride.v1.scheduler_pb2_grpc import SchedulerStub
-from tests.scheduler.simulated_device import Device, make_replica
+from tests.scheduler.simulated_device import SimulatedDevice, make_replica
 
-ENDLESS = 4000
+MANY_TOKENS = 4000  # A job with this max_tokens is still running when a test acts on it.
 
 
 def in_event_loop(test):
+    """Run an async test in its own event loop, with a time limit."""
+
     @functools.wraps(test)
     def run(*args, **kwargs):
         asyncio.run(asyncio.wait_for(test(*args, **kwargs), 30))
@@ -32,16 +34,18 @@ def in_event_loop(test):
 
 
 class FakeWorkers(worker_pb2_grpc.TargetWorkerServicer, worker_pb2_grpc.DraftWorkerServicer):
+    """Both workers, over a simulated device. Clearing one of the events holds up that stage."""
+
     def __init__(self):
-        self.device = Device(make_replica(pages=4096, weights_fingerprint="ours"))
+        self.device = SimulatedDevice(make_replica(pages=4096, weights_fingerprint="ours"))
         self.target_plans, self.draft_plans = [], []
         self.linked, self.drafting = asyncio.Event(), asyncio.Event()
         self.linked.set()
         self.drafting.set()
         self.verifying = asyncio.Event()
         self.verifying.set()
-        self.dead = set()
-        self.held_up = False  # whether a stuck round is the drafter's fault
+        self.dead = set()  # Add "target" or "draft" to make that worker fail.
+        self.drafter_is_stalled = False  # whether a stuck round is the drafter's fault
         self.ready = worker_pb2.DraftReady(link="grpc", link_id=1)
         self.padding = ""  # makes results large enough to fill a reader's buffers
 
@@ -61,9 +65,9 @@ class FakeWorkers(worker_pb2_grpc.TargetWorkerServicer, worker_pb2_grpc.DraftWor
             yield result
 
     async def Rescue(self, request, context):
-        if self.held_up:
+        if self.drafter_is_stalled:
             self.verifying.set()
-        return worker_pb2.RescueResponse(released=self.held_up)
+        return worker_pb2.RescueResponse(released=self.drafter_is_stalled)
 
     async def Draft(self, plans, context):
         await self.linked.wait()
@@ -78,7 +82,7 @@ class FakeWorkers(worker_pb2_grpc.TargetWorkerServicer, worker_pb2_grpc.DraftWor
 
 
 def submission(job, ids, **fields):
-    """A call with a choice for each id."""
+    """Return a call with one prompt, and a choice for each id."""
     choices = [Choice(id=id, seed=job.seed, **fields) for id in ids]
     token_ids = array("i", job.prompt).tobytes()
     prompt = Prompt(token_ids=token_ids, max_tokens=job.max_tokens, choices=choices)
@@ -86,6 +90,8 @@ def submission(job, ids, **fields):
 
 
 class FakeRouter:
+    """Sends jobs on one stream, and keeps the updates by job id."""
+
     def __init__(self, channel):
         self.call = SchedulerStub(channel).Serve(wait_for_ready=True)
         self.updates = defaultdict(list)
@@ -101,6 +107,7 @@ class FakeRouter:
         return message
 
     async def last(self, id):
+        """Wait until a job has ended, and return its last update."""
         while not (self.updates[id] and self.updates[id][-1].run.finish):
             await self.read()
         return self.updates[id][-1]
@@ -110,9 +117,11 @@ class FakeRouter:
         return [token for update in self.updates[id] for token in update.run.token_ids]
 
 
-class Bench:
-    def __init__(self, config, fake, channel):
-        self.config, self.fake, self.channel = config, fake, channel
+class ServiceHarness:
+    """Starts the scheduler service, and connects routers and probes to it."""
+
+    def __init__(self, config, workers, channel):
+        self.config, self.workers, self.channel = config, workers, channel
         self.task, self.drain = None, asyncio.Event()
 
     def start(self):
@@ -122,7 +131,7 @@ class Bench:
         router = FakeRouter(self.channel)
         replica = (await router.call.read()).replica
         assert replica.protocol_version == PROTOCOL_VERSION and replica.tokenizer_fingerprint
-        assert replica.pages == self.fake.device.replica.pages
+        assert replica.pages == self.workers.device.replica.pages
         return router
 
     async def serving(self, service=""):
@@ -133,7 +142,7 @@ class Bench:
         return reply.status == health_pb2.HealthCheckResponse.SERVING
 
     async def idle(self):
-        """Waits until no page is in use, and returns the metrics."""
+        """Wait until no page is in use, and return the metrics."""
         while True:
             stub = metrics_pb2_grpc.MetricsStub(self.channel)
             page = (await stub.Scrape(metrics_pb2.ScrapeRequest())).text.decode()
@@ -148,27 +157,28 @@ class Bench:
 
 
 @asynccontextmanager
-async def replica(start=True, **options):
+async def scheduler_service(start=True, **options):
+    """Yield a harness around a real scheduler service and fake workers, on Unix sockets."""
     with tempfile.TemporaryDirectory() as folder:
         names = "scheduler", "target", "draft"
         sockets = {f"{name}_address": f"unix:{folder}/{name}" for name in names}
         Path(folder, "config.json").write_text("{}")
-        config, fake = Config(folder, **sockets, **options), FakeWorkers()
+        config, workers = Config(folder, **sockets, **options), FakeWorkers()
         server = grpc.aio.server(options=[*SERVER_OPTIONS, ("grpc.http2.bdp_probe", 0)])
-        worker_pb2_grpc.add_TargetWorkerServicer_to_server(fake, server)
-        worker_pb2_grpc.add_DraftWorkerServicer_to_server(fake, server)
+        worker_pb2_grpc.add_TargetWorkerServicer_to_server(workers, server)
+        worker_pb2_grpc.add_DraftWorkerServicer_to_server(workers, server)
         server.add_insecure_port(config.target_address)
         server.add_insecure_port(config.draft_address)
         await server.start()
         quick = [("grpc.initial_reconnect_backoff_ms", 100), ("grpc.http2.bdp_probe", 0)]
         async with grpc.aio.insecure_channel(config.scheduler_address, quick) as channel:
-            bench = Bench(config, fake, channel)
+            harness = ServiceHarness(config, workers, channel)
             if start:
-                bench.start()
+                harness.start()
             try:
-                yield bench
+                yield harness
             finally:
                 await channel.close()
-                if bench.task and bench.task.cancel():
-                    await asyncio.wait([bench.task])
+                if harness.task and harness.task.cancel():
+                    await asyncio.wait([harness.task])
                 await server.stop(None)

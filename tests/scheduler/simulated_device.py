@@ -18,7 +18,7 @@ from longstride.v1.job_pb2 import (
 )
 from longstride.v1.worker_pb2 import Result
 
-VOCABULARY = 8
+VOCAB_SIZE = 8
 FULL, RECURRENT = CacheSpec(bytes_per_token=1), CacheSpec(bytes_per_request=1)
 
 
@@ -27,9 +27,9 @@ def sliding(window):
 
 
 def make_replica(**changes):
-    shape = dict(
+    fields = dict(
         max_model_len=4096,
-        vocab_size=VOCABULARY,
+        vocab_size=VOCAB_SIZE,
         pages=1024,
         page_size=4,
         max_running_requests=8,
@@ -41,19 +41,20 @@ def make_replica(**changes):
         draft_depths=[0],
         max_trees=128,
     )
-    return Replica(**shape | changes)
+    return Replica(**fields | changes)
 
 
 def make_job(prompt, max_tokens=8, **fields):
     return Job(prompt=prompt, max_tokens=max_tokens, **{"speculation": True} | fields)
 
 
-def text(length, seed=0):
-    return random.Random(seed).choices(range(VOCABULARY), k=length)
+def random_tokens(length, seed=0):
+    return random.Random(seed).choices(range(VOCAB_SIZE), k=length)
 
 
 def next_token(tokens, job):
-    return hash((job.seed, *tokens)) % VOCABULARY
+    """The simulated model: its next token is a hash of the seed and of all tokens so far."""
+    return hash((job.seed, *tokens)) % VOCAB_SIZE
 
 
 def expected_output(job):
@@ -66,22 +67,24 @@ def expected_output(job):
 
 
 @dataclass
-class Future:
+class RequestState:
+    """One row of the workers' FutureMap."""
+
     job: Job
     tokens: list
     pages: list
-    written: int
+    num_computed: int
     prefilled: bool = False
     finished: bool = False
     contents: list = field(default_factory=list)  # what each written position should hold
 
     @property
-    def limit(self):
+    def max_length(self):
         return len(self.job.prompt) + self.job.max_tokens
 
 
-class Device:
-    """`receive` checks a plan when it is sent, and `step` runs the oldest one."""
+class SimulatedDevice:
+    """Checks each plan when it is sent (`receive`), and runs the oldest one on `step`."""
 
     def __init__(self, replica, rng=None, failure_rate=0.0):
         self.replica = replica
@@ -89,8 +92,8 @@ class Device:
         self.failure_rate = failure_rate
         self.slots = [None] * (replica.pages * replica.page_size)
         self.future_map = {}
-        self.tables = {}  # page tables as of the newest plan
-        self.first_live_page = {}  # in each of those; rounds in flight read no earlier one
+        self.page_tables = {}  # page tables as of the newest plan
+        self.first_live_page = {}  # in each of those; rounds in flight read no other one
         self.pending = deque()
         self.round = 0
         self.is_published = lambda page: False
@@ -102,156 +105,166 @@ class Device:
         assert indices and len(set(indices)) == len(indices)
         assert sum(e.chunk + e.drafts for e in plan.entries) <= self.replica.max_batch_tokens
         assert sum(1 + e.drafts for e in plan.entries) <= self.replica.max_logit_rows
-        busy = {entry.future_index for earlier in self.pending for entry in earlier.entries}
+        in_flight = {entry.future_index for other in self.pending for entry in other.entries}
         for admission in plan.admissions:
             assert admission.future_index in indices
-            assert admission.future_index not in busy, "future index reused too early"
+            assert admission.future_index not in in_flight, "state index reused too early"
             assert 0 <= admission.future_index < self.replica.max_running_requests
-            self.tables[admission.future_index] = list(admission.cached_pages)
+            self.page_tables[admission.future_index] = list(admission.cached_pages)
             num_cached = len(admission.cached_pages) * self.replica.page_size
             self._note_progress(admission.future_index, num_cached)
             assert not (num_cached and RECURRENT in self.replica.caches), "the state is lost"
         for entry in plan.entries:
             assert entry.chunk >= 1 and 0 <= entry.drafts < self.replica.max_nodes
             if entry.new_pages:
-                live = {page for index in busy | set(indices) for page in self._live_pages(index)}
+                live = {
+                    page for index in in_flight | set(indices) for page in self._live_pages(index)
+                }
                 assert live.isdisjoint(entry.new_pages), "page reused too early"
-            self.tables[entry.future_index] += entry.new_pages
+            self.page_tables[entry.future_index] += entry.new_pages
         self.pending.append(plan)
 
     def step(self):
         plan = self.pending.popleft()
         for admission in plan.admissions:
             tokens = [*admission.job.prompt, *admission.output]
-            written = len(admission.cached_pages) * self.replica.page_size
-            assert written < len(tokens), "the cache covers the last token"
-            assert not (written and admission.job.HasField("prompt_logprobs"))
-            future = Future(admission.job, tokens, list(admission.cached_pages), written)
-            future.contents = [self._content(future, position) for position in range(written)]
-            self.future_map[admission.future_index] = future
+            num_computed = len(admission.cached_pages) * self.replica.page_size
+            assert num_computed < len(tokens), "the cache covers the last token"
+            assert not (num_computed and admission.job.HasField("prompt_logprobs"))
+            state = RequestState(admission.job, tokens, list(admission.cached_pages), num_computed)
+            state.contents = [self._content(state, position) for position in range(num_computed)]
+            self.future_map[admission.future_index] = state
         runs = [self._run(entry) for entry in plan.entries]
         for entry in plan.entries:
-            self._note_progress(entry.future_index, self.future_map[entry.future_index].written)
+            self._note_progress(
+                entry.future_index, self.future_map[entry.future_index].num_computed
+            )
         return Result(round=plan.round, runs=runs)
 
-    def _first_read(self, num_written):
+    def _first_read(self, num_computed):
         """Return the first position that any layer still reads."""
         paged = [spec for spec in self.replica.caches if spec.bytes_per_token] or [FULL]
-        return min(max(num_written - spec.window, 0) if spec.window else 0 for spec in paged)
+        return min(max(num_computed - spec.window, 0) if spec.window else 0 for spec in paged)
 
-    def _note_progress(self, future_index, num_written):
-        self.first_live_page[future_index] = self._first_read(num_written) // self.replica.page_size
+    def _note_progress(self, future_index, num_computed):
+        self.first_live_page[future_index] = (
+            self._first_read(num_computed) // self.replica.page_size
+        )
 
     def _live_pages(self, future_index):
-        return self.tables[future_index][self.first_live_page[future_index] :]
+        return self.page_tables[future_index][self.first_live_page[future_index] :]
 
-    def _content(self, future, position):
-        return hash((position, *future.tokens[: position + 1 + self.replica.lookahead]))
+    def _content(self, state, position):
+        """Return a stand-in for a position's KV: a hash of the tokens that it depends on."""
+        return hash((position, *state.tokens[: position + 1 + self.replica.lookahead]))
 
-    def _slot(self, future, position):
+    def _slot(self, state, position):
         page, offset = divmod(position, self.replica.page_size)
-        return future.pages[page] * self.replica.page_size + offset
+        return state.pages[page] * self.replica.page_size + offset
 
-    def _write(self, future, stop, garbage=False):
-        for position in range(future.written, stop):
-            slot = self._slot(future, position)
+    def _write(self, state, stop, garbage=False):
+        for position in range(state.num_computed, stop):
+            slot = self._slot(state, position)
             assert not self.is_published(slot // self.replica.page_size), "wrote a cached page"
-            self.slots[slot] = None if garbage else self._content(future, position)
+            self.slots[slot] = None if garbage else self._content(state, position)
             if not garbage:
-                future.contents.append(self.slots[slot])
+                state.contents.append(self.slots[slot])
         if not garbage:
-            future.written = stop
+            state.num_computed = stop
 
     def _run(self, entry):
-        future = self.future_map[entry.future_index]
-        future.pages += entry.new_pages
-        assert (len(future.pages) - 1) * self.replica.page_size < future.limit
-        if future.finished:
+        state = self.future_map[entry.future_index]
+        state.pages += entry.new_pages
+        assert (len(state.pages) - 1) * self.replica.page_size < state.max_length
+        if state.finished:
             return Run()
-        first = self._first_read(future.written)
-        held = [self.slots[self._slot(future, i)] for i in range(first, future.written)]
-        assert held == future.contents[first:], "a page holds the wrong KV"
-        start, end = future.written, future.written + entry.chunk
-        assert end <= len(future.tokens)
-        assert not entry.drafts or (future.prefilled and future.job.speculation)
+        first = self._first_read(state.num_computed)
+        held = [self.slots[self._slot(state, i)] for i in range(first, state.num_computed)]
+        assert held == state.contents[first:], "a page holds the wrong KV"
+        start, end = state.num_computed, state.num_computed + entry.chunk
+        assert end <= len(state.tokens)
+        assert not entry.drafts or (state.prefilled and state.job.speculation)
         # The longest possible run must fit, and may leave garbage beyond what is committed.
-        reach = end + self.replica.max_run if future.prefilled else end
-        self._write(future, min(reach, future.limit), garbage=True)
+        furthest = end + self.replica.max_run if state.prefilled else end
+        self._write(state, min(furthest, state.max_length), garbage=True)
         if self.rng and self.rng.random() < self.failure_rate:
-            future.finished = True
+            state.finished = True
             return Run(finish=FINISH_ERROR, error="NaN")
         run = Run(drafted=entry.drafts)
-        if future.job.HasField("prompt_logprobs"):
-            for position in range(start + 1, min(end + 1, len(future.job.prompt))):
+        if state.job.HasField("prompt_logprobs"):
+            for position in range(start + 1, min(end + 1, len(state.job.prompt))):
                 run.prompt_scores.add(logprob=-position)
-        if end == len(future.tokens):
-            late_mask = future.job.grammar and self.rng and self.rng.random() < 0.5
+        if end == len(state.tokens):
+            late_mask = state.job.grammar and self.rng and self.rng.random() < 0.5
             if not late_mask:
-                self._emit(future, run)
-            future.prefilled = True
-            end = len(future.tokens) - 1
-        self._write(future, end)
+                self._emit(state, run)
+            state.prefilled = True
+            end = len(state.tokens) - 1
+        self._write(state, end)
         return run
 
-    def _emit(self, future, run):
+    def _emit(self, state, run):
         longest = min(1 + run.drafted, self.replica.max_run)
         for _ in range(self.rng.randint(1, longest) if self.rng else longest):
-            future.tokens.append(next_token(future.tokens, future.job))
-            run.token_ids.append(future.tokens[-1])
-            if future.tokens[-1] in future.job.stop_token_ids:
+            state.tokens.append(next_token(state.tokens, state.job))
+            run.token_ids.append(state.tokens[-1])
+            if state.tokens[-1] in state.job.stop_token_ids:
                 run.finish = FINISH_STOP
-            elif len(future.tokens) == future.limit:
+            elif len(state.tokens) == state.max_length:
                 run.finish = FINISH_LENGTH
             if run.finish:
                 break
-        future.finished = bool(run.finish)
+        state.finished = bool(run.finish)
 
 
-class Rig:
-    """A core wired to a device, with a record of every plan and run."""
+class Simulation:
+    """A scheduler wired to a simulated device, with a record of every plan and run."""
 
-    def __init__(self, config=None, rng=None, failure_rate=0.0, **shape):
-        self.replica = make_replica(**shape)
-        self.core = Scheduler(config or Config("model"), self.replica)
-        self.device = Device(self.replica, rng, failure_rate)
-        self.device.is_published = self.core.pool._key_of.__contains__
+    def __init__(self, config=None, rng=None, failure_rate=0.0, **fields):
+        self.replica = make_replica(**fields)
+        self.scheduler = Scheduler(config or Config("model"), self.replica)
+        self.device = SimulatedDevice(self.replica, rng, failure_rate)
+        self.device.is_published = self.scheduler.pool._key_by_page.__contains__
         self.plans = []
         self.runs = {}
 
     def submit(self, *args, **fields):
         request = Request.alone(make_job(*args, **fields), self.replica)
-        self.core.submit(request)
+        self.scheduler.submit(request)
         self.runs[request] = []
         return request
 
     def submit_call(self, prompts, choices, max_tokens=8, **fields):
-        call = Call(make_job([], **fields), self.replica)
+        """Submit one call with `choices` requests for each prompt, and return the requests."""
+        call = Call(make_job([], **fields))
         prompts = [Prompt(call, prompt, max_tokens) for prompt in prompts]
         requests = [Request(prompt, seed) for prompt in prompts for seed in range(choices)]
         for request in requests:
-            self.core.submit(request)
+            self.scheduler.submit(request)
             self.runs[request] = []
         return requests
 
     def plan(self):
-        if plan := self.core.plan():
+        if plan := self.scheduler.plan():
             self.device.receive(plan)
             self.plans.append(plan)
         return plan
 
     def report(self):
-        for request, run in self.core.apply(self.device.step()):
+        """Run the oldest round in flight, and apply its result."""
+        for request, run in self.scheduler.apply(self.device.step()):
             self.runs[request].append(run)
 
     def drain(self):
+        """Run until every request has ended, and check that no page has leaked."""
         for _ in range(100_000):
             while self.plan():
                 pass
             if not self.device.pending:
                 break
             self.report()
-        assert not self.core.queue and not self.core.running
-        assert self.core.pool.census()["used"] == 0
+        assert not self.scheduler.queue and not self.scheduler.running
+        assert self.scheduler.pool.census()["used"] == 0
 
     def output(self, request):
         return [token for run in self.runs[request] for token in run.token_ids]

@@ -3,41 +3,48 @@
 import pytest
 
 from longstride.config import Config
-from tests.scheduler.simulated_device import FULL, RECURRENT, Rig, expected_output, sliding, text
+from tests.scheduler.simulated_device import (
+    FULL,
+    RECURRENT,
+    Simulation,
+    expected_output,
+    random_tokens,
+    sliding,
+)
 
 PLAIN = Config("model", speculation="off")
 
 
-def run_to_end(rig, *args, **fields):
-    request = rig.submit(*args, **fields)
-    rig.drain()
-    assert rig.output(request) == expected_output(request.job)
+def run_to_end(sim, *args, **fields):
+    request = sim.submit(*args, **fields)
+    sim.drain()
+    assert sim.output(request) == expected_output(request.job)
     return request
 
 
-def admissions(rig):
-    return [admission for plan in rig.plans for admission in plan.admissions]
+def admissions(sim):
+    return [admission for plan in sim.plans for admission in plan.admissions]
 
 
 def test_recurrent_state_neither_publishes_nor_hits():
-    rig = Rig(caches=[RECURRENT, FULL])
-    assert [run_to_end(rig, text(41)).cached_tokens for _ in range(2)] == [0, 0]
-    assert rig.core.pool.census()["cached"] == 0
+    sim = Simulation(caches=[RECURRENT, FULL])
+    assert [run_to_end(sim, random_tokens(41)).cached_tokens for _ in range(2)] == [0, 0]
+    assert sim.scheduler.pool.census()["cached"] == 0
 
 
 def test_with_recurrent_state_no_request_waits_for_the_prefill_of_another():
-    rig = Rig(caches=[RECURRENT, FULL])
-    rig.submit_call([text(101)], 3)
-    rig.submit(text(101))
-    assert [entry.chunk for entry in rig.plan().entries] == [101] * 4
+    sim = Simulation(caches=[RECURRENT, FULL])
+    sim.submit_call([random_tokens(101)], 3)
+    sim.submit(random_tokens(101))
+    assert [entry.chunk for entry in sim.plan().entries] == [101] * 4
 
 
 @pytest.mark.parametrize(("caches", "hits"), [([FULL], True), ([RECURRENT, FULL], False)])
 def test_with_recurrent_state_a_retracted_request_prefills_from_the_start(caches, hits):
-    rig = Rig(caches=caches, pages=24)
-    rig.submit(text(8), 50)
-    run_to_end(rig, text(8, seed=1), 50)
-    resumed = admissions(rig)[2]
+    sim = Simulation(caches=caches, pages=24)
+    sim.submit(random_tokens(8), 50)
+    run_to_end(sim, random_tokens(8, seed=1), 50)
+    resumed = admissions(sim)[2]
     assert resumed.output and bool(resumed.cached_pages) == hits
 
 
@@ -53,44 +60,46 @@ def test_with_recurrent_state_a_retracted_request_prefills_from_the_start(caches
     ],
 )
 def test_only_pages_wholly_behind_every_window_are_released(caches, num_released):
-    rig = Rig(caches=caches)
-    rig.submit(text(40))
-    rig.plan()
-    assert rig.core.pool.census()["used"] == 12
-    rig.report()
-    assert rig.core.pool.census()["used"] == 12 - num_released
+    sim = Simulation(caches=caches)
+    sim.submit(random_tokens(40))
+    sim.plan()
+    assert sim.scheduler.pool.census()["used"] == 12
+    sim.report()
+    assert sim.scheduler.pool.census()["used"] == 12 - num_released
 
 
 @pytest.mark.parametrize(("cache", "batch_size"), [(FULL, 1), (sliding(16), 6)])
 def test_more_long_requests_fit_at_once_under_a_window(cache, batch_size):
-    rig = Rig(PLAIN, caches=[cache], pages=100)
-    requests = [rig.submit(text(200, seed), 60) for seed in range(6)]
-    rig.drain()
-    assert max(len(plan.entries) for plan in rig.plans) == batch_size
-    assert len(admissions(rig)) == 6
-    assert all(rig.output(request) == expected_output(request.job) for request in requests)
+    sim = Simulation(PLAIN, caches=[cache], pages=100)
+    requests = [sim.submit(random_tokens(200, seed), 60) for seed in range(6)]
+    sim.drain()
+    assert max(len(plan.entries) for plan in sim.plans) == batch_size
+    assert len(admissions(sim)) == 6
+    assert all(sim.output(request) == expected_output(request.job) for request in requests)
 
 
 def test_released_pages_serve_the_next_turn_and_a_fork():
-    rig = Rig(caches=[sliding(16)])
-    turn = run_to_end(rig, text(100), 41)
-    assert run_to_end(rig, [*turn.tokens, *text(9)]).cached_tokens == 140
-    assert run_to_end(rig, [*text(40), *text(30, seed=1)]).cached_tokens == 40
+    sim = Simulation(caches=[sliding(16)])
+    turn = run_to_end(sim, random_tokens(100), 41)
+    assert run_to_end(sim, [*turn.tokens, *random_tokens(9)]).cached_tokens == 140
+    assert run_to_end(sim, [*random_tokens(40), *random_tokens(30, seed=1)]).cached_tokens == 40
 
 
 def test_the_next_turn_hits_though_the_pages_behind_its_window_were_evicted():
-    rig = Rig(caches=[sliding(16)], pages=50)
-    turn = run_to_end(rig, text(100), 41)
-    run_to_end(rig, text(160, seed=1), 1)
-    assert run_to_end(rig, [*turn.tokens, *text(9)]).cached_tokens == 140
-    assert run_to_end(rig, text(41)).cached_tokens == 0
+    sim = Simulation(caches=[sliding(16)], pages=50)
+    turn = run_to_end(sim, random_tokens(100), 41)
+    run_to_end(sim, random_tokens(160, seed=1), 1)
+    assert run_to_end(sim, [*turn.tokens, *random_tokens(9)]).cached_tokens == 140
+    assert run_to_end(sim, random_tokens(41)).cached_tokens == 0
 
 
 def test_choices_share_one_prefill_and_hold_only_its_window():
-    rig = Rig(PLAIN, caches=[sliding(16)], max_batch_tokens=64)
-    choices = rig.submit_call([text(257)], 4)
+    sim = Simulation(PLAIN, caches=[sliding(16)], max_batch_tokens=64)
+    choices = sim.submit_call([random_tokens(257)], 4)
     while not choices[-1].started:
-        rig.plan()
-        rig.report()
-    assert rig.core.pool.census()["used"] == 4 + 4 * 3  # one window, and each choice's new pages
+        sim.plan()
+        sim.report()
+    assert (
+        sim.scheduler.pool.census()["used"] == 4 + 4 * 3
+    )  # one window, and each choice's new pages
     assert [request.cached_tokens for request in choices] == [0, 256, 256, 256]

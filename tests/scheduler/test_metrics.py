@@ -8,7 +8,7 @@ from longstride.rpc.metrics import REGISTRY, join_pages
 from longstride.scheduler.metrics import count_trees
 from longstride.v1.job_pb2 import Run
 from longstride.v1.worker_pb2 import Entry, Plan, Result
-from tests.scheduler.simulated_economy import CHAT, HOPELESS, Economy
+from tests.scheduler.simulated_speed import CHAT, UNPREDICTABLE, SpeedSimulation
 
 
 def counts(drafter):
@@ -17,11 +17,11 @@ def counts(drafter):
 
 
 @pytest.mark.parametrize(
-    ("depth", "least", "drafter", "trees"),
+    ("depth", "min_probability", "drafter", "trees"),
     [(4, 0.002, "model", 4), (4, 0.7, "model", 3), (0, 0.002, "suffix", 3)],
     ids=["an empty tree is a miss", "unless load pruned it", "or no suffix matched"],
 )
-def test_trees_and_hits(depth, least, drafter, trees):
+def test_trees_and_hits(depth, min_probability, drafter, trees):
     rows = [  # nodes planned, nodes grown, and the nodes on the run
         (7, 7, [1, 3]),
         (7, 7, [2, 5]),
@@ -29,7 +29,7 @@ def test_trees_and_hits(depth, least, drafter, trees):
         (7, 0, []),
         (0, 0, []),
     ]
-    plan = Plan(draft_depth=depth, min_probability=least)
+    plan = Plan(draft_depth=depth, min_probability=min_probability)
     result = Result()
     for planned, grown, accepted in rows:
         plan.entries.add(drafts=planned)
@@ -44,16 +44,16 @@ def test_trees_and_hits(depth, least, drafter, trees):
 
 @pytest.mark.parametrize("machine", ["eagle", "cpu"])
 def test_the_hit_rate_falls_with_the_drafter_and_not_with_load(machine):
-    def hit_rate(text, users, rounds):
+    def hit_rate(workload, users, rounds):
         before = counts("model")
-        Economy(machine, lambda _: text, users).run(rounds)
+        SpeedSimulation(machine, lambda _: workload, users).run(rounds)
         trees, hits = (now - then for now, then in zip(counts("model"), before, strict=True))
         return hits / trees
 
     alone = hit_rate(CHAT, 1, 300)
     assert 0.45 < alone < 0.65  # The likeliest draft is right 54 times in 100.
     assert hit_rate(CHAT, 64, 100) == pytest.approx(alone, abs=0.1)
-    assert hit_rate(HOPELESS, 1, 100) == 0
+    assert hit_rate(UNPREDICTABLE, 1, 100) == 0
 
 
 def test_a_joined_page_has_each_metric_once_and_keeps_labels_as_text():

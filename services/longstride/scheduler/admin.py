@@ -18,11 +18,14 @@ from longstride.v1.worker_pb2 import Done, WeightReply, WeightStep
 
 log = logging.getLogger(__name__)
 
-SILENT_SECONDS = 300  # after which an upload is dropped, so that others get their turn
+# An upload that is silent for this long is dropped, so that it cannot block other updates.
+UPLOAD_TIMEOUT_SECONDS = 300
 
 
-class Admin(admin_pb2_grpc.AdminServicer):
-    engine: SchedulerLoop | None = None  # set once the replica serves
+class AdminService(admin_pb2_grpc.AdminServicer):
+    """Serves the admin API, one weight update at a time."""
+
+    loop: SchedulerLoop | None = None  # set once the replica serves
 
     def __init__(self, workers: Workers, announce: Callable[[], None]) -> None:
         """`announce` tells the routers that the replica has changed."""
@@ -31,13 +34,13 @@ class Admin(admin_pb2_grpc.AdminServicer):
     async def UpdateWeights(
         self, _: object, context: grpc.aio.ServicerContext
     ) -> UpdateWeightsResponse:
-        if self.engine is None:
+        if self.loop is None:
             await context.abort(grpc.StatusCode.UNAVAILABLE, "the replica is still starting")
-        assert self.engine
+        assert self.loop
         try:
-            async with self.engine.turn:
+            async with self.loop.maintenance_lock:
                 with ExitStack() as cleanup:
-                    return await self._update(self.engine, context, cleanup)
+                    return await self._update(self.loop, context, cleanup)
         except SetupError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
             raise
@@ -46,53 +49,55 @@ class Admin(admin_pb2_grpc.AdminServicer):
             raise
 
     async def _update(
-        self, engine: SchedulerLoop, context: grpc.aio.ServicerContext, cleanup: ExitStack
+        self, loop: SchedulerLoop, context: grpc.aio.ServicerContext, cleanup: ExitStack
     ) -> UpdateWeightsResponse:
+        """Stage the upload in the workers, wait for the started requests to end, and commit."""
+
         def open_call(worker: str) -> Any:
-            call = self._workers.weights[worker].Replace()
+            call = self._workers.weights_stubs[worker].Replace()
             cleanup.callback(call.cancel)  # The worker then drops what it has staged.
             return call
 
-        request = await _read(context)
-        owner = "drafter" if request.drafter else "target"
-        drafts = bool(self._workers.draft and engine.core.replica.drafter)
-        if request.drafter and not drafts:
+        request = await _read_request(context)
+        updated = "drafter" if request.drafter else "target"
+        has_draft_model = bool(self._workers.draft and loop.scheduler.replica.drafter)
+        if request.drafter and not has_draft_model:
             raise SetupError("this server has no draft model running")
-        call = open_call(owner)
+        call = open_call(updated)
         await _upload(request, context, call)
-        # A head borrows the target's embedding and head, so it takes part in the target's update.
-        borrower = open_call("drafter") if drafts and not request.drafter else None
-        reply = await _ask(call, WeightStep(end=Done()))
+        # A draft model uses the target's embedding and LM head, so it joins the target's update.
+        drafter_call = open_call("drafter") if has_draft_model and not request.drafter else None
+        reply = await _send_step(call, WeightStep(end=Done()))
         while reply.HasField("lent"):
-            if borrower:
-                await _ask(borrower, WeightStep(lent=reply.lent))
+            if drafter_call:
+                await _send_step(drafter_call, WeightStep(lent=reply.lent))
             reply = await call.read()
         if not reply.tensors:
             raise SetupError("the update holds none of the model's tensors")
 
-        engine.core.admitting = False
-        cleanup.callback(_resume, engine)
-        while not engine.core.drained:
+        loop.scheduler.admitting = False
+        cleanup.callback(_resume_admission, loop)
+        while not loop.scheduler.drained:
             await asyncio.sleep(POLL_SECONDS)
-        engine.core.pool.flush()
-        commit = asyncio.create_task(_commit(call, borrower))
+        loop.scheduler.pool.flush()
+        commit = asyncio.create_task(_commit(call, drafter_call))
         try:
             await asyncio.shield(commit)
         finally:
             # It is too late to cancel: no round may see half of the new weights.
             committed = await commit
             if not request.drafter:
-                engine.set_weights(committed.weights_fingerprint)
+                loop.set_weights(committed.weights_fingerprint)
                 self._announce()
-            log.info("replaced %d of the %s's tensors", reply.tensors, owner)
+            log.info("replaced %d of the %s's tensors", reply.tensors, updated)
         return UpdateWeightsResponse(tensors=reply.tensors)
 
 
-async def _read(context: grpc.aio.ServicerContext) -> UpdateWeightsRequest:
+async def _read_request(context: grpc.aio.ServicerContext) -> UpdateWeightsRequest:
     try:
-        request = await asyncio.wait_for(context.read(), SILENT_SECONDS)
+        request = await asyncio.wait_for(context.read(), UPLOAD_TIMEOUT_SECONDS)
     except TimeoutError:
-        raise SetupError(f"the upload was silent for {SILENT_SECONDS} s") from None
+        raise SetupError(f"the upload was silent for {UPLOAD_TIMEOUT_SECONDS} s") from None
     except DecodeError:
         raise SetupError("the upload is not valid protobuf") from None
     if request is grpc.aio.EOF or not request.WhichOneof("kind"):
@@ -103,30 +108,32 @@ async def _read(context: grpc.aio.ServicerContext) -> UpdateWeightsRequest:
 async def _upload(
     request: UpdateWeightsRequest, context: grpc.aio.ServicerContext, call: Any
 ) -> None:
+    """Relay a folder's name, or the tensors up to `end`, to the worker that stages them."""
     if request.HasField("folder"):
-        await _ask(call, WeightStep(folder=request.folder))
+        await _send_step(call, WeightStep(folder=request.folder))
         return
     while request.HasField("tensor"):
-        await _ask(call, WeightStep(tensor=request.tensor))
-        request = await _read(context)
+        await _send_step(call, WeightStep(tensor=request.tensor))
+        request = await _read_request(context)
     if request.HasField("folder"):
         raise SetupError("an update is a folder or tensors, not both")
 
 
-async def _ask(call: Any, step: WeightStep) -> WeightReply:
+async def _send_step(call: Any, step: WeightStep) -> WeightReply:
+    """Send one step of an update to a worker, and return its first reply."""
     with suppress(asyncio.InvalidStateError):  # The call has ended, and reading says why.
         await call.write(step)
     return await call.read()
 
 
-async def _commit(call: Any, borrower: Any) -> WeightReply:
-    reply = await _ask(call, WeightStep(commit=Done()))
-    if borrower:
+async def _commit(call: Any, drafter_call: Any) -> WeightReply:
+    reply = await _send_step(call, WeightStep(commit=Done()))
+    if drafter_call:
         with suppress(grpc.aio.AioRpcError):  # Decoding goes on without a drafter that has died.
-            await _ask(borrower, WeightStep(commit=Done()))
+            await _send_step(drafter_call, WeightStep(commit=Done()))
     return reply
 
 
-def _resume(engine: SchedulerLoop) -> None:
-    engine.core.admitting = True
-    engine.dispatch()
+def _resume_admission(loop: SchedulerLoop) -> None:
+    loop.scheduler.admitting = True
+    loop.dispatch()

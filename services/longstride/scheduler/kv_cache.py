@@ -23,7 +23,7 @@ class CacheHit(NamedTuple):
     def num_pages(self) -> int:
         return self.num_skipped + len(self.pages)
 
-    def page_table(self) -> list[int]:
+    def page_ids(self) -> list[int]:
         """Return the start of the workers' page table. Any valid id will do for a skipped page."""
         return self.pages[:1] * self.num_skipped + self.pages
 
@@ -44,7 +44,7 @@ class KVCacheManager:
 
     def num_pages_needed(self, request: Request) -> int:
         """Return how long the request's page table must be before it joins a round."""
-        num_tokens = min(request.limit, request.length + self._num_reserved_tokens)
+        num_tokens = min(request.max_length, request.length + self._num_reserved_tokens)
         return -(-num_tokens // self.page_size)
 
     def allocate(self, request: Request, cache_hit: CacheHit) -> None:
@@ -61,16 +61,21 @@ class KVCacheManager:
         """Add the pages that the request's next round needs. Return False if too few are left."""
         table = request.page_table
         if num_missing := self.num_pages_needed(request) - table.num_released - len(table.pages):
-            if num_missing > self.pool.available():
+            if num_missing > self.pool.num_available():
                 return False
             new_pages = self.pool.allocate(num_missing)
             table.pages += new_pages
             table.unsent_pages += new_pages
         return True
 
+    def take_unsent_pages(self, request: Request) -> list[int]:
+        """Return the pages that the next plan must append to the workers' page table."""
+        pages, request.page_table.unsent_pages = request.page_table.unsent_pages, []
+        return pages
+
     def commit(self, request: Request) -> None:
         """Publish the pages that a round has filled, and release those behind the window."""
-        table, num_computed = request.page_table, request.committed
+        table, num_computed = request.page_table, request.num_computed_tokens
         if num_computed // self.page_size > table.num_published:
             for index in range(table.num_published, self._num_cacheable(request, num_computed)):
                 page = table.pages[index - table.num_released]
@@ -86,6 +91,10 @@ class KVCacheManager:
         """Release all of a request's pages. No round in flight may name the request."""
         self.pool.release(request.page_table.pages)
         request.page_table = PageTable()
+
+    def num_pages_freed_by(self, request: Request) -> int:
+        """Return a lower bound on the pages that `free` would make available."""
+        return self.pool.num_unshared(request.page_table.pages)
 
     def find_cache_hit(self, request: Request) -> CacheHit:
         """Return the longest prefix of the request from which its prefill can resume.
@@ -141,7 +150,7 @@ class KVCacheManager:
 
     def _max_hit_pages(self, request: Request) -> int:
         """Return the most pages that a hit may cover. Prompt scores need every position to run."""
-        return 0 if request.num_scores_owed else self._num_cacheable(request, request.length)
+        return 0 if request.num_unsent_scores else self._num_cacheable(request, request.length)
 
     def _keys(self, request: Request, start: int, stop: int) -> Iterator[bytes]:
         """Yield the keys of a range of pages, hashing each only when it is asked for."""
@@ -153,7 +162,7 @@ class KVCacheManager:
         if index < len(prompt.page_keys):
             return prompt.page_keys[index]
         # Keys that depend on no output are kept with the prompt, which its choices share.
-        num_shared = max(request.prompt_length - self._lookahead, 0) // self.page_size
+        num_shared = max(request.num_prompt_tokens - self._lookahead, 0) // self.page_size
         first = 0 if index < num_shared else num_shared
         keys = prompt.page_keys if index < num_shared else request.output_page_keys
         while (new := first + len(keys)) <= index:

@@ -1,4 +1,4 @@
-"""Drives the core: jobs and results go in, plans and updates come out."""
+"""Drives the scheduler from an event loop: jobs and results go in, plans and updates come out."""
 
 import asyncio
 import logging
@@ -25,77 +25,83 @@ TICKS_TO_STALL, TICKS_OF_GRACE = 10, 2
 RETRY_SECONDS = 0.2
 POLL_SECONDS = 0.005
 
-Refusal = Literal["invalid", "busy"] | None  # as in Update
-# Takes a request and its next run. It must not wait.
+Refusal = Literal["invalid", "busy"] | None  # why a request failed; see those fields of Update
+# A listener is given each run of its requests, and must not block.
 Listener = Callable[[Request, Run, Refusal], None]
 
 
 class SchedulerLoop:
+    """Sends plans to the workers, hands their results to listeners, and watches for stalls."""
+
     def __init__(self, config: Config, workers: Workers) -> None:
-        self.core = Scheduler(config, workers.replica)
+        self.scheduler = Scheduler(config, workers.replica)
         self.draining = False
-        self.turn = asyncio.Lock()  # held by a weight update, or while a drafter joins
+        self.maintenance_lock = asyncio.Lock()  # held by a weight update, or while a drafter joins
         self._config, self._workers = config, workers
         self._paused = False
         self._listeners: dict[Request, Listener] = {}
-        self._planned_at: deque[float] = deque()
+        self._dispatch_times: deque[float] = deque()  # of the rounds in flight
         set_info(weights=workers.replica.weights_fingerprint)
 
     @property
     def load(self) -> int:
+        """The number of waiting and running requests, by which routers choose a replica."""
         return len(self._listeners)
 
     def submit(self, requests: list[Request], listener: Listener) -> None:
-        """Takes a call's requests. Call `dispatch` after a batch of these, or of cancellations."""
-        obstacle = self._obstacle(len(requests))
+        """Take a call's requests. Call `dispatch` after a batch of calls, or of cancellations."""
+        busy_reason = self._busy_reason(len(requests))
+        fingerprint = self.scheduler.replica.weights_fingerprint
         for request in requests:
             self._listeners[request] = listener
-            if obstacle:
-                self._fail(request, obstacle, "busy")
-            elif request.weights not in ("", self.core.replica.weights_fingerprint):
+            if busy_reason:
+                self._fail(request, busy_reason, "busy")
+            elif request.weights_fingerprint not in ("", fingerprint):
                 self._fail(request, "the replica has other weights", "busy")
             else:
                 try:
-                    self.core.submit(request)
+                    self.scheduler.submit(request)
                 except InvalidJob as error:
                     self._fail(request, str(error), "invalid")
         if self._config.request_log and requests:
-            known = sum(request.length for request in requests)
-            news = f"refused: {obstacle}" if obstacle else f"{known} tokens known"
-            log.info("request %s: %s", requests[0].call.job.request_id, news)
+            num_tokens = sum(request.length for request in requests)
+            status = f"refused: {busy_reason}" if busy_reason else f"{num_tokens} tokens known"
+            log.info("request %s: %s", requests[0].call.job.request_id, status)
 
-    def _obstacle(self, choices: int) -> str:
+    def _busy_reason(self, num_requests: int) -> str:
+        """Return why a new call of that size must be refused, or "" if it need not be."""
         if self.draining:
             return "the replica is draining"
-        queue, limit = self.core.queue, self._config.max_queued_requests
+        queue, limit = self.scheduler.queue, self._config.max_queued_requests
         if len(queue) >= limit:
             self.dispatch()  # Some may not have to wait.
-            if queue.ahead_of(choices) >= limit:
+            if queue.num_ahead_of_call(num_requests) >= limit:
                 return f"{limit} requests are waiting"
         return ""
 
     def set_weights(self, fingerprint: str) -> None:
-        """Gives up the waiting requests that other weights began."""
-        self.core.replica.weights_fingerprint = fingerprint
+        """Record new weights, and fail the waiting requests that other weights began."""
+        self.scheduler.replica.weights_fingerprint = fingerprint
         set_info(weights=fingerprint)
         for request in list(self._listeners):
-            if request.weights not in ("", fingerprint):
+            if request.weights_fingerprint not in ("", fingerprint):
                 self._fail(request, "the replica's weights were replaced", "busy")
 
     def cancel(self, request: Request) -> None:
         self._listeners.pop(request, None)
-        self.core.end(request)
+        self.scheduler.end(request)
 
     def dispatch(self) -> None:
-        while not self._paused and (plan := self.core.plan()):
+        """Plan and send as many rounds as may be in flight."""
+        while not self._paused and (plan := self.scheduler.plan()):
             self._workers.send(plan)
-            self._planned_at.append(time.monotonic())
+            self._dispatch_times.append(time.monotonic())
 
     async def run(self) -> None:
-        """Runs rounds until the target is lost or the task is cancelled, then fails every job."""
+        """Run rounds until the target is lost or the task is cancelled, then fail every job."""
         reason = "the scheduler has stopped"
         try:
-            await first(self._run_rounds(), self._watch_rounds(), self._keep_drafter())
+            await first(self._run_rounds(), self._watch_rounds(), self._supervise_drafter())
         except WorkerLost as error:
             reason = str(error)
             raise
@@ -105,36 +111,38 @@ class SchedulerLoop:
                 self._fail(request, reason, "busy")
 
     async def _run_rounds(self) -> None:
-        previous = 0.0
+        last_result_time = 0.0
         while True:
             result = await self._workers.target.receive()
             now = time.monotonic()
-            seconds, previous = now - max(previous, self._planned_at[0]), now
-            news = self.core.apply(result, seconds)
+            seconds = now - max(last_result_time, self._dispatch_times[0])
+            last_result_time = now
+            updates = self.scheduler.apply(result, seconds)
             self.dispatch()
             await asyncio.sleep(0)  # lets the plans leave before the updates
-            for request, run in news:
+            for request, run in updates:
                 if listener := self._listeners.get(request):
                     listener(request, run, "invalid" if run.invalid else None)
                     if request.ended:
                         del self._listeners[request]
-            self._planned_at.popleft()
+            self._dispatch_times.popleft()
             metrics.ROUND_TIME.observe(seconds)
 
     async def _watch_rounds(self) -> None:
-        """Frees the target from a stalled drafter, and gives up on a target that is stuck."""
-        stall = self._config.stall_seconds or STALL_SECONDS[self.core.replica.device_type]
+        """Free the target from a stalled drafter, and give up on a target that is stuck."""
+        stall = self._config.stall_seconds or STALL_SECONDS[self.scheduler.replica.device_type]
         watched, ticks = None, 0
         while True:
             await asyncio.sleep(stall / TICKS_TO_STALL)
-            oldest = self._planned_at[0] if self._planned_at else None
+            oldest = self._dispatch_times[0] if self._dispatch_times else None
             watched, ticks = oldest, ticks + 1 if oldest and oldest == watched else 0
             if ticks == TICKS_TO_STALL and await self._workers.rescue():
                 ticks = 0
             elif ticks == TICKS_TO_STALL + TICKS_OF_GRACE:
                 raise WorkerLost(f"the target worker is stuck: a round took over {stall:g} s")
 
-    async def _keep_drafter(self) -> None:
+    async def _supervise_drafter(self) -> None:
+        """Go on without drafts if the draft worker is lost, until a new one has joined."""
         if not self._workers.draft:
             await asyncio.Future()
         while True:
@@ -144,24 +152,24 @@ class SchedulerLoop:
             except WorkerLost as error:
                 log.warning("%s; decoding goes on without drafts", error)
                 self._workers.draft = None
-                self.core.budget.drafting = False
+                self.scheduler.budget.drafting = False
             await asyncio.sleep(RETRY_SECONDS)
             with suppress(WorkerLost):
                 await self._join_drafter()
 
     async def _join_drafter(self) -> None:
-        """A new drafter has no KV, so nothing that is cached or running can be kept."""
+        """Wait for a new draft worker. It has no KV, so nothing cached or running can be kept."""
         stream, ready = await self._workers.await_drafter()
-        async with self.turn:
-            if ready.weights_fingerprint not in ("", self.core.replica.weights_fingerprint):
+        async with self.maintenance_lock:
+            if ready.weights_fingerprint not in ("", self.scheduler.replica.weights_fingerprint):
                 log.warning("the new draft worker missed a weight update, and must start again")
                 return stream.drop("is outdated")
             self._paused = True
-            while self._planned_at:
+            while self._dispatch_times:
                 await asyncio.sleep(POLL_SECONDS)
-            self.core.forget_kv()
-            self._workers.adopt(stream, ready)
-            self.core.budget.drafting, self._paused = True, False
+            self.scheduler.reset_kv_cache()
+            self._workers.attach_drafter(stream, ready)
+            self.scheduler.budget.drafting, self._paused = True, False
             self.dispatch()
 
     def _fail(self, request: Request, error: str, refusal: Refusal) -> None:

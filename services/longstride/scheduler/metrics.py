@@ -39,8 +39,12 @@ _BY_DRAFTER = Counter(
     "longstride_drafts_accepted", "Draft tokens emitted, by source.", ["drafter"], registry=REGISTRY
 )
 BY_MODEL, BY_SUFFIX = _BY_DRAFTER.labels("model"), _BY_DRAFTER.labels("suffix")
-RETRACTIONS = _counter("retractions", "Running requests put back in the queue.")
-PREEMPTIONS = _counter("preemptions", "Choices of a wide call that gave their seat to another.")
+RETRACTIONS = _counter(
+    "retractions", "Running requests requeued for lack of KV pages, or for a new draft worker."
+)
+PREEMPTIONS = _counter(
+    "preemptions", "Running requests requeued to give another call its fair share."
+)
 _TREES = Counter(
     "longstride_trees", "Trees verified, by their drafter.", ["drafter"], registry=REGISTRY
 )
@@ -51,47 +55,70 @@ _HITS = Counter(
     registry=REGISTRY,
 )
 _TREES_AND_HITS = {name: (_TREES.labels(name), _HITS.labels(name)) for name in ("model", "suffix")}
-# A draft model with no guess this likely has missed. Above it, an empty tree is the budget's doing.
-_HOPELESS = 0.25
-RUN_LENGTHS: defaultdict[int, int] = defaultdict(int)  # decoding rounds, by the tokens emitted
+# While `Plan.min_probability` is at most this, an empty tree counts as a miss of the draft model.
+# Above it, an empty tree is the budget's doing.
+_EMPTY_TREE_PROBABILITY = 0.25
+_RUNS_BY_LENGTH: defaultdict[int, int] = defaultdict(int)  # decoding runs, by the tokens emitted
+
+
+def count_round(num_generated: int, num_drafted: int, decode_run_lens: list[int]) -> None:
+    """Count a round's tokens. `decode_run_lens` has the tokens that each decoding request got."""
+    ROUNDS.inc()
+    GENERATED_TOKENS.inc(num_generated)
+    DECODE_ROUNDS.inc(len(decode_run_lens))
+    DRAFTED.inc(num_drafted)
+    ACCEPTED.inc(sum(decode_run_lens) - len(decode_run_lens))
+    for run_len in decode_run_lens:
+        _RUNS_BY_LENGTH[run_len] += 1
 
 
 def count_trees(plan: Plan, result: Result) -> None:
-    """A tree's likeliest draft is the same at any size, so load does not move its hit rate."""
+    """Count a round's trees and their hits, and its accepted drafts by source.
+
+    A tree hits if its likeliest draft is accepted. That draft is the same at any size of tree, so
+    load does not move the hit rate.
+    """
     trees, hits = _TREES_AND_HITS["model" if plan.draft_depth else "suffix"]
-    if plan.draft_depth and plan.min_probability <= _HOPELESS:
+    if plan.draft_depth and plan.min_probability <= _EMPTY_TREE_PROBABILITY:
         pairs = zip(plan.entries, result.runs, strict=True)
         trees.inc(sum(1 for entry, run in pairs if entry.drafts and run.token_ids))
     else:
         trees.inc(sum(1 for run in result.runs if run.drafted))
     hits.inc(result.accepted_nodes[:].count(1))
+    num_by_suffix = sum(result.guessed)
+    BY_SUFFIX.inc(num_by_suffix)
+    BY_MODEL.inc(len(result.accepted_nodes) - num_by_suffix)
 
 
 @dataclass(eq=False)
-class Occupancy(Collector):
-    """Read at scrape time. The page states come from one reading, so they always add up."""
+class SchedulerCollector(Collector):
+    """Reads the scheduler's state at scrape time, in one go, so that the page states add up."""
 
-    core: "Scheduler"
+    scheduler: "Scheduler"
 
     def collect(self) -> Iterator[Metric]:
-        core = self.core
+        scheduler = self.scheduler
         pages = GaugeMetricFamily("longstride_kv_pages", "Pages of the KV pool.", labels=["state"])
-        for state, count in core.pool.census().items():
+        for state, count in scheduler.pool.census().items():
             pages.add_metric([state], count)
         yield pages
         yield GaugeMetricFamily(
-            "longstride_requests_running", "Requests in prefill or decoding.", len(core.running)
+            "longstride_requests_running",
+            "Requests in prefill or decoding.",
+            len(scheduler.running),
         )
         yield GaugeMetricFamily(
-            "longstride_requests_queued", "Requests waiting for admission.", len(core.queue)
+            "longstride_requests_queued", "Requests waiting for admission.", len(scheduler.queue)
         )
         yield GaugeMetricFamily(
-            "longstride_node_budget", "Nodes allowed to the latest widest tree.", core.node_budget
+            "longstride_node_budget",
+            "Nodes allowed to the latest widest tree.",
+            scheduler.node_budget,
         )
         depths = CounterMetricFamily(
             "longstride_accepted_by_depth", "Draft tokens emitted at each depth.", labels=["depth"]
         )
-        runs = RUN_LENGTHS.copy()
-        for depth in range(1, core.replica.max_run):
+        runs = _RUNS_BY_LENGTH.copy()
+        for depth in range(1, scheduler.replica.max_run):
             depths.add_metric([str(depth)], sum(runs[length] for length in runs if length > depth))
         yield depths

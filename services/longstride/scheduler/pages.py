@@ -1,4 +1,4 @@
-"""The KV page allocator and the prefix cache, which is its memory of what pages hold."""
+"""The KV page allocator and the prefix cache, which finds a full page by a key of its contents."""
 
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -23,70 +23,74 @@ class PagePool:
         self.size = size
         self._free = list(reversed(range(size)))
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._users = [0] * size
-        self._page_of: dict[bytes, int] = {}
-        self._key_of: dict[int, bytes] = {}
+        self._ref_counts = [0] * size
+        self._page_by_key: dict[bytes, int] = {}
+        self._key_by_page: dict[int, bytes] = {}
 
     def census(self) -> dict[str, int]:
+        """Return the number of pages in each state."""
         free, cached = len(self._free), len(self._cached)
         return {"free": free, "cached": cached, "used": self.size - free - cached}
 
-    def available(self, keeping: Iterable[int] = ()) -> int:
-        """How many pages `allocate` can give without evicting any of `keeping`."""
+    def num_available(self, keeping: Iterable[int] = ()) -> int:
+        """Return how many pages `allocate` can give without evicting any of `keeping`."""
         return len(self._free) + len(self._cached) - sum(map(self._cached.__contains__, keeping))
 
     def find(self, keys: Iterable[bytes]) -> list[int]:
-        """The pages of the longest published prefix of `keys`."""
+        """Return the pages of the longest published prefix of `keys`."""
         pages = []
         for key in keys:
-            if (page := self._page_of.get(key)) is None:
+            if (page := self._page_by_key.get(key)) is None:
                 break
             pages.append(page)
         return pages
 
-    def unshared(self, pages: list[int]) -> int:
-        """How many of a request's pages nobody else uses. Shared ones always come first."""
-        return sum(1 for _ in takewhile(lambda page: self._users[page] == 1, reversed(pages)))
+    def num_unshared(self, pages: list[int]) -> int:
+        """Return how many pages at the end of a request's list no other request uses."""
+        return sum(1 for _ in takewhile(lambda page: self._ref_counts[page] == 1, reversed(pages)))
 
     def share(self, pages: list[int]) -> None:
+        """Add a reference to each page, which keeps it from being evicted."""
         for page in pages:
             self._cached.pop(page, None)
-            self._users[page] += 1
+            self._ref_counts[page] += 1
 
-    def allocate(self, count: int) -> list[int]:
-        pages = [self._free.pop() if self._free else self._evict() for _ in range(count)]
+    def allocate(self, num_pages: int) -> list[int]:
+        """Return new pages, evicting cached ones once the free ones are used up."""
+        pages = [self._free.pop() if self._free else self._evict() for _ in range(num_pages)]
         self.share(pages)
         return pages
 
     def publish(self, page: int, key: bytes) -> None:
-        """Makes a full page findable. Nothing may write to it afterwards."""
+        """Make a full page findable. Nothing may write to it afterwards."""
         # The newer of two equal pages wins: an old one would be evicted before the pages that
         # follow the new one, and cut them off.
-        if (twin := self._page_of.get(key)) is not None:
-            del self._key_of[twin]
-            if twin in self._cached:
-                del self._cached[twin]
-                self._free.append(twin)
-        self._page_of[key] = page
-        self._key_of[page] = key
+        if (duplicate := self._page_by_key.get(key)) is not None:
+            del self._key_by_page[duplicate]
+            if duplicate in self._cached:
+                del self._cached[duplicate]
+                self._free.append(duplicate)
+        self._page_by_key[key] = page
+        self._key_by_page[page] = key
 
     def release(self, pages: list[int]) -> None:
-        # Backwards, so that eviction shortens a prefix from its end.
+        """Drop a reference to each page. An unused page stays cached if it was published."""
+        # This goes backwards, so that eviction shortens a prefix from its end.
         for page in reversed(pages):
-            self._users[page] -= 1
-            if self._users[page]:
+            self._ref_counts[page] -= 1
+            if self._ref_counts[page]:
                 continue
-            if page in self._key_of:
+            if page in self._key_by_page:
                 self._cached[page] = None
             else:
                 self._free.append(page)
 
     def flush(self) -> None:
-        """Forgets what the unused pages hold."""
+        """Evict every cached page. Pages in use keep their keys."""
         while self._cached:
             self._free.append(self._evict())
 
     def _evict(self) -> int:
         page, _ = self._cached.popitem(last=False)
-        del self._page_of[self._key_of.pop(page)]
+        del self._page_by_key[self._key_by_page.pop(page)]
         return page

@@ -24,7 +24,7 @@ from longstride.v1.worker_pb2_grpc import DraftWorkerStub, TargetWorkerStub, Wei
 
 log = logging.getLogger(__name__)
 
-# Unsent plans at which a worker counts as stalled.
+# A worker counts as stalled once this many plans wait to be sent to it.
 MAX_UNSENT_PLANS = 1024
 RESCUE_SECONDS = 2.0
 
@@ -38,7 +38,7 @@ class PlanStream:
 
     def __init__(self, name: str, method: grpc.aio.StreamStreamMultiCallable) -> None:
         self._name = name
-        self._dropped = ""
+        self._drop_reason = ""
         self._unsent: asyncio.Queue[Plan | None] = asyncio.Queue()
         self._call = method(self._plans(), wait_for_ready=True)
         self._call.add_done_callback(lambda _: self._unsent.put_nowait(None))
@@ -54,34 +54,37 @@ class PlanStream:
             self.drop("stopped reading plans")
 
     def drop(self, reason: str) -> None:
-        """Ends the stream, which makes the worker exit."""
-        self._dropped = reason
+        """End the stream, which makes the worker exit."""
+        self._drop_reason = reason
         self._call.cancel()
 
     async def receive(self) -> Any:
+        """Return the worker's next message, or raise WorkerLost."""
         try:
             message = await self._call.read()
         except grpc.aio.AioRpcError as error:
             raise WorkerLost(f"the {self._name} stopped: {error.details()}") from error
         except asyncio.CancelledError:
             task = asyncio.current_task()
-            if not self._dropped or (task and task.cancelling()):
+            if not self._drop_reason or (task and task.cancelling()):
                 raise
-            raise WorkerLost(f"the {self._name} {self._dropped}") from None
+            raise WorkerLost(f"the {self._name} {self._drop_reason}") from None
         if message is grpc.aio.EOF:
             raise WorkerLost(f"the {self._name} stopped: it closed its stream")
         return message
 
 
 class Workers:
+    """The connections to a replica's target worker and, while it has one, its draft worker."""
+
     replica: Replica
     target: PlanStream
     draft: PlanStream | None = None
     _link_id = 0
-    weights: dict[str, WeightsStub]  # of the target and the drafter
+    weights_stubs: dict[str, WeightsStub]  # under "target" and "drafter"
 
     async def connect(self, config: Config, channels: AsyncExitStack) -> None:
-        """Returns once both workers take plans. Closing `channels` ends the streams."""
+        """Return once both workers take plans. Closing `channels` ends the streams."""
 
         def channel(address: str) -> grpc.aio.Channel:
             opened = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
@@ -90,38 +93,40 @@ class Workers:
 
         log.info("waiting for the target worker at %s", config.target_address)
         target = channel(config.target_address)
-        self._stub = signed(TargetWorkerStub(target), config)
-        self.weights = {"target": signed(WeightsStub(target), config)}
+        self._target_stub = signed(TargetWorkerStub(target), config)
+        self.weights_stubs = {"target": signed(WeightsStub(target), config)}
         try:
-            self.replica = await self._stub.Describe(DescribeRequest(), wait_for_ready=True)
+            self.replica = await self._target_stub.Describe(DescribeRequest(), wait_for_ready=True)
             self.replica.protocol_version = PROTOCOL_VERSION
             folder = await asyncio.to_thread(locate, config.model, config.revision)
             self.replica.tokenizer_fingerprint = tokenizer_fingerprint(folder)
-            self.target = PlanStream("target worker", self._stub.Verify)
+            self.target = PlanStream("target worker", self._target_stub.Verify)
             await self.target.receive()
             if config.speculates:
                 draft = channel(config.draft_address)
                 self._draft_stub = signed(DraftWorkerStub(draft), config)
-                self.weights["drafter"] = signed(WeightsStub(draft), config)
+                self.weights_stubs["drafter"] = signed(WeightsStub(draft), config)
                 log.info("waiting for the draft worker at %s", config.draft_address)
-                self.adopt(*await self.await_drafter())
+                self.attach_drafter(*await self.await_drafter())
         except grpc.aio.AioRpcError as error:
             raise SetupError(f"the target worker did not start: {error.details()}") from error
         except WorkerLost as error:
             raise SetupError(f"during start-up, {error}") from error
 
     async def await_drafter(self) -> tuple[PlanStream, DraftReady]:
+        """Return the stream of a draft worker once it is linked to the target."""
         stream = PlanStream("draft worker", self._draft_stub.Draft)
         return stream, await stream.receive()
 
-    def adopt(self, stream: PlanStream, ready: DraftReady) -> None:
+    def attach_drafter(self, stream: PlanStream, ready: DraftReady) -> None:
+        """Send the plans from now on to this draft worker too."""
         self.draft, self._link_id = stream, ready.link_id
         log.info("the draft worker is on the %s link", ready.link)
 
     async def rescue(self) -> bool:
-        """Whether a stuck round was the drafter's fault. If so, the target is now rid of it."""
+        """Cut the drafter off from the target if it holds up a round. Return whether it did."""
         try:
-            reply = await self._stub.Rescue(RescueRequest(), timeout=RESCUE_SECONDS)
+            reply = await self._target_stub.Rescue(RescueRequest(), timeout=RESCUE_SECONDS)
         except grpc.aio.AioRpcError:
             return False
         if reply.released and self.draft:

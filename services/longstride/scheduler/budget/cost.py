@@ -1,8 +1,8 @@
 """Learns what a decoding round costs, from the times of the rounds that ran.
 
-The time is a weighted sum of terms, such as rows and context. A Kalman filter tracks the weights,
-starting from a rough guess. It also says how unsure it is, which is what makes the budget try a
-size that it has not timed.
+The time is modelled as `scale * (features @ weights)`, with features such as rows and context. An
+extended Kalman filter tracks the weights and the logarithm of the scale, starting from a rough
+prior. Its covariance is what makes the budget try a size of round that it has not timed.
 """
 
 import math
@@ -14,131 +14,156 @@ import numpy as np
 from longstride.rpc.buckets import buckets
 from longstride.v1.job_pb2 import Replica
 
-# The first guess: how many rows take as long as reading the weights once.
-BALANCE = {"cuda": 256, "cpu": 12}
-# The rounds after which the weights are as uncertain as at first. It starts short and grows with
-# each round, so that early mistakes are soon forgotten.
-MEMORY, GROWTH = 100_000, 20
-PACE_MEMORY, NOISE_MEMORY = 8, 32
-LEAST_NOISE = 0.02  # of a time
-OUTLIER = 3  # standard deviations
-OUTLIER_RUN, FIRST_ROUNDS = 3, 7
+# The prior for the roofline's ridge: how many rows take as long as reading the weights once.
+RIDGE_ROWS = {"cuda": 256, "cpu": 12}
+# The covariance relaxes to the prior's with this time constant, in rounds. It starts short and
+# grows with each round, so that early mistakes are soon forgotten.
+MIN_MEMORY_ROUNDS, MEMORY_GROWTH, MAX_MEMORY_ROUNDS = 200, 20, 100_000
+# The time constants, in rounds, with which the scale and the noise follow the measurements.
+SCALE_MEMORY_ROUNDS, NOISE_MEMORY_ROUNDS = 8, 32
+MIN_NOISE_STD = 0.02  # relative to the time
+OUTLIER_SIGMAS = 3
+OUTLIERS_TO_RESCALE = 3  # This many in a row, on one side, mean that the machine's speed changed.
+# Any of the first rounds may be slow for being first, so they only set the scale, by their median.
+WARMUP_ROUNDS = 7
 
 
-class Load(NamedTuple):
-    """What a round runs. Each field is an array with an element for each round in question."""
+class RoundLoad(NamedTuple):
+    """The work in some rounds, real or hypothetical. Each field is [rounds]."""
 
-    roots: np.ndarray
-    context: np.ndarray  # tokens, summed over the roots
-    level: np.ndarray  # the index of the draft's depth, or -1 without drafts
-    trees: np.ndarray
-    tree_context: np.ndarray
-    drafts: np.ndarray
-    draft_context: np.ndarray
+    num_roots: np.ndarray
+    root_context: np.ndarray  # tokens of context, summed over the roots
+    depth_index: np.ndarray  # in `Replica.draft_depths`, or -1 without drafts
+    num_trees: np.ndarray
+    tree_context: np.ndarray  # tokens of context, summed over the trees
+    num_drafts: np.ndarray
+    draft_context: np.ndarray  # tokens of context, summed over the draft nodes
 
 
-class Cost:
+class CostModel:
+    """The filter's state is a weight for each feature and, last, the logarithm of the scale."""
+
     def __init__(self, replica: Replica) -> None:
-        self._padded = replica.device_type == "cuda"
-        self._sizes = np.array(buckets(replica.max_logit_rows))
+        self._pads_rows = replica.device_type == "cuda"  # to the bucket of a CUDA graph
+        self._buckets = sizes = np.array(buckets(replica.max_logit_rows))
         self._depths = np.array(replica.draft_depths) / max(replica.draft_depths[-1], 1)
-        row = 1 / BALANCE[replica.device_type]
-        # Up to half the balance, reading the weights hides most of a row's arithmetic.
-        steps = np.diff(self._sizes) * row * np.where(self._sizes[1:] * row <= 0.5, 0.25, 1)
-        passes = 0.3 * np.diff(self._depths, prepend=0)
-        passes[0] += 0.08  # the handover
-        # For each of `_terms`, its weight and doubt in units of one request's plain round.
-        guesses = [
-            (1, 0),
-            (0, row / 2),
-            (0, 1),
-            (0.002, 0.004),
-            (2e-5, 4e-5),
-            (row * 1e-4, row * 2e-4),
-            (row * 2, row * 4),
-            (5e-6, 1e-5),
-            *((step, 0.08 + step / 2) for step in steps),
-            *((step, step) for step in passes),
+        row_cost = 1 / RIDGE_ROWS[replica.device_type]
+        # Up to half of the ridge, reading the weights hides most of a row's arithmetic.
+        bucket_costs = np.diff(sizes) * row_cost * np.where(sizes[1:] * row_cost <= 0.5, 0.25, 1)
+        depth_costs = 0.3 * np.diff(self._depths, prepend=0)
+        depth_costs[0] += 0.08  # the handover between the workers
+        # The mean and standard deviation of each weight, in the order of `_features`. The unit is
+        # the time of a plain round with one request.
+        priors = [
+            (1, 0),  # constant
+            (0, row_cost / 2),  # rows
+            (0, 1),  # share of the experts that are read
+            (0.002, 0.004),  # roots
+            (2e-5, 4e-5),  # the roots' context
+            (row_cost * 1e-4, row_cost * 2e-4),  # the draft nodes' context
+            (row_cost * 2, row_cost * 4),  # depth times trees
+            (5e-6, 1e-5),  # depth times the trees' context
+            *((cost, 0.08 + cost / 2) for cost in bucket_costs),  # the step up to each bucket
+            *((cost, cost) for cost in depth_costs),  # the step up to each draft depth
         ]
-        self._weights, doubts = np.array(guesses).T
-        self._doubt = np.diag(np.append(doubts, 0.5) ** 2)  # and last, that of the pace's logarithm
-        self._covariance = self._doubt.copy()
-        self._pace = 0.0  # seconds in a unit, which follows the machine's other work
-        self._first_paces: list[float] = []
-        self._noise, self._memory = 0.05**2, 10 * GROWTH
-        self._outliers = 0  # in a row; negative if they were fast
+        self._weights, stds = np.array(priors).T
+        self._prior_covariance = np.diag(np.append(stds, 0.5) ** 2)
+        self._covariance = self._prior_covariance.copy()
+        self._scale = 0.0  # seconds in a unit, which follows the machine's other work
+        self._warmup_scales: list[float] = []
+        self._noise_variance = 0.05**2
+        self._memory_rounds = MIN_MEMORY_ROUNDS
+        self._num_outliers = 0  # in a row; negative if they were fast
 
     @property
-    def settled(self) -> bool:
-        """Whether it is past the first rounds, of which any may be slow for being the first."""
-        return len(self._first_paces) == FIRST_ROUNDS
+    def is_warm(self) -> bool:
+        """Whether the warm-up rounds are over, so that a timed round updates the weights."""
+        return len(self._warmup_scales) == WARMUP_ROUNDS
 
-    def _terms(self, load: Load) -> np.ndarray:
-        rows, sizes = load.roots + load.drafts, self._sizes
-        if self._padded:
+    def predict(self, load: RoundLoad) -> np.ndarray:
+        """Return the rounds' times, [rounds], in a unit in which only their ratios have meaning."""
+        return self._features(load) @ self._weights
+
+    def relative_std(self, load: RoundLoad, reference: int) -> np.ndarray:
+        """Return the relative error, [rounds], of each time's ratio to the one at `reference`."""
+        features = self._features(load)
+        gradients = features / (features @ self._weights)[:, None]
+        gradients -= gradients[reference]
+        return np.sqrt(np.abs((gradients @ self._covariance[:-1, :-1] * gradients).sum(1)))
+
+    def observe(self, load: RoundLoad, seconds: float) -> None:
+        """Run one step of the filter, on the logarithm of one round's time."""
+        features = self._features(load)
+        (predicted,) = features @ self._weights
+        if not self.is_warm:
+            self._warmup_scales.append(seconds / predicted)
+            self._scale = statistics.median(self._warmup_scales)
+            return
+        error = math.log(seconds / (self._scale * predicted))
+        self._add_process_noise(error)
+        self._correct(features[0] / predicted, error)
+        self._clamp_weights()
+
+    def _features(self, load: RoundLoad) -> np.ndarray:
+        """Return the quantities in which a round's time is linear, [rounds, features]."""
+        rows, sizes = load.num_roots + load.num_drafts, self._buckets
+        if self._pads_rows:
             rows = sizes[np.searchsorted(sizes, rows).clip(max=len(sizes) - 1)]
-        depth = self._depths[load.level]
+        depth = self._depths[load.depth_index]
         return np.column_stack(
             [
                 np.ones(len(rows)),
                 rows,
                 rows / (rows + 12),  # how the share of a mixture's experts that are read grows
-                load.roots,
-                load.context,
+                load.num_roots,
+                load.root_context,
                 load.draft_context,
-                depth * load.trees,
+                depth * load.num_trees,
                 depth * load.tree_context,
                 ((rows[:, None] - sizes[:-1]) / np.diff(sizes)).clip(0, 1),
-                load.level[:, None] >= np.arange(len(self._depths)),
+                load.depth_index[:, None] >= np.arange(len(self._depths)),
             ]
         )
 
-    def predict(self, load: Load) -> np.ndarray:
-        """Times, of which only the ratios mean anything."""
-        return self._terms(load) @ self._weights
-
-    def doubts(self, load: Load, reference: int) -> np.ndarray:
-        """The relative error to expect in each time's ratio to the one at `reference`."""
-        terms = self._terms(load)
-        shares = terms / (terms @ self._weights)[:, None]
-        shares -= shares[reference]
-        return np.sqrt(np.abs((shares @ self._covariance[:-1, :-1] * shares).sum(1)))
-
-    def observe(self, load: Load, seconds: float) -> None:
-        """A step of the filter, on the logarithm of the time."""
-        terms = self._terms(load)
-        (expected,) = terms @ self._weights
-        shares = terms[0] / expected
-        if not self.settled:
-            self._first_paces.append(seconds / expected)
-            self._pace = statistics.median(self._first_paces)
-            return
-        error = math.log(seconds / (self._pace * expected))
+    def _add_process_noise(self, error: float) -> None:
+        """Widen the covariance for the time that has passed, and more if the speed has changed."""
         covariance = self._covariance
-        if abs(self._outliers) >= OUTLIER_RUN:  # The machine has changed its pace.
+        if abs(self._num_outliers) >= OUTLIERS_TO_RESCALE:
             covariance[-1, -1] += error**2
-            self._memory = 10 * GROWTH
-        self._memory = min(self._memory + GROWTH, MEMORY)
-        covariance += (self._doubt - covariance) / self._memory
-        covariance[-1, -1] += self._noise / PACE_MEMORY**2
-        slopes = np.append(shares, 1)
-        leverage = covariance @ slopes
-        spread = slopes @ leverage + self._noise
+            self._memory_rounds = MIN_MEMORY_ROUNDS
+        self._memory_rounds = min(self._memory_rounds + MEMORY_GROWTH, MAX_MEMORY_ROUNDS)
+        covariance += (self._prior_covariance - covariance) / self._memory_rounds
+        covariance[-1, -1] += self._noise_variance / SCALE_MEMORY_ROUNDS**2
 
-        # A hiccup counts for little, but raises the noise if there are many.
-        surprise = min(max(error / spread**0.5, -OUTLIER), OUTLIER)
-        run = self._outliers if self._outliers * surprise > 0 else 0
-        self._outliers = run + int(surprise / OUTLIER) if abs(surprise) == OUTLIER else 0
-        self._noise *= 1 + (surprise**2 - 1) / NOISE_MEMORY
-        self._noise = min(max(self._noise, LEAST_NOISE**2), 1)
-        step = leverage * surprise / spread**0.5
-        covariance -= np.outer(leverage, leverage / spread)
-        self._pace *= math.exp(step[-1])
-        if change := shares @ step[:-1]:
-            self._weights += step[:-1] * (math.expm1(change) / change)
-        # No work takes less than no time. The weights that could explain as much make up for it.
+    def _correct(self, gradient: np.ndarray, error: float) -> None:
+        """Update the state, given the error of the log time and its gradient, [features]."""
+        jacobian = np.append(gradient, 1)
+        cross_covariance = self._covariance @ jacobian
+        error_variance = jacobian @ cross_covariance + self._noise_variance
+        # An outlier is clipped, so it counts for little, but many of them raise the noise.
+        z_score = min(max(error / error_variance**0.5, -OUTLIER_SIGMAS), OUTLIER_SIGMAS)
+        self._track_noise(z_score)
+        step = cross_covariance * z_score / error_variance**0.5
+        self._covariance -= np.outer(cross_covariance, cross_covariance / error_variance)
+        self._scale *= math.exp(step[-1])
+        # The step is stretched so that the time, which is linear in the weights, changes by the
+        # factor that the filter chose for its logarithm.
+        if log_change := gradient @ step[:-1]:
+            self._weights += step[:-1] * (math.expm1(log_change) / log_change)
+
+    def _track_noise(self, z_score: float) -> None:
+        """Update the measurement noise, and the count of outliers in a row."""
+        on_same_side = self._num_outliers if self._num_outliers * z_score > 0 else 0
+        is_outlier = abs(z_score) == OUTLIER_SIGMAS
+        self._num_outliers = on_same_side + int(z_score / OUTLIER_SIGMAS) if is_outlier else 0
+        self._noise_variance *= 1 + (z_score**2 - 1) / NOISE_MEMORY_ROUNDS
+        self._noise_variance = min(max(self._noise_variance, MIN_NOISE_STD**2), 1)
+
+    def _clamp_weights(self) -> None:
+        """Raise negative weights to zero, and let the correlated ones make up for the change."""
+        covariance = self._covariance
         for index in np.flatnonzero(self._weights < 0):
             step = covariance[index] * (max(-self._weights[index], 0) / covariance[index, index])
             self._weights += step[:-1]
-            self._pace *= math.exp(step[-1])
+            self._scale *= math.exp(step[-1])
         self._weights.clip(min=0, out=self._weights)

@@ -1,4 +1,8 @@
-"""Chooses the draft's depth and each request's nodes, for the most tokens a second."""
+"""Chooses the draft's depth and each request's draft nodes, for the most tokens a second.
+
+A *setting* is a draft depth with a total number of draft nodes for the round; no nodes is plain
+decoding. The acceptance model predicts a setting's tokens, and the cost model its time.
+"""
 
 from collections import deque
 from typing import NamedTuple
@@ -7,161 +11,220 @@ import numpy as np
 
 from longstride.config import Config
 from longstride.rpc.buckets import buckets
-from longstride.scheduler.budget.acceptance import Acceptance, Outcome
-from longstride.scheduler.budget.cost import Cost, Load
+from longstride.scheduler.budget.acceptance import AcceptanceModel, TreeOutcome
+from longstride.scheduler.budget.cost import CostModel, RoundLoad
 from longstride.scheduler.request import Request
 from longstride.v1.job_pb2 import Replica
 from longstride.v1.worker_pb2 import Plan, Result
 
-PERIOD = {"cuda": 8, "cpu": 4}  # rounds between choices, unless the requests change
-TRIAL = 3  # rounds for a choice that is made only to time it
-MARGIN = 0.02  # that another choice must promise over the present one
-# The doubts by which a time is taken to be shorter than predicted. Plain decoding gets more, so
-# that drafts never go on being slower than it unnoticed.
-CURIOSITY, PLAIN_CURIOSITY = 1.5, 5
-# A GPU runs the rows that were planned, grown or not. A CPU leaves out those that do not pay.
-LEAST_PROBABILITY, MOST_PROBABILITY = 0.002, 0.7
-GRAMMAR_DRAFTS = 15  # Each node of a request with a grammar needs a mask from the host.
+SETTING_ROUNDS = {"cuda": 8, "cpu": 4}  # for which a setting holds, unless the requests change
+EXPLORATION_ROUNDS = 3  # for a setting that is chosen only to time it
+SWITCH_MARGIN = 0.02  # by which another setting must beat the current one
+# Upper confidence bound: rate a setting this many standard deviations faster than predicted. Plain
+# decoding gets more, so that drafting never goes on being slower than it unnoticed.
+EXPLORATION_SIGMAS, PLAIN_EXPLORATION_SIGMAS = 1.5, 5
+# The range of `Plan.min_probability`. A GPU runs the rows that were planned, grown or not, so it
+# uses the lowest. A CPU leaves out the nodes that do not pay for their rows.
+LOWEST_MIN_PROBABILITY, HIGHEST_MIN_PROBABILITY = 0.002, 0.7
+MAX_GRAMMAR_DRAFTS = 15  # Each node of a request with a grammar needs a mask from the host.
 
 
-class Ranking(NamedTuple):
-    """Groups of nodes at one depth, in the order in which rows go to them."""
+class TierRanking(NamedTuple):
+    """Every request's tiers of nodes at one draft depth, by falling gain for each row."""
 
-    owners: np.ndarray  # indices of the requests that can use drafts
-    sizes: np.ndarray
-    # [6, groups + 1], running sums: planned nodes, then accepted ones, then the last four of Load
-    sums: np.ndarray
+    request_indices: np.ndarray  # [tiers]: whose tier each is, among the eligible requests
+    sizes: np.ndarray  # [tiers]
+    # [6, tiers + 1]: prefix sums of planned nodes, accepted nodes, and RoundLoad's last four fields
+    prefix_sums: np.ndarray
 
 
-class Budget:
+class PlannedRound(NamedTuple):
+    """What the models need to know about a round in flight when its result comes."""
+
+    plan: Plan
+    depth_index: int
+    seq_lens: list[int]  # for each entry
+
+
+class DraftBudget:
+    """For each round, the scheduler calls `drafts`, then `launch`, and later `observe`."""
+
     def __init__(self, config: Config, replica: Replica) -> None:
-        self.drafting = config.speculates  # cleared when the draft worker is lost
+        self.drafting = config.speculates  # False while the draft worker is lost
         self._replica = replica
-        self._fixed_nodes = config.speculative_num_draft_tokens if replica.max_nodes > 1 else 1
-        self._learns = config.speculates and not self._fixed_nodes
-        self._padded = replica.device_type == "cuda"
-        self._sizes = np.array(buckets(replica.max_logit_rows))
-        self._acceptance, self._cost = Acceptance(replica), Cost(replica)
+        self._fixed_tree_size = config.speculative_num_draft_tokens if replica.max_nodes > 1 else 1
+        self._is_adaptive = config.speculates and not self._fixed_tree_size
+        self._prunes_nodes = not (self._fixed_tree_size or config.simulate_accept_length)
+        self._pads_rows = replica.device_type == "cuda"
+        self._buckets = np.array(buckets(replica.max_logit_rows))
+        self._acceptance = AcceptanceModel(replica)
+        self._cost = CostModel(replica)
 
-        self._level, self._nodes = len(replica.draft_depths) - 1, -1  # the present choice
-        self._prunes = not (self._fixed_nodes or config.simulate_accept_length)
-        self._least = LEAST_PROBABILITY
+        # The current setting.
+        self._depth_index = len(replica.draft_depths) - 1
+        self._num_nodes = -1  # before the first choice
+        self._min_probability = LOWEST_MIN_PROBABILITY
+        # The batch that it was chosen for: its number of roots, and its eligible requests.
         self._chosen_for: tuple[int, list[Request]] | None = None
-        self._rounds_left = 0
-        self._after_prefill = self._timing = False
-        # For each round in flight: its plan, its depth's index and its requests' lengths.
-        self._flights: deque[tuple[Plan, int, list[int]]] = deque()
+        self._num_rounds_left = 0
 
-    def drafts(self, decoding: list[Request], room: int) -> list[int]:
-        """Draft nodes for each request, roots left out: at most `room` in all."""
-        # The target supplies one token itself, so drafts cannot help with the last.
-        helped = [
-            r for r in decoding if r.call.speculates and r.tokens_left > 1 and not r.plain_rounds
-        ]
-        if not (self.drafting and helped):
+        self._in_flight: deque[PlannedRound] = deque()
+        self._last_round_prefilled = False
+        self._last_round_was_fitted = False  # whether its time updated the cost model's weights
+
+    def drafts(self, decoding: list[Request], max_drafts: int) -> list[int]:
+        """Return each request's draft nodes, roots left out, with at most `max_drafts` in all."""
+        if not self.drafting:
             return [0] * len(decoding)
-        if self._fixed_nodes:
-            helped = helped[: self._replica.max_trees]
-            each = min(self._fixed_nodes, self._replica.max_nodes) - 1
-            shares = [min(each, room // len(helped))] * len(helped)
+        # The target supplies one token itself, so drafts cannot help with a request's last.
+        eligible = [
+            r
+            for r in decoding
+            if r.call.speculates and r.max_tokens_left > 1 and not r.num_plain_rounds_left
+        ]
+        if not eligible:
+            return [0] * len(decoding)
+        if self._fixed_tree_size:
+            eligible = eligible[: self._replica.max_trees]
+            per_tree = min(self._fixed_tree_size, self._replica.max_nodes) - 1
+            counts = [min(per_tree, max_drafts // len(eligible))] * len(eligible)
         else:
-            if self._rounds_left <= 0 or self._chosen_for != (len(decoding), helped):
-                self._chosen_for = len(decoding), helped
-                self._choose(decoding, helped)
-            owners, sizes, sums = self._ranking
-            given = (min(self._nodes, room) - sums[0, :-1]).clip(0, sizes)
-            shares = np.bincount(owners, given, len(helped)).astype(int).tolist()
-        nodes = dict(zip(helped, shares, strict=True))
-        return [nodes.get(request, 0) for request in decoding]
+            if self._num_rounds_left <= 0 or self._chosen_for != (len(decoding), eligible):
+                self._chosen_for = len(decoding), eligible
+                self._choose_setting(decoding, eligible)
+            request_indices, sizes, prefix_sums = self._ranking
+            per_tier = (min(self._num_nodes, max_drafts) - prefix_sums[0, :-1]).clip(0, sizes)
+            counts = np.bincount(request_indices, per_tier, len(eligible)).astype(int).tolist()
+        num_drafts = dict(zip(eligible, counts, strict=True))
+        return [num_drafts.get(request, 0) for request in decoding]
 
     def launch(self, plan: Plan, requests: list[Request]) -> None:
-        """Completes a plan, whose entries are for `requests`."""
-        plan.draft_depth = self._replica.draft_depths[self._level]
-        plan.min_probability = self._least * self._prunes
-        if self._learns:
-            self._flights.append((plan, self._level, [r.length for r in requests]))
+        """Write the current setting into a plan whose entries are for `requests`."""
+        plan.draft_depth = self._replica.draft_depths[self._depth_index]
+        plan.min_probability = self._min_probability if self._prunes_nodes else 0
+        if self._is_adaptive:
+            seq_lens = [request.length for request in requests]
+            self._in_flight.append(PlannedRound(plan, self._depth_index, seq_lens))
             for admission in plan.admissions:
-                self._acceptance.admit(admission.future_index, bool(admission.job.prediction))
-            self._rounds_left -= 1
+                has_prediction = bool(admission.job.prediction)
+                self._acceptance.reset_request(admission.future_index, has_prediction)
+            self._num_rounds_left -= 1
 
     def observe(self, result: Result, seconds: float | None) -> None:
-        """Learns from the oldest round in flight."""
-        if not self._learns:
+        """Update both models from the result and duration of the oldest round in flight."""
+        if not self._is_adaptive:
             return
-        plan, level, lengths = self._flights.popleft()
-        outcomes, drafts, nodes, whole = [], [], result.accepted_nodes[:], True
-        first, guessed = 0, result.guessed[:] or [0] * len(lengths)
-        for entry, run, guesses in zip(plan.entries, result.runs, guessed, strict=True):
-            emitted = len(run.token_ids)
-            accepted, first = nodes[first : first + emitted - 1], first + max(emitted - 1, 0)
-            if entry.drafts and emitted and not run.finish:
-                outcomes.append(
-                    Outcome(entry.future_index, entry.drafts, run.drafted, accepted, guesses)
-                )
-            drafts.append(entry.drafts if self._padded else run.drafted)
-            whole &= emitted > 0
-        self._acceptance.observe(level, outcomes)
+        round = self._in_flight.popleft()
+        entries, runs = round.plan.entries[:], result.runs[:]
+        run_lens = [len(run.token_ids) for run in runs]
+        accepted_nodes, start, outcomes = result.accepted_nodes[:], 0, []
+        by_suffix = result.guessed[:] or [0] * len(runs)
+        for entry, run, run_len, guessed in zip(entries, runs, run_lens, by_suffix, strict=True):
+            if not run_len:
+                continue
+            nodes, start = accepted_nodes[start : start + run_len - 1], start + run_len - 1
+            if entry.drafts and not run.finish:
+                outcome = TreeOutcome(entry.future_index, entry.drafts, run.drafted, nodes, guessed)
+                outcomes.append(outcome)
+        self._acceptance.observe(round.depth_index, outcomes)
 
-        # The drafter absorbs a prompt chunk in the time of the round after it.
-        prefill = bool(plan.admissions) or any(entry.chunk > 1 for entry in plan.entries)
-        self._timing = bool(seconds and whole and not (prefill or self._after_prefill))
-        if seconds and self._timing:
-            trees = [n for n, entry in zip(lengths, plan.entries, strict=True) if entry.drafts]
-            load = (len(lengths), sum(lengths), level if trees else -1, len(trees), sum(trees))
-            sums = np.array([*load, sum(drafts), np.dot(drafts, lengths)])[:, None]
-            self._cost.observe(Load(*sums), seconds)
-            self._timing = self._cost.settled
-        self._after_prefill = prefill
+        # Only pure decoding is timed. The drafter runs a prompt chunk in the round after it.
+        prefilled = bool(round.plan.admissions) or any(entry.chunk > 1 for entry in entries)
+        self._last_round_was_fitted = False
+        if seconds and all(run_lens) and not (prefilled or self._last_round_prefilled):
+            planned = [entry.drafts for entry in entries]
+            verified = planned if self._pads_rows else [run.drafted for run in runs]
+            self._cost.observe(_load_of(round, planned, verified), seconds)
+            self._last_round_was_fitted = self._cost.is_warm
+        self._last_round_prefilled = prefilled
 
-    def _choose(self, decoding: list[Request], helped: list[Request]) -> None:
-        """Weighs plain decoding against every depth with every size of round."""
-        roots, context = len(decoding), sum(request.length for request in decoding)
-        rankings = self._rank(helped)
-        most = min(rankings[0].sums[0, -1], self._replica.max_logit_rows - roots)
-        steps = np.unique((self._sizes[self._sizes > roots] - roots).clip(max=most))
-        options = [[np.interp(steps, sums[0], row) for row in sums] for _, _, sums in rankings]
-        nodes, accepted, *drafted = np.hstack([np.zeros((6, 1)), *options])
-        levels = np.repeat(np.arange(-1, len(rankings)), [1] + [len(steps)] * len(rankings))
-        load = Load(np.full(len(nodes), roots), np.full(len(nodes), context), levels, *drafted)
+    def _choose_setting(self, decoding: list[Request], eligible: list[Request]) -> None:
+        """Compare plain decoding with every depth at every size of round, and adopt the best."""
+        rankings = self._rank_tiers(eligible)
+        num_nodes, num_accepted, load = self._list_settings(decoding, rankings)
         times = self._cost.predict(load)
-        rates = (roots + accepted) / times
+        speeds = (len(decoding) + num_accepted) / times
+        scores = speeds if self._num_nodes < 0 else self._upper_bounds(speeds, num_nodes, load)
+        best = int(scores.argmax())
 
-        best = int(rates.argmax())
-        if self._nodes >= 0:
-            apart = np.abs(nodes - self._nodes) + 1e9 * (levels != self._level)
-            present = int(apart.argmin()) if self._nodes else 0
-            # A trial would be wasted while rounds go untimed.
-            curiosity = np.where(nodes, CURIOSITY, PLAIN_CURIOSITY) * self._timing
-            promise = rates * np.exp(curiosity * self._cost.doubts(load, present).clip(max=1))
-            promise[present] *= 1 + MARGIN
-            best = int(promise.argmax())
-        self._level, self._nodes = max(int(levels[best]), 0), round(nodes[best])
-        self._ranking = rankings[self._level]
-        trial = rates[best] * (1 + MARGIN) < rates.max()
-        self._rounds_left = TRIAL if trial else PERIOD[self._replica.device_type]
-        if not self._padded:
-            # A node pays if it is likely to gain more than the time of its row would.
-            extra = 4 + roots // 4
-            row = (self._cost.predict(load._replace(drafts=load.drafts + extra)) - times) / extra
-            self._least = min(max(row[best] * rates[best], LEAST_PROBABILITY), MOST_PROBABILITY)
+        self._depth_index = max(int(load.depth_index[best]), 0)
+        self._num_nodes = round(num_nodes[best])
+        self._ranking = rankings[self._depth_index]
+        is_exploring = speeds[best] * (1 + SWITCH_MARGIN) < speeds.max()
+        self._num_rounds_left = (
+            EXPLORATION_ROUNDS if is_exploring else SETTING_ROUNDS[self._replica.device_type]
+        )
+        if not self._pads_rows:
+            # A node pays if it is likely to gain more than the time of its row would otherwise.
+            extra_rows = 4 + len(decoding) // 4
+            wider = self._cost.predict(load._replace(num_drafts=load.num_drafts + extra_rows))
+            break_even = (wider[best] - times[best]) / extra_rows * speeds[best]
+            self._min_probability = min(
+                max(break_even, LOWEST_MIN_PROBABILITY), HIGHEST_MIN_PROBABILITY
+            )
 
-    def _rank(self, helped: list[Request]) -> list[Ranking]:
-        """A ranking for each depth."""
-        firsts, whole = self._acceptance.firsts, self._acceptance.sizes
-        accepted, grown = self._acceptance.expect([request.future_index for request in helped])
-        limits = np.array([GRAMMAR_DRAFTS if r.call.has_grammar else firsts[-1] for r in helped])
-        lengths = np.array([request.length for request in helped])
+    def _list_settings(
+        self, decoding: list[Request], rankings: list[TierRanking]
+    ) -> tuple[np.ndarray, np.ndarray, RoundLoad]:
+        """Return the planned nodes, accepted nodes and load of each setting, all [settings].
+
+        Plain decoding comes first. Then each depth has a setting that fills each bucket of rows.
+        """
+        num_roots, context = len(decoding), sum(request.length for request in decoding)
+        max_nodes = min(rankings[0].prefix_sums[0, -1], self._replica.max_logit_rows - num_roots)
+        sizes = np.unique(
+            (self._buckets[self._buckets > num_roots] - num_roots).clip(max=max_nodes)
+        )
+        totals = [[np.interp(sizes, sums[0], row) for row in sums] for _, _, sums in rankings]
+        num_nodes, num_accepted, *draft_load = np.hstack([np.zeros((6, 1)), *totals])
+        depth_indices = np.repeat(np.arange(-1, len(rankings)), [1] + [len(sizes)] * len(rankings))
+        root_load = np.full(len(num_nodes), num_roots), np.full(len(num_nodes), context)
+        return num_nodes, num_accepted, RoundLoad(*root_load, depth_indices, *draft_load)
+
+    def _upper_bounds(
+        self, speeds: np.ndarray, num_nodes: np.ndarray, load: RoundLoad
+    ) -> np.ndarray:
+        """Return an optimistic speed for each setting, [settings], favouring the current one."""
+        other_depth = load.depth_index != self._depth_index
+        distances = np.abs(num_nodes - self._num_nodes) + 1e9 * other_depth
+        current = int(distances.argmin()) if self._num_nodes else 0
+        sigmas = np.where(num_nodes, EXPLORATION_SIGMAS, PLAIN_EXPLORATION_SIGMAS)
+        sigmas *= self._last_round_was_fitted  # Exploring is wasted while rounds go untimed.
+        bounds = speeds * np.exp(sigmas * self._cost.relative_std(load, current).clip(max=1))
+        bounds[current] *= 1 + SWITCH_MARGIN
+        return bounds
+
+    def _rank_tiers(self, eligible: list[Request]) -> list[TierRanking]:
+        """Return, for each draft depth, the order in which rows go to the requests' tiers."""
+        starts, sizes = self._acceptance.tier_starts, self._acceptance.tier_sizes
+        accepted, grown = self._acceptance.predict([request.future_index for request in eligible])
+        limits = np.array(
+            [MAX_GRAMMAR_DRAFTS if r.call.has_grammar else starts[-1] for r in eligible]
+        )
+        seq_lens = np.array([request.length for request in eligible])
         rankings = []
-        for gains, rows in zip(accepted, grown, strict=True):
-            rows = np.broadcast_to(whole, rows.shape) if self._padded else rows
-            # A request's groups stay in their own order, since a tree has no gaps.
-            worth = np.minimum.accumulate(gains / np.maximum(rows, 1e-9), axis=1)
-            allowed = firsts <= limits[:, None]
-            allowed[np.argsort(-worth[:, 0], kind="stable")[self._replica.max_trees :]] = False
-            order = np.argsort(-worth[allowed], kind="stable")
-            owners, groups = (index[order] for index in allowed.nonzero())
-            trees, drafts, length = groups == 0, rows[owners, groups], lengths[owners]
-            terms = whole[groups], gains[owners, groups], trees, trees * length, drafts
-            sums = np.pad(np.array([*terms, drafts * length]).cumsum(1), ((0, 0), (1, 0)))
-            rankings.append(Ranking(owners, whole[groups], sums))
+        for gains, rows in zip(accepted, grown, strict=True):  # each [requests, tiers]
+            rows = np.broadcast_to(sizes, rows.shape) if self._pads_rows else rows
+            # A request's tiers stay in their own order, since a tree has no gaps.
+            gain_per_row = np.minimum.accumulate(gains / np.maximum(rows, 1e-9), axis=1)
+            allowed = starts <= limits[:, None]
+            best_requests = np.argsort(-gain_per_row[:, 0], kind="stable")
+            allowed[best_requests[self._replica.max_trees :]] = False
+            order = np.argsort(-gain_per_row[allowed], kind="stable")
+            owners, tiers = (indices[order] for indices in allowed.nonzero())
+            trees, drafts, context = tiers == 0, rows[owners, tiers], seq_lens[owners]
+            load = trees, trees * context, drafts, drafts * context
+            terms = np.array([sizes[tiers], gains[owners, tiers], *load])
+            prefix_sums = np.pad(terms.cumsum(1), ((0, 0), (1, 0)))
+            rankings.append(TierRanking(owners, sizes[tiers], prefix_sums))
         return rankings
+
+
+def _load_of(round: PlannedRound, planned: list[int], verified: list[int]) -> RoundLoad:
+    """Return the load of a round, given each entry's draft nodes as planned and as verified."""
+    seq_lens = round.seq_lens
+    tree_lens = [seq_len for seq_len, drafts in zip(seq_lens, planned, strict=True) if drafts]
+    roots = len(seq_lens), sum(seq_lens)
+    trees = round.depth_index if tree_lens else -1, len(tree_lens), sum(tree_lens)
+    drafts = sum(verified), np.dot(verified, seq_lens)
+    return RoundLoad(*np.array([*roots, *trees, *drafts])[:, None])
