@@ -5,61 +5,24 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event
 
-import llguidance.hf
 import openai
 import pydantic
 import pytest
-from llguidance import LLMatcher
 from transformers import AutoTokenizer
 
 from longstride.hub import locate
 from longstride.router.structured.compiler import Compiler
 from longstride.rpc.metrics import REGISTRY
-from tests.router.harness import EOS, HI, MODEL, cuts, serving, smol_tokenizer, wait_for
+from tests.router.formats.scripted_model import TOOLS, ScriptedModel, tool_calls
+from tests.router.harness import HI, MODEL, cuts, serving, smol_tokenizer, wait_for
 from tests.support.paths import TEMPLATES
 
-CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
-TOOLS = [
-    {"type": "function", "function": {"name": "weather", "parameters": CITY}},
-    {"type": "function", "function": {"name": "clock", "description": "Tells the time"}},
-]
 STRICT = [{"type": "function", "function": {**TOOLS[0]["function"], "strict": True}}]
 WEATHER = '<tool_call>\n{"name": "weather", "arguments": {"city": "Zürich 🏔"}}\n</tool_call>'
 CLOCK = '<tool_call>\n{"name": "clock", "arguments": {}}\n</tool_call>'
 WRONG = WEATHER.replace("city", "town")
 CHAIN = {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(5000)} | {"5000": {}}
 LLAMA_WEATHER = '{"name": "weather", "parameters": {"city": "Oslo"}}'
-
-
-class Model:
-    """A server with its tokenizer."""
-
-    def __init__(self, server, tokenizer):
-        self.server, self.tokenizer = server, tokenizer
-        self.guidance = llguidance.hf.from_tokenizer(tokenizer, slices=[])
-
-    def ids(self, text):
-        return [*self.tokenizer.encode(text), EOS]
-
-    def chat(self, reply, **options):
-        self.server.scheduler.runs = [self.ids(reply)]
-        return self.server.chat(**options).choices[0]
-
-    def prompt(self):
-        return self.tokenizer.decode(list(self.server.job.prompt))
-
-    def allows(self, text):
-        """Whether the last job's grammar lets the model write `text` and stop."""
-        job, ids = self.server.job, self.ids(text)
-        if job.HasField("grammar_start_token"):
-            ids = ids[ids.index(job.grammar_start_token) + 1 :]
-        matcher = LLMatcher(self.guidance, job.grammar, log_level=0)
-        assert not matcher.is_error()
-        for token in ids:
-            if not matcher.compute_logit_bias()[token]:
-                return False
-            matcher.consume_token(token)
-        return True
 
 
 @pytest.fixture(scope="module", params=["markers are text", "markers are tokens"])
@@ -72,19 +35,13 @@ def hermes(request, tmp_path_factory):
         tokenizer.add_tokens(["<tool_call>", "</tool_call>"], special_tokens=True)
     tokenizer.save_pretrained(folder)
     with serving(folder, chat_template=str(TEMPLATES / "hermes.jinja")) as server:
-        yield Model(server, tokenizer)
+        yield ScriptedModel(server, tokenizer)
 
 
 @pytest.fixture(scope="module")
 def llama():
     with serving(chat_template=str(TEMPLATES / "llama.jinja")) as server:
-        yield Model(server, smol_tokenizer())
-
-
-def calls(message):
-    return [
-        (call.function.name, json.loads(call.function.arguments)) for call in message.tool_calls
-    ]
+        yield ScriptedModel(server, smol_tokenizer())
 
 
 def test_reasoning_and_parallel_calls_stream_alike_at_every_cut(hermes):
@@ -96,7 +53,7 @@ def test_reasoning_and_parallel_calls_stream_alike_at_every_cut(hermes):
         ) as stream:
             choice = stream.get_final_completion().choices[0]
         assert (choice.message.reasoning_content, choice.message.content) == ("Both.", "Sure.")
-        assert calls(choice.message) == [("weather", {"city": "Zürich 🏔"}), ("clock", {})]
+        assert tool_calls(choice.message) == [("weather", {"city": "Zürich 🏔"}), ("clock", {})]
         assert choice.finish_reason == "tool_calls"
         assert len({call.id for call in choice.message.tool_calls}) == 2
 
@@ -214,7 +171,7 @@ def test_tool_choice_none_hides_the_tools(hermes):
 
 def test_llama_calls(llama):
     choice = llama.chat(f"{LLAMA_WEATHER}; {LLAMA_WEATHER}", tools=TOOLS, tool_choice="required")
-    assert calls(choice.message) == [("weather", {"city": "Oslo"})] * 2
+    assert tool_calls(choice.message) == [("weather", {"city": "Oslo"})] * 2
     assert llama.allows(f"{LLAMA_WEATHER}; {LLAMA_WEATHER}")
     assert not llama.allows("Hello")
     llama.chat("Sunny.", messages=[*HI, choice.message], tools=STRICT)
