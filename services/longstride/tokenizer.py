@@ -14,10 +14,10 @@ from longstride.errors import SetupError
 
 log = logging.getLogger(__name__)
 
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "tiktoken.model", "vocab.json")
-_FILES = (
-    *_VOCABULARIES, "merges.txt", "config.json", "tokenizer_config.json", "special_tokens_map.json",
-    "added_tokens.json", "chat_template.json", "chat_template.jinja",
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "tiktoken.model", "vocab.json")
+_TOKENIZER_FILES = (
+    *_VOCABULARY_FILES, "merges.txt", "config.json", "tokenizer_config.json",
+    "special_tokens_map.json", "added_tokens.json", "chat_template.json", "chat_template.jinja",
     "additional_chat_templates/*.jinja",
 )  # fmt: skip
 # Tokenizers of different families split this text differently.
@@ -29,35 +29,37 @@ _SAMPLE = (
 
 
 def has_tokenizer(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in _VOCABULARIES)
+    return any((folder / name).is_file() for name in _VOCABULARY_FILES)
 
 
 def tokenizer_json(folder: Path) -> str:
-    """The text of tokenizer.json. For a folder without one, transformers converts its files."""
+    """Return the text of tokenizer.json, which transformers builds if the folder has none."""
     if (path := folder / "tokenizer.json").is_file():
         return path.read_text("utf-8-sig")
     return load_tokenizer(folder).backend_tokenizer.to_str()
 
 
 def load_tokenizer(folder: Path) -> Any:
-    """A tokenizer of transformers, which always has a `backend_tokenizer`."""
+    """Return a transformers tokenizer that has a `backend_tokenizer`, or raise SetupError."""
     if not has_tokenizer(folder):
-        raise SetupError(f"{folder} {_why_no_tokenizer(folder)}")
+        raise SetupError(f"{folder} {_explain_missing_tokenizer(folder)}")
     # Some of Mistral's tokenizer.json files split words otherwise than their tekken.json does.
     options = {"fix_mistral_regex": True} if (folder / "tekken.json").is_file() else {}
     try:
         with tempfile.TemporaryDirectory(prefix="longstride-") as temporary:
-            mirror = _mirror(folder, Path(temporary))
-            saved = (mirror / "tokenizer.json").is_file()
-            tokenizer = _load_saved(mirror, options) if saved else _convert(mirror)
-            if not tokenizer.chat_template and (old := mirror / "chat_template.json").is_file():
-                tokenizer.chat_template = json.loads(old.read_bytes()).get("chat_template")
+            copy = _make_clean_copy(folder, Path(temporary))
+            if (copy / "tokenizer.json").is_file():
+                tokenizer = _load_from_tokenizer_json(copy, options)
+            else:
+                tokenizer = _convert_legacy_files(copy)
+            if not tokenizer.chat_template and (legacy := copy / "chat_template.json").is_file():
+                tokenizer.chat_template = json.loads(legacy.read_bytes()).get("chat_template")
     except Exception as error:  # The tokenizers library raises plain Exceptions.
         raise SetupError(f"cannot load the tokenizer in {folder}: {error}") from error
     return tokenizer
 
 
-def _why_no_tokenizer(folder: Path) -> str:
+def _explain_missing_tokenizer(folder: Path) -> str:
     if (folder / "tekken.json").is_file():
         return (
             "has only Mistral's tekken.json, which is not supported: add the model's "
@@ -68,26 +70,26 @@ def _why_no_tokenizer(folder: Path) -> str:
     return "has no tokenizer files: copy the base model's; a draft head belongs in --draft"
 
 
-def _mirror(folder: Path, mirror: Path) -> Path:
-    """Links the tokenizer's files, without two things that mislead transformers.
+def _make_clean_copy(folder: Path, copy: Path) -> Path:
+    """Link the tokenizer's files into `copy`, leaving out BOMs and tekken.json.
 
-    It refuses a BOM in JSON, and would put a template's into every prompt. Beside tekken.json, it
-    may pass over the other files for mistral_common's tokenizer, which has no chat template.
+    transformers refuses a BOM in JSON, and would put a template's BOM into every prompt. Given
+    tekken.json, it may choose mistral_common's tokenizer, which has no chat template.
     """
-    for file in (file for pattern in _FILES for file in folder.glob(pattern)):
-        data, twin = file.read_bytes(), mirror / file.relative_to(folder)
+    for file in (file for pattern in _TOKENIZER_FILES for file in folder.glob(pattern)):
+        data, target = file.read_bytes(), copy / file.relative_to(folder)
         if data.startswith(b"version https://git-lfs"):
             raise ValueError(f"{file.name} is only a Git LFS pointer; run `git lfs pull`")
-        twin.parent.mkdir(exist_ok=True)
+        target.parent.mkdir(exist_ok=True)
         if data.startswith(codecs.BOM_UTF8):
-            twin.write_bytes(data.removeprefix(codecs.BOM_UTF8))
+            target.write_bytes(data.removeprefix(codecs.BOM_UTF8))
         else:
-            twin.symlink_to(file.absolute())
-    return mirror
+            target.symlink_to(file.absolute())
+    return copy
 
 
-def _load_saved(folder: Path, options: dict[str, Any]) -> Any:
-    """The class that the folder names, unless it misreads tokenizer.json.
+def _load_from_tokenizer_json(folder: Path, options: dict[str, Any]) -> Any:
+    """Load the tokenizer class that the folder names, unless that misreads tokenizer.json.
 
     A class such as LlamaTokenizer takes only the vocabulary from that file, and splits text in
     its own way. Many checkpoints name the class of another family.
@@ -99,7 +101,7 @@ def _load_saved(folder: Path, options: dict[str, Any]) -> Any:
         if type(named) is TokenizersBackend:
             return named
         saved = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        if _read_sample(named.backend_tokenizer) == _read_sample(saved):
+        if _round_trip_sample(named.backend_tokenizer) == _round_trip_sample(saved):
             return named
         problem = f"{type(named).__name__} splits text otherwise"
     except Exception as error:  # Such a class may also fail to take the vocabulary.
@@ -109,13 +111,13 @@ def _load_saved(folder: Path, options: dict[str, Any]) -> Any:
     return tokenizer
 
 
-def _convert(folder: Path) -> Any:
-    """Builds a tokenizer from the older files, which leave the splitting of text to the class."""
+def _convert_legacy_files(folder: Path) -> Any:
+    """Build a tokenizer from the older files, which leave the splitting of text to the class."""
     from transformers import AutoTokenizer
 
     try:
         tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        _, text = _read_sample(tokenizer.backend_tokenizer)
+        _, text = _round_trip_sample(tokenizer.backend_tokenizer)
         if text.split()[:5] != _SAMPLE.split()[:5]:
             raise ValueError(f"{type(tokenizer).__name__} garbles text")
     except Exception as error:
@@ -126,8 +128,8 @@ def _convert(folder: Path) -> Any:
     return tokenizer
 
 
-def _read_sample(backend: Tokenizer) -> tuple[list[int], str]:
-    """The sample's token ids, and the text that they decode to."""
+def _round_trip_sample(backend: Tokenizer) -> tuple[list[int], str]:
+    """Return the sample's token ids, and the text that they decode to."""
     backend.no_truncation()
     backend.no_padding()
     ids = backend.encode(_SAMPLE, add_special_tokens=False).ids

@@ -9,24 +9,27 @@ from typing import Any
 
 from longstride.config import MAX_STOP_TOKENS
 from longstride.router.errors import refused, too_long
+from longstride.router.formats.base import ReplyLayout
 from longstride.router.limits import MAX_REPEATED_TOKENS, check_ids, check_request
 from longstride.router.prediction import Prediction
 from longstride.router.structured.grammars import build_grammar, output_format, restricts_calls
-from longstride.router.text.chat import Reply
 from longstride.router.text.model_files import ModelFiles
 from longstride.router.text.vocabulary import Vocabulary, estimate_tokens
 from longstride.v1.inference_pb2 import GenerateRequest
 from longstride.v1.job_pb2 import Job, Replica
 
 # Below this, a temperature or top_p leaves only the best token, and could overflow float32.
-NEARLY_ZERO = 1e-5
+GREEDY_THRESHOLD = 1e-5
 
-RawPrompt = str | Sequence[int]
+RawPrompt = str | Sequence[int]  # text or token ids
 
 
 @dataclass(frozen=True)
 class Prepared:
-    """One prompt of a call. Its choices share it, and all prompts share `request` and `job`."""
+    """One prompt of a call, checked and tokenized.
+
+    The prompt's choices share this object. All of a call's prompts share `request` and `job`.
+    """
 
     request: GenerateRequest
     job: Job  # without the prompt, max_tokens and seed
@@ -34,13 +37,13 @@ class Prepared:
     text: str  # the prompt, if the caller gave it as text
     max_tokens: int
     seed: int  # of the first choice
-    reply: Reply
+    reply_layout: ReplyLayout
     vocabulary: Vocabulary | None
     prediction: Prediction
 
     @property
     def scores_only(self) -> bool:
-        """A job emits at least one token, which a request for none never sees."""
+        """Whether the caller asked for no tokens. The job still emits one, which is dropped."""
         return self.request.HasField("max_tokens") and self.request.max_tokens == 0
 
 
@@ -58,131 +61,156 @@ def prepare(
     choices: int = 1,
     echo: bool = False,
 ) -> Iterator[tuple[int, Prepared]]:
-    """Yields the request's own prompt, which has index 0, and `more_prompts` under its options."""
-    context = replica.max_model_len
+    """Check and tokenize a call's prompts one at a time, and yield each with its index.
+
+    The request's own prompt has index 0, and `more_prompts` take their options from it. The order
+    is not that of the indices.
+    """
+    max_model_len = replica.max_model_len
     check_request(request, replica.vocab_size)
     prompts = [request.prompt or request.token_ids, *more_prompts]
-    job, reply = _job(request, files, replica, cache_scope), Reply()
+    job, reply_layout = _build_shared_job(request, files, replica, cache_scope), ReplyLayout()
     if len(job.prediction) * len(prompts) * choices > MAX_REPEATED_TOKENS:
         raise refused("prediction", f"tokens times choices may be at most {MAX_REPEATED_TOKENS}")
     prediction = Prediction(job.prediction)
-    repeated = echo or request.HasField("prompt_logprobs")
-    copies, tokens = choices * (1 + request.prompt_logprobs) if repeated else 0, 0
+    repeats_prompt = echo or request.HasField("prompt_logprobs")
+    num_copies = choices * (1 + request.prompt_logprobs) if repeats_prompt else 0
+    total_prompt_tokens = 0
     prompt: Sequence[int]
-    for index, given in _likeliest_refusals_first(prompts, files, context):
+    for index, given in _order_for_early_refusal(prompts, files, max_model_len):
         if request.messages:
-            prompt, reply = _conversation(request, files, context)
+            prompt, reply_layout = _encode_conversation(request, files, max_model_len)
         elif isinstance(given, str):
-            prompt = _vocabulary(files, "prompt").encode("prompt", given, context, add_special=True)
+            prompt = _require_vocabulary(files, "prompt").encode(
+                "prompt", given, max_model_len, add_special=True
+            )
         else:
             prompt = given
-        max_tokens = _max_tokens(request, len(prompt), context, default_max_tokens)
-        tokens += len(prompt)
-        if tokens * copies > MAX_REPEATED_TOKENS:
+        max_tokens = _resolve_max_tokens(request, len(prompt), max_model_len, default_max_tokens)
+        total_prompt_tokens += len(prompt)
+        if total_prompt_tokens * num_copies > MAX_REPEATED_TOKENS:
             rule = "tokens that are echoed or scored, times n, times 1 + logprobs, may be at most"
             raise refused("prompt", f"{rule} {MAX_REPEATED_TOKENS}")
         ids, text = array("i", prompt), given if isinstance(given, str) else ""
         check_ids("prompt", ids, replica.vocab_size)
         seed = request.seed % 2**64 if request.HasField("seed") else random.getrandbits(64)
-        yield (
-            index,
-            Prepared(
-                request, job, ids, text, max_tokens, seed, reply, files.vocabulary, prediction
-            ),
+        prepared = Prepared(
+            request, job, ids, text, max_tokens, seed, reply_layout, files.vocabulary, prediction
         )
+        yield index, prepared
 
 
 async def add_grammar(prepared: Prepared, files: ModelFiles) -> None:
-    """Completes the job that the call's prompts share."""
-    job, vocabulary = prepared.job, _vocabulary(files, "a grammar")
-    job.grammar, start = await build_grammar(
-        prepared.request, prepared.reply, vocabulary, job.cache_salt
+    """Compile the request's grammar, and put it in the job that the call's prompts share."""
+    job, vocabulary = prepared.job, _require_vocabulary(files, "a grammar")
+    grammar = await build_grammar(
+        prepared.request, prepared.reply_layout, vocabulary.added_ids, job.cache_salt
     )
-    if start is not None:
-        job.grammar_start_token = start
+    job.grammar = grammar.text
+    if grammar.start_token is not None:
+        job.grammar_start_token = grammar.start_token
 
 
-def _likeliest_refusals_first(
-    prompts: Sequence[RawPrompt], files: ModelFiles, context: int
+def _order_for_early_refusal(
+    prompts: Sequence[RawPrompt], files: ModelFiles, max_model_len: int
 ) -> list[tuple[int, RawPrompt]]:
-    """Each with its index, so that a batch is refused before much of it has been tokenised."""
+    """Return the prompts with their indices, those likeliest to be refused first.
 
-    def rank(entry: tuple[int, RawPrompt]) -> tuple[int, int]:
+    A bad batch is then refused before much of it has been tokenized.
+    """
+
+    def sort_key(entry: tuple[int, RawPrompt]) -> tuple[int, int]:
         _, prompt = entry
         if not (prompt and isinstance(prompt, str) and files.vocabulary):
-            return 0, 0  # It needs no tokenising.
+            return 0, 0  # Checking such a prompt needs no tokenizer.
         size, backend = len(prompt.encode()), files.vocabulary.backend
-        far_too_long = size > context and estimate_tokens(backend, prompt) > 1.25 * context
+        far_too_long = (
+            size > max_model_len and estimate_tokens(backend, prompt) > 1.25 * max_model_len
+        )
         return 1 if far_too_long else 2, -size
 
     entries = list(enumerate(prompts))
-    return sorted(entries, key=rank) if len(entries) > 1 else entries
+    return sorted(entries, key=sort_key) if len(entries) > 1 else entries
 
 
-def _job(request: GenerateRequest, files: ModelFiles, replica: Replica, cache_scope: bytes) -> Job:
+def _build_shared_job(
+    request: GenerateRequest, files: ModelFiles, replica: Replica, cache_scope: bytes
+) -> Job:
     job = Job(
         min_tokens=request.min_tokens,
-        stop_token_ids=_stop_token_ids(request, files, replica.vocab_size),
+        stop_token_ids=_resolve_stop_token_ids(request, files, replica.vocab_size),
         speculation=request.speculation or not request.HasField("speculation"),
         frequency_penalty=request.frequency_penalty,
         presence_penalty=request.presence_penalty,
         logit_bias=request.logit_bias,
-        **_sampling(request, files, replica.vocab_size),
+        **_resolve_sampling(request, files, replica.vocab_size),
     )
     for name in ("logprobs", "prompt_logprobs"):
         if request.HasField(name):
-            _vocabulary(files, name)
+            _require_vocabulary(files, name)
             setattr(job, name, min(getattr(request, name), replica.vocab_size))
     if cache_scope or request.cache_salt:
         job.cache_salt = cache_scope + hashlib.sha256(request.cache_salt.encode()).digest()
     if any(request.stop):
-        _vocabulary(files, "stop")
+        _require_vocabulary(files, "stop")
     if request.prediction:
-        job.prediction.extend(_prediction(request, files, replica))
+        job.prediction.extend(_encode_prediction(request, files, replica))
     return job
 
 
-def _vocabulary(files: ModelFiles, param: str) -> Vocabulary:
+def _require_vocabulary(files: ModelFiles, param: str) -> Vocabulary:
+    """Return the model's tokenizer, or refuse the request's field `param`, which needs one."""
     if files.vocabulary is None:
         raise refused(param, "needs a tokenizer, and this model has none: send only token ids")
     return files.vocabulary
 
 
-def _conversation(
-    request: GenerateRequest, files: ModelFiles, context: int
-) -> tuple[list[int], Reply]:
-    vocabulary = _vocabulary(files, "prompt")
+def _encode_conversation(
+    request: GenerateRequest, files: ModelFiles, max_model_len: int
+) -> tuple[list[int], ReplyLayout]:
+    vocabulary = _require_vocabulary(files, "prompt")
     if files.template is None:
         raise refused("messages", "need a chat template; this model has none: see --chat-template")
-    return files.template.encode(request, vocabulary, context)
+    return files.template.encode(request, vocabulary, max_model_len)
 
 
-def _max_tokens(request: GenerateRequest, length: int, context: int, default: int | None) -> int:
-    if length == 0:
+def _resolve_max_tokens(
+    request: GenerateRequest, num_prompt_tokens: int, max_model_len: int, default: int | None
+) -> int:
+    """Return the job's limit on output tokens, having checked that it fits in the context."""
+    if num_prompt_tokens == 0:
         raise refused("prompt", "has no tokens")
     if request.HasField("max_tokens"):
-        most = request.max_tokens
+        max_tokens = request.max_tokens
     else:
-        most = max(min(default or context, context - length), request.min_tokens)
-    if request.min_tokens > most:
-        raise refused("min_tokens", f"must be at most max_tokens, {most}", request.min_tokens)
-    most = max(most, 1)
-    if length + most > context:
-        raise too_long("prompt", f"has {length} tokens, and the output needs {most}", context)
-    return most
+        max_tokens = max(
+            min(default or max_model_len, max_model_len - num_prompt_tokens), request.min_tokens
+        )
+    if request.min_tokens > max_tokens:
+        raise refused("min_tokens", f"must be at most max_tokens, {max_tokens}", request.min_tokens)
+    max_tokens = max(max_tokens, 1)
+    if num_prompt_tokens + max_tokens > max_model_len:
+        problem = f"has {num_prompt_tokens} tokens, and the output needs {max_tokens}"
+        raise too_long("prompt", problem, max_model_len)
+    return max_tokens
 
 
-def _sampling(request: GenerateRequest, files: ModelFiles, vocab_size: int) -> dict[str, Any]:
+def _resolve_sampling(
+    request: GenerateRequest, files: ModelFiles, vocab_size: int
+) -> dict[str, Any]:
+    """Return the job's sampling fields: the request's, or else the model's defaults."""
     given = {field.name: value for field, value in request.ListFields()}
     sampling = {name: given.get(name, default) for name, default in files.sampling.items()}
-    if min(sampling["temperature"], sampling["top_p"]) < NEARLY_ZERO:
+    if min(sampling["temperature"], sampling["top_p"]) < GREEDY_THRESHOLD:
         sampling |= {"temperature": 0, "top_p": 1}
     if not 0 < sampling["top_k"] < vocab_size:
         sampling["top_k"] = 0
     return sampling
 
 
-def _stop_token_ids(request: GenerateRequest, files: ModelFiles, vocab_size: int) -> list[int]:
+def _resolve_stop_token_ids(
+    request: GenerateRequest, files: ModelFiles, vocab_size: int
+) -> list[int]:
     ids = set(request.stop_token_ids)
     if not request.ignore_eos:
         ids |= {token for token in files.eos_ids if 0 <= token < vocab_size}
@@ -191,10 +219,12 @@ def _stop_token_ids(request: GenerateRequest, files: ModelFiles, vocab_size: int
     return sorted(ids)
 
 
-def _prediction(request: GenerateRequest, files: ModelFiles, replica: Replica) -> list[int]:
-    context = replica.max_model_len
-    ids = _vocabulary(files, "prediction").encode("prediction", request.prediction, context)
-    if len(ids) > context:
-        raise too_long("prediction", f"has {len(ids)} tokens", context)
+def _encode_prediction(request: GenerateRequest, files: ModelFiles, replica: Replica) -> list[int]:
+    max_model_len = replica.max_model_len
+    ids = _require_vocabulary(files, "prediction").encode(
+        "prediction", request.prediction, max_model_len
+    )
+    if len(ids) > max_model_len:
+        raise too_long("prediction", f"has {len(ids)} tokens", max_model_len)
     check_ids("prediction", ids, replica.vocab_size)
     return ids

@@ -1,4 +1,4 @@
-"""Counts how much of a predicted output came true."""
+"""Counts the tokens of a request's predicted output that the real output repeats."""
 
 from collections.abc import Sequence
 
@@ -10,30 +10,30 @@ MATCH_TOKENS = 4
 
 
 class Prediction:
-    """Sorts its stretches once, so that each choice of a call costs only its own length."""
+    """A predicted output. Its n-grams are sorted once, so each choice costs only its own length."""
 
     def __init__(self, tokens: Sequence[int]) -> None:
-        self._width = min(MATCH_TOKENS, len(tokens))
-        if self._width:
-            stretches = self._stretches(tokens)
-            self._starts = np.argsort(stretches, kind="stable")
-            self._sorted = stretches[self._starts]
+        self._ngram_size = min(MATCH_TOKENS, len(tokens))
+        if self._ngram_size:
+            ngrams = self._ngrams(tokens)
+            self._starts = np.argsort(ngrams, kind="stable")
+            self._sorted_ngrams = ngrams[self._starts]
 
     def accepted_tokens(self, output: Sequence[int]) -> int:
-        """Its tokens that lie in a stretch of MATCH_TOKENS which the output repeats.
+        """Count the predicted tokens that lie in an n-gram of MATCH_TOKENS which `output` has too.
 
-        A stretch that the output has n times matches its first n places in the prediction.
+        An n-gram that the output has k times matches its first k occurrences in the prediction.
         """
-        if not 0 < self._width <= len(output):
+        if not 0 < self._ngram_size <= len(output):
             return 0
-        stretches = np.sort(self._stretches(output))
-        earlier_copies = np.arange(len(stretches)) - stretches.searchsorted(stretches)
-        places = self._sorted.searchsorted(stretches) + earlier_copies
-        matched = places[places < self._sorted.searchsorted(stretches, "right")]
-        steps = np.diff(np.sort(self._starts[matched]), prepend=-self._width)
-        return min(int(steps.clip(max=self._width).sum()), len(output))
+        ngrams = np.sort(self._ngrams(output))
+        earlier_copies = np.arange(len(ngrams)) - ngrams.searchsorted(ngrams)
+        indices = self._sorted_ngrams.searchsorted(ngrams) + earlier_copies
+        matched = indices[indices < self._sorted_ngrams.searchsorted(ngrams, "right")]
+        gaps = np.diff(np.sort(self._starts[matched]), prepend=-self._ngram_size)
+        return min(int(gaps.clip(max=self._ngram_size).sum()), len(output))
 
-    def _stretches(self, tokens: Sequence[int]) -> np.ndarray:
-        """[len(tokens) - width + 1]: the bytes of the ids from each place on."""
-        windows = sliding_window_view(np.fromiter(tokens, np.int32), self._width)
-        return windows.copy().view(f"S{4 * self._width}").ravel()
+    def _ngrams(self, tokens: Sequence[int]) -> np.ndarray:
+        """Return the n-gram at each position as a byte string, [len(tokens) - ngram_size + 1]."""
+        windows = sliding_window_view(np.fromiter(tokens, np.int32), self._ngram_size)
+        return windows.copy().view(f"S{4 * self._ngram_size}").ravel()

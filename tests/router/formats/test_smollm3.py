@@ -32,7 +32,7 @@ def reference_prompt(model, messages, **options):
 
 
 @pytest.mark.parametrize("thinks", [True, False])
-def test_it_calls_a_tool_with_thinking_on_and_off(model, thinks):
+def test_a_tool_is_called_with_thinking_on_and_off(model, thinks):
     variables, server = {"enable_thinking": thinks}, model.server
     options = {"tools": TOOLS[:1], "extra_body": {"chat_template_kwargs": variables}}
     server.scheduler.runs = cuts(model.ids(REASONING * thinks + WEATHER))[1]
@@ -40,14 +40,13 @@ def test_it_calls_a_tool_with_thinking_on_and_off(model, thinks):
         choice = stream.get_final_completion().choices[0]
     assert server.job.prompt == reference_prompt(model, HI, tools=TOOLS[:1], **variables)
     assert not server.job.grammar and not choice.message.content
-    assert choice.message.model_extra.get("reasoning_content") == (
-        "I need a tool." * thinks or None
-    )
+    reasoning = choice.message.model_extra.get("reasoning_content")
+    assert reasoning == ("I need a tool." if thinks else None)
     assert tool_calls(choice.message) == [("weather", {"city": "Oslo"})]
     assert choice.finish_reason == "tool_calls"
 
 
-def test_it_thinks_unless_the_system_message_says_not_to(model):
+def test_the_model_thinks_unless_the_system_message_says_not_to(model):
     message = model.chat(f"{REASONING}Hello").message
     assert (message.reasoning_content, message.content) == ("I need a tool.", "Hello")
     messages = [{"role": "system", "content": "/no_think"}, *HI]

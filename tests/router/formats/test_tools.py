@@ -1,4 +1,4 @@
-"""Tools, reasoning and grammars, through the official client."""
+"""Tool calls, reasoning and grammars work through the official OpenAI client."""
 
 import json
 import shutil
@@ -17,11 +17,11 @@ from tests.router.formats.scripted_model import TOOLS, ScriptedModel, tool_calls
 from tests.router.harness import HI, MODEL, cuts, serving, smol_tokenizer, wait_for
 from tests.support.paths import TEMPLATES
 
-STRICT = [{"type": "function", "function": {**TOOLS[0]["function"], "strict": True}}]
+STRICT_TOOLS = [{"type": "function", "function": {**TOOLS[0]["function"], "strict": True}}]
 WEATHER = '<tool_call>\n{"name": "weather", "arguments": {"city": "Zürich 🏔"}}\n</tool_call>'
 CLOCK = '<tool_call>\n{"name": "clock", "arguments": {}}\n</tool_call>'
-WRONG = WEATHER.replace("city", "town")
-CHAIN = {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(5000)} | {"5000": {}}
+WRONG_KEY = WEATHER.replace("city", "town")
+REFERENCE_CHAIN = {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(5000)} | {"5000": {}}
 LLAMA_WEATHER = '{"name": "weather", "parameters": {"city": "Oslo"}}'
 
 
@@ -100,7 +100,7 @@ def test_a_call_cut_by_the_length_limit_says_so(hermes):
         (
             {"tools": TOOLS, "tool_choice": "required"},
             [WEATHER, f"{CLOCK}\n{WEATHER}", f"<think>\nA < b\n</think>\n\n{CLOCK}"],
-            ["", "Hello", WRONG, "<think>A</think>Hello", CLOCK.replace("{}", '{"a": 1}')],
+            ["", "Hello", WRONG_KEY, "<think>A</think>Hello", CLOCK.replace("{}", '{"a": 1}')],
         ),
         (
             {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "clock"}}},
@@ -112,7 +112,11 @@ def test_a_call_cut_by_the_length_limit_says_so(hermes):
             ["Hello <b>", WEATHER, f"Sure.\n{CLOCK}", f"<think>A</think>\n\n{CLOCK}"],
             [f"{CLOCK}\n{CLOCK}", f"<think>A</think>\n\n{CLOCK}\n{CLOCK}"],
         ),
-        ({"tools": STRICT}, ["Hello", f"Sure.\n{WEATHER}\n{WEATHER}"], [WRONG, f"Sure. {CLOCK}"]),
+        (
+            {"tools": STRICT_TOOLS},
+            ["Hello", f"Sure.\n{WEATHER}\n{WEATHER}"],
+            [WRONG_KEY, f"Sure. {CLOCK}"],
+        ),
         (
             {"tools": TOOLS, "response_format": {"type": "json_object"}},
             [WEATHER, '{"a": 1}'],
@@ -145,7 +149,7 @@ def test_what_a_grammar_allows(hermes, options, allowed, refused):
     assert [text for text in allowed + refused if hermes.allows(text)] == expected
 
 
-def test_a_grammar_starts_where_begun_reasoning_ends(hermes):
+def test_a_grammar_starts_where_reasoning_that_the_prompt_opened_ends(hermes):
     class Answer(pydantic.BaseModel):
         value: int
 
@@ -174,7 +178,7 @@ def test_llama_calls(llama):
     assert tool_calls(choice.message) == [("weather", {"city": "Oslo"})] * 2
     assert llama.allows(f"{LLAMA_WEATHER}; {LLAMA_WEATHER}")
     assert not llama.allows("Hello")
-    llama.chat("Sunny.", messages=[*HI, choice.message], tools=STRICT)
+    llama.chat("Sunny.", messages=[*HI, choice.message], tools=STRICT_TOOLS)
     assert llama.prompt().count(LLAMA_WEATHER) == 2
     assert llama.allows("Hello") and llama.allows(LLAMA_WEATHER)
     assert not llama.allows(LLAMA_WEATHER.replace("city", "town"))
@@ -215,7 +219,7 @@ def json_schema(schema):
         (json_schema({"type": "integer", "minimum": 2, "maximum": 1}), "cannot be compiled"),
         (json_schema({"enum": list(range(99_999))}), "json_schema may have at most"),
         (json_schema(json.loads('{"items":' * 150 + "{}" + "}" * 150)), "recursion"),
-        (json_schema({"$ref": "#/$defs/0", "$defs": CHAIN}), "too deeply nested"),
+        (json_schema({"$ref": "#/$defs/0", "$defs": REFERENCE_CHAIN}), "too deeply nested"),
         ({"extra_body": {"regex": "a?" * 30_000}}, "too complex"),
         ({"extra_body": {"regex": "("}}, "regex cannot be compiled"),
         ({"extra_body": {"regex": "(" * 9999 + ")" * 9999}}, "regex cannot be compiled"),

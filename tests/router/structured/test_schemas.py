@@ -12,21 +12,21 @@ import pydantic
 import pytest
 
 from longstride.router.errors import ApiError
-from longstride.router.structured import trial
+from longstride.router.structured import validation
 from longstride.router.structured.containers import json_rules
-from longstride.router.structured.json_grammar import text_rule
+from longstride.router.structured.json_grammar import answer_rule
 from tests.router.structured.grammar_probe import (
     Probe,
     as_json,
     call,
-    check_format,
-    check_tool,
-    record,
+    check_answer_schema,
+    check_tool_schema,
+    object_schema,
     tool,
 )
 
 INT, TEXT = {"type": "integer"}, {"type": "string"}
-SPAN = record({"end": INT, "start": INT})
+SPAN = object_schema({"end": INT, "start": INT})
 BIG = 1234567890123456789
 
 
@@ -35,7 +35,7 @@ BIG = 1234567890123456789
 def test_no_argument_is_lost_to_the_order_of_keys(strict, required):
     refused = ['{"start":21,"start":35}', '{"start":21,"end":"35"}', *(["{}"] if required else [])]
     allowed = ['{"start":21,"end":35}', '{"end":35,"start":21}']
-    check_tool(SPAN | {"required": required}, allowed, refused, strict)
+    check_tool_schema(SPAN | {"required": required}, allowed, refused, strict)
 
 
 @pytest.mark.parametrize(
@@ -45,39 +45,43 @@ def test_no_argument_is_lost_to_the_order_of_keys(strict, required):
         {"$ref": "#/$defs/a~1span"},
         {"$ref": "#anchor"},
         {"anyOf": [{"type": "null"}, {"$ref": "#/$defs/a~1span"}]},
-        {"allOf": [record({"end": INT}), record({"start": INT})]},
+        {"allOf": [object_schema({"end": INT}), object_schema({"start": INT})]},
     ],
 )
 def test_nested_keys_come_in_any_order(inner):
     spans = {"type": "array", "items": inner}
-    schema = record({"spans": spans}, **{"$defs": {"a/span": SPAN | {"$anchor": "anchor"}}})
+    schema = object_schema({"spans": spans}, **{"$defs": {"a/span": SPAN | {"$anchor": "anchor"}}})
     allowed = [{"spans": [{"start": 21, "end": 35}, {"end": 1, "start": 2}]}]
-    for check in check_tool, check_format:
+    for check in check_tool_schema, check_answer_schema:
         check(schema, allowed, [{"spans": [{"start": 21, "end": None}]}])
 
 
 def test_every_subset_and_order_of_keys_fits_exactly_when_the_schema_says():
     limits = {"required": ["b"], "minProperties": 2, "maxProperties": 3}
-    probe = Probe(json_schema=as_json(record(dict.fromkeys("abcd", INT), **limits)))
+    probe = Probe(json_schema=as_json(object_schema(dict.fromkeys("abcd", INT), **limits)))
     for count in range(5):
         for keys in permutations("abcd", count):
             fits = "b" in keys and 2 <= count <= 3
             assert probe.allows(json.dumps(dict.fromkeys(keys, 1))) == fits, keys
 
 
-def test_a_format_leads_the_model_through_a_schema_that_it_has_not_seen():
-    schema = record({"steps": TEXT, "answer": INT}, required=["steps", "answer"])
+def test_a_response_format_leads_the_model_through_a_schema_that_it_has_not_seen():
+    schema = object_schema({"steps": TEXT, "answer": INT}, required=["steps", "answer"])
     refused = [{"answer": 1, "steps": ""}, {"note": 1, "steps": "", "answer": 1}]
-    check_format(schema, [{"steps": "", "answer": 1, "note": 1}], refused)
-    check_tool(schema, refused)
+    check_answer_schema(schema, [{"steps": "", "answer": 1, "note": 1}], refused)
+    check_tool_schema(schema, refused)
 
 
 def test_an_object_may_have_thousands_of_properties():
     names = [f"p{index}" for index in range(3000)]
-    schema = record(dict.fromkeys(names, INT), required=names[:100], additionalProperties=False)
+    schema = object_schema(
+        dict.fromkeys(names, INT), required=names[:100], additionalProperties=False
+    )
     whole = dict.fromkeys([names[2999], *names[49::-1], names[500], *names[50:100]], 1)
     short = [{key: 1 for key in whole if key != missing} for missing in ("p0", "p99")]
-    check_tool(schema, [whole], [*short, whole | {"p200": "1"}, whole | {"q": 1}], strict=True)
+    check_tool_schema(
+        schema, [whole], [*short, whole | {"p200": "1"}, whole | {"q": 1}], strict=True
+    )
 
 
 @pytest.mark.parametrize(
@@ -104,7 +108,7 @@ def test_an_object_may_have_thousands_of_properties():
     ids=range(13),
 )
 def test_numbers_are_exact(schema, allowed, refused):
-    check_format(schema, allowed, refused)
+    check_answer_schema(schema, allowed, refused)
 
 
 def test_a_range_holds_exactly_its_numbers():
@@ -136,7 +140,7 @@ def test_a_range_holds_exactly_its_numbers():
         ({"enum": ["Zürich", "<think>"]}, ['"Zürich"', r'"Z\u00fcrich"'], ['"Zurich"']),
         ({"enum": ["ab", "b"], "pattern": "^a"}, ['"ab"'], ['"b"', '"a"']),
         (TEXT | {"format": "cuid", "pattern": "^c.$"}, ['"c1"'], ['"d1"']),
-        (record({"a": INT}), [r'{"\u00fc": "x"}'], [r'{"\u0061": "x"}']),
+        (object_schema({"a": INT}), [r'{"\u00fc": "x"}'], [r'{"\u0061": "x"}']),
         (
             {"$schema": "http://json-schema.org/draft-07/schema#", "prefixItems": [INT, TEXT]},
             [[], [1], [1, "a", None]],
@@ -152,13 +156,17 @@ def test_a_range_holds_exactly_its_numbers():
         ),
         ({"oneOf": [{"const": index} for index in range(2000)]}, [1999], [2000]),
         ({"anyOf": [{"not": {}}, INT], "uniqueItems": False}, [1], ['"a"']),
-        (record({"next": {"$ref": "#"}}), [{"next": {"next": {}}}], [{"next": 1}]),
-        (record({"a": INT | {"required": True}, "b": {"required": False}}), [{"a": 1}], [{"b": 1}]),
+        (object_schema({"next": {"$ref": "#"}}), [{"next": {"next": {}}}], [{"next": 1}]),
+        (
+            object_schema({"a": INT | {"required": True}, "b": {"required": False}}),
+            [{"a": 1}],
+            [{"b": 1}],
+        ),
     ],
     ids=range(14),
 )
 def test_keywords_are_enforced(schema, allowed, refused):
-    check_format(schema, allowed, refused)
+    check_answer_schema(schema, allowed, refused)
 
 
 class Cat(pydantic.BaseModel):
@@ -185,17 +193,19 @@ class Order(pydantic.BaseModel, regex_engine="python-re"):
 
 def test_pydantic_schemas_are_served():
     home = {"rooms": {"down": 2}, "pet": {"lives": 7, "kind": "cat"}}
-    check_format(Home.model_json_schema(), [home], [{"pet": {"kind": "fish"}}, {"pet": {}}])
+    check_answer_schema(Home.model_json_schema(), [home], [{"pet": {"kind": "fish"}}, {"pet": {}}])
     order = {"size": "M", "tags": ["a"], "receipt": "a/b", "code": "x1", "price": "1.50"}
-    check_tool(Order.model_json_schema(), [order], [order | {"size": "XL"}, order | {"code": 1}])
+    check_tool_schema(
+        Order.model_json_schema(), [order], [order | {"size": "XL"}, order | {"code": 1}]
+    )
 
 
 def test_a_repeated_format_is_tried_once(monkeypatch):
-    tried = Mock(wraps=trial.LLMatcher)
-    monkeypatch.setattr(trial, "LLMatcher", tried)
-    trial.grammar_problem.cache_clear()
-    schema = record({f"day{index}": TEXT | {"format": "date"} for index in range(50)})
-    text_rule(schema, json_rules())
+    tried = Mock(wraps=validation.LLMatcher)
+    monkeypatch.setattr(validation, "LLMatcher", tried)
+    validation.grammar_problem.cache_clear()
+    schema = object_schema({f"day{index}": TEXT | {"format": "date"} for index in range(50)})
+    answer_rule(schema, json_rules())
     assert tried.call_count == 1
 
 
@@ -209,7 +219,7 @@ UNENFORCEABLE = [
     ({"$ref": "#/nowhere"}, 1, "nowhere"),
     ({"not": INT}, 1.5, '"not"'),
     ({"dependencies": {"a": ["b"]}}, {"a": 1, "b": 1}, "dependencies"),
-    ({"oneOf": [record({"a": INT}), record({"b": INT})]}, {"a": 1, "b": ""}, "oneOf"),
+    ({"oneOf": [object_schema({"a": INT}), object_schema({"b": INT})]}, {"a": 1, "b": ""}, "oneOf"),
     ({"patternProperties": {"(?=a)": INT}, "additionalProperties": False}, {"a": 1}, "look-"),
     (TEXT | {"enum": [1, 2]}, 1, "no text can match"),
 ]
@@ -217,8 +227,8 @@ UNENFORCEABLE = [
 
 @pytest.mark.parametrize(("inner", "value", "cause"), UNENFORCEABLE, ids=range(len(UNENFORCEABLE)))
 def test_what_cannot_be_enforced_is_skipped_or_else_named(inner, value, cause):
-    schema = record({"x": inner, "n": INT}, required=["x"])
-    check_tool(
+    schema = object_schema({"x": inner, "n": INT}, required=["x"])
+    check_tool_schema(
         schema, [f'{{"n": 1, "x": {as_json(value)}}}'], [f'{{"x": {as_json(value)}, "n": ""}}']
     )
     for fields in {"tools": [tool(schema, strict=True)]}, {"json_schema": as_json(schema)}:
@@ -232,12 +242,12 @@ def test_what_cannot_be_enforced_is_skipped_or_else_named(inner, value, cause):
     [
         {"allOf": [{"anyOf": [{"minLength": i}, {"maxLength": i}]} for i in range(40)]},
         {"$ref": "#"},
-        record({"a": {"$ref": "#"}}, required=["a"]),
-        record({"a": TEXT | {"pattern": "a?" * 30_000}}),
+        object_schema({"a": {"$ref": "#"}}, required=["a"]),
+        object_schema({"a": TEXT | {"pattern": "a?" * 30_000}}),
     ],
     ids=["unions", "cycle", "endless", "pattern"],
 )
-def test_a_hopeless_schema_fails_a_request_only_if_it_is_strict(schema):
+def test_an_uncompilable_schema_fails_a_request_only_if_it_is_strict(schema):
     other = tool(SPAN, strict=True, name="g")
     probe = Probe(tools=[tool(schema), other], tool_choice="required")
     probe.check([call({"a": "b"}), call({"end": 1}, "g")], [call({"end": ""}, "g")])

@@ -10,13 +10,15 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 from transformers import PreTrainedTokenizerFast
 
 from longstride.hub import locate
-from longstride.router.text.chat import MARKERS, ChatTemplate
+from longstride.router.formats.registry import all_markers
+from longstride.router.text.chat import ChatTemplate
 from longstride.router.text.vocabulary import Vocabulary
 from longstride.rpc.messages import build_request
 
-CONTEXT = 40_960
+MAX_MODEL_LEN = 40_960
+TOO_LONG = f"This model's maximum context length is {MAX_MODEL_LEN} tokens"
 SPECIAL = ["<s>", "</s>", "<|im_start|>", "<|im_end|>", "<|user|>", "<|assistant|>", "<|end|>"]
-SPECIAL += ["[INST]", "[/INST]", *MARKERS]
+SPECIAL += ["[INST]", "[/INST]", *all_markers()]
 
 
 @cache
@@ -33,7 +35,7 @@ def _backend(kind):
     steps = [spaces, decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
     backend.decoder = decoders.Sequence(steps)
     backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
-    if normalized := kind == "normalising":
+    if normalized := kind == "normalizing":
         backend.normalizer = normalizers.NFKC()
     backend.add_special_tokens(
         [AddedToken(token, normalized=normalized, rstrip=token == "<|end|>") for token in SPECIAL]
@@ -53,7 +55,7 @@ def _tokenizer(kind):
 
 
 class Chat:
-    """`template` is Jinja, or the name of one of the templates that trl ships."""
+    """A chat template on a tokenizer. `template` is Jinja, or the name of one that trl ships."""
 
     def __init__(self, template, kind="metaspace"):
         if "{" not in template:
@@ -64,7 +66,9 @@ class Chat:
         self.template = ChatTemplate(self.tokenizer, {})
 
     def encode(self, messages, **options):
-        return self.template.encode(build_request(messages, options), self.vocabulary, CONTEXT)
+        return self.template.encode(
+            build_request(messages, options), self.vocabulary, MAX_MODEL_LEN
+        )
 
     def ids(self, messages, **options):
         return self.encode(messages, **options)[0]
@@ -72,12 +76,12 @@ class Chat:
     def text(self, messages, **options):
         return self.tokenizer.decode(self.ids(messages, **options))
 
-    def special(self, messages, **options):
+    def special_tokens(self, messages, **options):
         ids = self.ids(messages, **options)
         return [self.tokenizer.decode([id]) for id in ids if id in self.vocabulary.special_ids]
 
-    def reference(self, messages, tools=None):
-        """The ids that transformers gives."""
+    def reference_ids(self, messages, tools=None):
+        """Return the ids that transformers gives."""
         text = self.tokenizer.apply_chat_template(
             messages, tools, chat_template=self.source, add_generation_prompt=True, tokenize=False
         )

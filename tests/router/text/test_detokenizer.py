@@ -1,34 +1,35 @@
-"""Text, stop strings and the work that they take."""
+"""Tokens become text up to a stop string, in linear time."""
 
 import random
 import tracemalloc
-from types import SimpleNamespace
 
 import pytest
 
+from longstride.router.formats.base import ReplyLayout
+from longstride.router.formats.hermes import Hermes
 from longstride.router.formats.parser import ReplyParser
-from longstride.router.text.chat import HERMES, Reply, Thinking
 from longstride.router.text.detokenizer import Detokenizer
-from longstride.v1.inference_pb2 import GenerateRequest, GenerateResponse
+from longstride.v1.inference_pb2 import GenerateRequest, GenerateResponse, Tool
 from longstride.v1.job_pb2 import Job
 from tests.router.text.chat_models import vocabulary
 
-MAYBE, BEGUN = (Reply(mode, HERMES, frozenset("f")) for mode in (Thinking.MAYBE, Thinking.BEGUN))
+TOOLS = {"f": Tool(name="f")}
+MAY_REASON = ReplyLayout(Hermes.reasoning, False, Hermes(), TOOLS)
+IN_REASONING = ReplyLayout(Hermes.reasoning, True, Hermes(), TOOLS)
 CALL = '<tool_call>{"name": "f", "arguments": {}}</tool_call>'
 
 
 class Reader:
     """A detokenizer and a parser, as an output joins them."""
 
-    def __init__(self, kind, reply, stop=(), chat=True):
+    def __init__(self, kind, layout, stop=(), chat=True):
         request = GenerateRequest(stop=stop, messages=[{"role": "user"}] * chat)
-        prepared = SimpleNamespace(request=request, job=Job(), reply=reply)
-        self.detokenizer = Detokenizer(prepared, vocabulary(kind))
-        self.parser = ReplyParser(reply)
+        self.detokenizer = Detokenizer(request, Job(), layout, vocabulary(kind))
+        self.parser = ReplyParser(layout)
 
     def add(self, ids, final=False):
         text, _ = self.detokenizer.add(ids)
-        final = final or self.detokenizer.stopped
+        final = final or self.detokenizer.hit_stop_string
         text += self.detokenizer.finish() if final else ""
         self.parser.parse(text, final, response := GenerateResponse())
         return response
@@ -37,10 +38,10 @@ class Reader:
         responses = []
         for start in range(0, len(ids), size):
             responses.append(self.add(ids[start : start + size], start + size >= len(ids)))
-            if self.detokenizer.stopped:
+            if self.detokenizer.hit_stop_string:
                 break
         reasoning = "".join(response.reasoning_content for response in responses)
-        return reasoning, "".join(response.text for response in responses), self.parser.calls
+        return reasoning, "".join(response.text for response in responses), self.parser.num_calls
 
 
 def encode(kind, text):
@@ -49,40 +50,42 @@ def encode(kind, text):
 
 @pytest.mark.parametrize("kind", ["smollm3", "metaspace"])
 @pytest.mark.parametrize(
-    ("reply", "stop", "output", "expected"),
+    ("layout", "stop", "output", "expected"),
     [
-        (MAYBE, "END", "<think>A END B</think>C END D", ("A END B", "C ", 0)),
-        (MAYBE, "\n", "<think>\nA\nB\n</think>\n\nC\nD", ("A\nB", "C", 0)),
-        (MAYBE, "<", "<think>A</think>B<C", ("A", "B", 0)),
-        (MAYBE, "<th", "<thin air", ("", "", 0)),
-        (MAYBE, "END", "A END", ("", "A ", 0)),
-        (BEGUN, "END", "A END B", ("A END B", "", 0)),
-        (BEGUN, ">B", "A</think>B", ("A", "B", 0)),
-        (BEGUN, "END", '<tool_call>{"END</think>B END', ('<tool_call>{"END', "B ", 0)),
-        (BEGUN, "END", f"END{CALL}B END{CALL}", ("END", "B ", 1)),
+        (MAY_REASON, "END", "<think>A END B</think>C END D", ("A END B", "C ", 0)),
+        (MAY_REASON, "\n", "<think>\nA\nB\n</think>\n\nC\nD", ("A\nB", "C", 0)),
+        (MAY_REASON, "<", "<think>A</think>B<C", ("A", "B", 0)),
+        (MAY_REASON, "<th", "<thin air", ("", "", 0)),
+        (MAY_REASON, "END", "A END", ("", "A ", 0)),
+        (IN_REASONING, "END", "A END B", ("A END B", "", 0)),
+        (IN_REASONING, ">B", "A</think>B", ("A", "B", 0)),
+        (IN_REASONING, "END", '<tool_call>{"END</think>B END', ('<tool_call>{"END', "B ", 0)),
+        (IN_REASONING, "END", f"END{CALL}B END{CALL}", ("END", "B ", 1)),
     ],
 )
-def test_stop_strings_apply_to_the_answer(kind, reply, stop, output, expected):
+def test_stop_strings_apply_to_the_answer(kind, layout, stop, output, expected):
     ids = encode(kind, output)
     for size in (1, 2, 3, len(ids)):
-        assert Reader(kind, reply, [stop]).read(ids, size) == expected
+        assert Reader(kind, layout, [stop]).read(ids, size) == expected
 
 
 def test_random_tokens_give_the_tokenizers_text():
     backend, generator = vocabulary("smollm3").backend, random.Random(0)
     for _ in range(200):
         ids = [generator.randrange(generator.choice([256, 128_000])) for _ in range(20)]
-        assert Reader("smollm3", Reply()).read(ids, 3)[1] == backend.decode(ids)
+        assert Reader("smollm3", ReplyLayout()).read(ids, 3)[1] == backend.decode(ids)
 
 
 def test_only_a_chat_reply_drops_sentencepieces_first_space():
     ids = encode("metaspace", "Hi Hi 🏔")
-    texts = [Reader("metaspace", Reply(), chat=chat).read(ids, 1)[1] for chat in (True, False)]
+    texts = [
+        Reader("metaspace", ReplyLayout(), chat=chat).read(ids, 1)[1] for chat in (True, False)
+    ]
     assert texts == ["Hi Hi 🏔", " Hi Hi 🏔"]
 
 
 def test_replacement_characters_stream_as_they_come():
-    reader, ids = Reader("smollm3", Reply()), encode("smollm3", "\ufffd")
+    reader, ids = Reader("smollm3", ReplyLayout()), encode("smollm3", "\ufffd")
     assert [reader.add(ids).text for _ in range(4000)] == ["\ufffd"] * 4000
 
 
@@ -100,7 +103,7 @@ def test_replacement_characters_stream_as_they_come():
     ],
 )
 def test_held_text_is_not_copied_for_each_token(start, unit, stop):
-    reader, ids = Reader("smollm3", MAYBE, stop), encode("smollm3", unit)
+    reader, ids = Reader("smollm3", MAY_REASON, stop), encode("smollm3", unit)
     reader.add(encode("smollm3", start + unit * 40_000))
     peaks = []
     tracemalloc.start()
@@ -115,4 +118,4 @@ def test_held_text_is_not_copied_for_each_token(start, unit, stop):
 
 def test_held_newlines_are_not_lost():
     ids = encode("smollm3", "A") + encode("smollm3", "\n") * 40_000 + encode("smollm3", "B")
-    assert Reader("smollm3", BEGUN).read(ids, 4)[0] == "A" + "\n" * 40_000 + "B"
+    assert Reader("smollm3", IN_REASONING).read(ids, 4)[0] == "A" + "\n" * 40_000 + "B"

@@ -11,7 +11,7 @@ HI = turn("user", "Hi")
 IDS = ["call_" + "0" * 24, "toolu_01A", "abcdefgh1"]
 CALLS = [call(id, arguments={"city": f"Town{number}"}) for number, id in enumerate(IDS)]
 RESULTS = [turn("tool", f"Result{number}", tool_call_id=id) for number, id in enumerate(IDS)]
-LOOP = [HI, turn("assistant", tool_calls=CALLS), *RESULTS]
+TOOL_LOOP = [HI, turn("assistant", tool_calls=CALLS), *RESULTS]
 
 
 @pytest.mark.parametrize("name", ["reasoning_content", "reasoning", "thinking"])
@@ -24,28 +24,30 @@ def test_reasoning_reaches_the_template_under_the_name_it_reads(name):
     "name", ["qwen3", "llama3_1", "mistral_nemo", "deepseek_r1_distill", "deepseekv3", "gptoss"]
 )
 def test_every_call_and_result_reaches_the_model(name):
-    found = re.findall(r"(?:Town|Result)\d", chat(name).text(LOOP))
+    found = re.findall(r"(?:Town|Result)\d", chat(name).text(TOOL_LOOP))
     assert found == ["Town0", "Town1", "Town2", "Result0", "Result1", "Result2"]
 
 
 @pytest.mark.parametrize("name", ["mistral_nemo", "mistral_7b_v0_3"])
 def test_mistral_gets_matching_ids_of_nine_characters(name):
-    text = chat(name).text(LOOP)
+    text = chat(name).text(TOOL_LOOP)
     ids = re.findall(r'"id": "([a-zA-Z0-9]{9})"', text)
     assert re.findall(r'"call_id": "(\w+)"', text) == ids
     assert len(set(ids)) == 3 and ids[2] == IDS[2]
 
 
-NO_RESULTS = "{% for m in messages if m.role != 'tool' %}{{ m.tool_calls }}{% endfor %}"
+TEMPLATE_WITHOUT_RESULTS = (
+    "{% for m in messages if m.role != 'tool' %}{{ m.tool_calls }}{% endfor %}"
+)
 
 
 @pytest.mark.parametrize(
     ("source", "messages", "message"),
     [
-        ("smollm3", LOOP, "tool calls, which the chat template would drop"),
+        ("smollm3", TOOL_LOOP, "tool calls, which the chat template would drop"),
         ("deepseek_r1_distill", [HI, turn("assistant", "So", tool_calls=CALLS)], "calls, which"),
         ("olmo3_think", [HI, turn("assistant", "So"), RESULTS[0]], "tool results, which"),
-        (NO_RESULTS, LOOP, "tool results, which"),
+        (TEMPLATE_WITHOUT_RESULTS, TOOL_LOOP, "tool results, which"),
         ("qwen3", [turn("user", tool_calls=CALLS)], "only in assistant turns"),
     ],
     ids=range(5),

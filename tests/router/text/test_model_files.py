@@ -1,4 +1,4 @@
-"""Model folders as editors save them."""
+"""Model folders load as text editors save them, and mistakes in them are named."""
 
 import codecs
 

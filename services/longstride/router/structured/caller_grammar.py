@@ -1,4 +1,4 @@
-"""Reads the Lark or GBNF grammar that a caller wrote."""
+"""Checks the Lark or GBNF grammar that a caller wrote, and translates it for llguidance."""
 
 import json
 import re
@@ -9,9 +9,9 @@ from typing import Any
 
 from llguidance import gbnf_to_lark
 
-from longstride.router.structured.lark import productive
-from longstride.router.structured.scalars import survives_float
-from longstride.router.structured.schemas import Schema, parse
+from longstride.router.structured.lark import productive_rules
+from longstride.router.structured.scalars import is_exact_as_float
+from longstride.router.structured.schemas import Schema, parse_schema
 from longstride.router.structured.spec import GrammarError
 
 _TOKEN = re.compile(
@@ -22,25 +22,29 @@ _TOKEN = re.compile(
     | \{[\d\s,]*\} | ~\s*\d+(?:\s*\.\.\s*\d+)? | :: | -> | [%@]?[\w-]+ | .""",
     re.VERBOSE | re.DOTALL,
 )
-_MAY_BE_ABSENT = re.compile(r"[?*]|\{\s*(0+\s*[,}]|,).*|~\s*0+\b.*", re.DOTALL)
+_OPTIONAL_SUFFIX = re.compile(r"[?*]|\{\s*(0+\s*[,}]|,).*|~\s*0+\b.*", re.DOTALL)
 
 
 def to_lark(text: str, added_ids: dict[str, int], include_schema: Callable[[Schema], str]) -> str:
-    """`include_schema` gives the symbol that takes the place of a `%json` schema."""
+    """Return the grammar as Lark. `include_schema` gives the symbol for each `%json` schema."""
     text = text.removeprefix("\ufeff")
     if not gbnf_to_lark.is_lark_syntax(text):
         text = _from_gbnf(text)
-    tokens = list(_tokens(text))
+    tokens = list(_lex(text))
     _check_rules_end([token for token, kind in tokens if kind != "blank"])
 
-    def translated(token: str, kind: str | None) -> str:
-        if kind == "added":  # By its id, since the trial's tokenizer has only bytes.
+    def translate(token: str, kind: str | None) -> str:
+        if kind == "added":  # By its id, since the tokenizer that validates it has only bytes.
             if token not in added_ids:
                 raise GrammarError(f"the model has no token {token}")
             return f"<[{added_ids[token]}]>"
-        return _schema(token, include_schema) if token.startswith("%json") and kind else token
+        return (
+            _translate_json_directive(token, include_schema)
+            if token.startswith("%json") and kind
+            else token
+        )
 
-    return "".join(starmap(translated, tokens))
+    return "".join(starmap(translate, tokens))
 
 
 def _from_gbnf(text: str) -> str:
@@ -50,19 +54,19 @@ def _from_gbnf(text: str) -> str:
     except (RecursionError, MemoryError):
         raise
     except Exception as error:  # The converter has no error type of its own.
-        raise GrammarError(str(error), verdict="is not valid") from None
+        raise GrammarError(str(error), summary="is not valid") from None
     lines = list(map(str, rules.values()))
     # GBNF has no lexer. As one terminal, `word "s"` can end; as two, `word` takes every "s".
     if (root := rules["start"]).alternatives.is_terminal():
         lines = [str(rule) for rule in rules.values() if rule is not root]
         lines += ["start: START", f"START: {root.alternatives.top_str()}"]
-    # Its dot matches a newline too.
-    tokens = _tokens("\n".join(lines))
+    # GBNF's dot matches a newline too.
+    tokens = _lex("\n".join(lines))
     return "".join("/(?s:.)/" if token == "/./" else token for token, _ in tokens)
 
 
-def _tokens(text: str) -> Iterator[tuple[str, str | None]]:
-    """Each piece of Lark with its kind. A directive comes with its JSON."""
+def _lex(text: str) -> Iterator[tuple[str, str | None]]:
+    """Yield each token of Lark source with its kind. A directive's token includes its JSON."""
     position, decoder = 0, json.JSONDecoder()
     while match := _TOKEN.match(text, position):
         end = match.end()
@@ -77,8 +81,8 @@ def _tokens(text: str) -> Iterator[tuple[str, str | None]]:
         position = end
 
 
-def _schema(directive: str, include_schema: Callable[[Schema], str]) -> str:
-    schema = parse(directive.removeprefix("%json"))
+def _translate_json_directive(directive: str, include_schema: Callable[[Schema], str]) -> str:
+    schema = parse_schema(directive.removeprefix("%json"))
     if "x-guidance" not in schema:
         return include_schema(schema)
     _check_floats(schema)  # These options are for llguidance's own compiler.
@@ -89,31 +93,31 @@ def _check_floats(value: Any) -> None:
     if isinstance(value, dict | list):
         for child in value.values() if isinstance(value, dict) else value:
             _check_floats(child)
-    elif isinstance(value, int | Decimal) and not survives_float(value):
+    elif isinstance(value, int | Decimal) and not is_exact_as_float(value):
         raise GrammarError(f"{value} would be rounded in a schema that has x-guidance")
 
 
 def _check_rules_end(tokens: list[str]) -> None:
-    """Refuses a rule such as `a: "x" a`, which would hold the model until max_tokens."""
+    """Refuse a rule such as `a: "x" a`, which would make the model write until max_tokens."""
     if "::" in tokens or "%lark" in tokens:  # Conditions and nested scopes are not followed.
         return
     rules: dict[str, list[list[str]]] = {}
     uses: dict[str, list[str]] = {}
-    for statement in _statements(tokens):
+    for statement in _split_statements(tokens):
         if ":" in statement and not statement[0].startswith("%"):
             name = next(token for token in statement if token not in "!?")
             uses[name] = statement[statement.index(":") + 1 :]
             _add_rule(name, iter(uses[name]), rules)
-    ending, reached = productive(rules), ["start"]
+    productive, reached = productive_rules(rules), ["start"]
     for name in reached:
         reached += uses.pop(name, ())
     # The last is the cause, where the ones before it only lead there.
-    if endless := [name for name in reached if name in rules and name not in ending]:
+    if endless := [name for name in reached if name in rules and name not in productive]:
         rule = "its first rule" if endless[-1] == "start" else f"the rule {endless[-1]}"
         raise GrammarError(f"{rule} can never end, since every alternative recurses")
 
 
-def _statements(tokens: list[str]) -> list[list[str]]:
+def _split_statements(tokens: list[str]) -> list[list[str]]:
     statements: list[list[str]] = [[]]
     for previous, token in zip(["", *tokens], tokens, strict=False):
         if token != "\n":
@@ -124,7 +128,7 @@ def _statements(tokens: list[str]) -> list[list[str]]:
 
 
 def _add_rule(name: str, tokens: Iterator[str], rules: dict[str, list[list[str]]]) -> None:
-    """Notes the symbols that each alternative needs, up to a closing bracket. Groups are rules."""
+    """Record the symbols that each alternative needs, up to a closing bracket. Groups are rules."""
     alternatives = rules[name] = [[]]
     for token in tokens:
         if token in (")", "]"):
@@ -136,7 +140,7 @@ def _add_rule(name: str, tokens: Iterator[str], rules: dict[str, list[list[str]]
             alternatives[-1].append(group if token == "(" else "")
         elif token == "->":
             next(tokens, None)  # An alias is no symbol.
-        elif _MAY_BE_ABSENT.fullmatch(token):
+        elif _OPTIONAL_SUFFIX.fullmatch(token):
             del alternatives[-1][-1:]
         else:
             alternatives[-1].append(token)

@@ -1,4 +1,4 @@
-"""The router's end of the helper process: who compiles when, and what is remembered."""
+"""The router's client of the grammar compiler's process, with its queues and its cache."""
 
 import asyncio
 import hashlib
@@ -14,70 +14,73 @@ from weakref import WeakValueDictionary
 from longstride.router.structured.spec import TOO_COMPLEX, Grammar, GrammarError, ReplySpec
 
 CACHE_BYTES = 32 * 2**20
-_ENTRY_BYTES = 1024  # What an entry costs besides its text.
+_ENTRY_OVERHEAD_BYTES = 1024  # What an entry costs besides its text.
 
-Result = Grammar | GrammarError
+CompileResult = Grammar | GrammarError
 
 
-class _Lane:
-    """At most `width` grammars are compiled at once, each for `cpu_seconds`."""
+class _CompileQueue:
+    """Runs at most `num_threads` compilations at once, each for at most `cpu_seconds`."""
 
-    def __init__(self, width: int, cpu_seconds: float) -> None:
-        self.threads, self.cpu_seconds = ThreadPoolExecutor(width, "grammar"), cpu_seconds
+    def __init__(self, num_threads: int, cpu_seconds: float) -> None:
+        self.threads, self.cpu_seconds = ThreadPoolExecutor(num_threads, "grammar"), cpu_seconds
 
 
 class Compiler:
-    """All the work is done in other processes. A caller that leaves gives up its place in line."""
+    """Compiles grammars in other processes. A cancelled request leaves the queue."""
 
     def __init__(self, cache_bytes: int = CACHE_BYTES) -> None:
         # Every grammar has a short try first, so those that need longer wait only for each other.
-        self._quick, self._slow = _Lane(4, cpu_seconds=0.1), _Lane(2, cpu_seconds=0.75)
-        self._helper: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        self._quick_queue, self._slow_queue = (
+            _CompileQueue(4, cpu_seconds=0.1),
+            _CompileQueue(2, cpu_seconds=0.75),
+        )
+        self._process: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         self._lock = threading.Lock()
         self._compiling: WeakValueDictionary[bytes, asyncio.Lock] = WeakValueDictionary()
-        self._results: OrderedDict[bytes, Result] = OrderedDict()
-        self._spare_bytes = cache_bytes
+        self._cache: OrderedDict[bytes, CompileResult] = OrderedDict()
+        self._free_cache_bytes = cache_bytes
 
     def start(self) -> socket.socket:
-        """Starts the helper unless it is running, without waiting for it."""
+        """Start the compiler's process unless it runs, and return its socket without waiting."""
         with self._lock:
-            if self._helper is None or self._helper[0].poll() is not None:
+            if self._process is None or self._process[0].poll() is not None:
                 ours, theirs = socket.socketpair()
                 with theirs:
-                    command = [sys.executable, "-P", "-m", f"{__package__}.helper"]
+                    command = [sys.executable, "-P", "-m", f"{__package__}.compiler_process"]
                     # In a session of its own, so that it outlasts a Ctrl-C while the router drains.
                     process = subprocess.Popen(
                         command, stdin=theirs.fileno(), start_new_session=True
                     )
-                self._helper = process, ours
-            return self._helper[1]
+                self._process = process, ours
+            return self._process[1]
 
-    async def compile(self, spec: ReplySpec) -> Result:
-        """Callers that ask for the same grammar at once share one compilation."""
+    async def compile(self, spec: ReplySpec) -> CompileResult:
+        """Return the spec's grammar or error. Concurrent requests for it share one compilation."""
         key = hashlib.sha256(repr(spec).encode()).digest()
         async with self._compiling.setdefault(key, asyncio.Lock()):
-            if key not in self._results:
-                return self._remember(key, await self._compile(spec))
-            self._results.move_to_end(key)
-            return self._results[key]
+            if key not in self._cache:
+                return self._add_to_cache(key, await self._compile_uncached(spec))
+            self._cache.move_to_end(key)
+            return self._cache[key]
 
-    async def _compile(self, spec: ReplySpec) -> Result:
-        result = await self._queue(spec, self._quick)
+    async def _compile_uncached(self, spec: ReplySpec) -> CompileResult:
+        result = await self._run_in(spec, self._quick_queue)
         if isinstance(result, Grammar):
             return result
-        if (relaxed := spec.relaxed()) == spec:
-            return result or await self._queue(spec, self._slow) or GrammarError(TOO_COMPLEX)
-        # What a tool that is not strict asks for never costs the caller the request.
+        if (relaxed := spec.with_only_strict_schemas()) == spec:
+            return result or await self._run_in(spec, self._slow_queue) or GrammarError(TOO_COMPLEX)
+        # The schema of a tool that is not strict must never make the request fail.
         fallback = await self.compile(relaxed)
         if result is None and isinstance(fallback, Grammar):
-            result = await self._queue(spec, self._slow)
+            result = await self._run_in(spec, self._slow_queue)
         return result if isinstance(result, Grammar) else fallback
 
-    async def _queue(self, spec: ReplySpec, lane: _Lane) -> Result | None:
-        return await asyncio.wrap_future(lane.threads.submit(self._ask, spec, lane.cpu_seconds))
+    async def _run_in(self, spec: ReplySpec, queue: _CompileQueue) -> CompileResult | None:
+        return await asyncio.wrap_future(queue.threads.submit(self._ask, spec, queue.cpu_seconds))
 
-    def _ask(self, spec: ReplySpec, cpu_seconds: float) -> Result | None:
-        """None if the grammar passed a limit."""
+    def _ask(self, spec: ReplySpec, cpu_seconds: float) -> CompileResult | None:
+        """Have a fork compile `spec`. Return None if it ran out of time, memory or stack."""
         ours, theirs = socket.socketpair()
         with ours, theirs, ours.makefile("rb") as stream:
             socket.send_fds(self.start(), [b"."], [theirs.fileno()])
@@ -91,14 +94,14 @@ class Compiler:
             raise result
         return result
 
-    def _remember(self, key: bytes, result: Result) -> Result:
-        self._results[key] = result
-        self._spare_bytes -= _size(result)
-        while self._spare_bytes < 0:
-            self._spare_bytes += _size(self._results.popitem(last=False)[1])
+    def _add_to_cache(self, key: bytes, result: CompileResult) -> CompileResult:
+        self._cache[key] = result
+        self._free_cache_bytes -= _cache_entry_bytes(result)
+        while self._free_cache_bytes < 0:
+            self._free_cache_bytes += _cache_entry_bytes(self._cache.popitem(last=False)[1])
         return result
 
 
-def _size(result: Result) -> int:
+def _cache_entry_bytes(result: CompileResult) -> int:
     text = result.text if isinstance(result, Grammar) else result.problem
-    return sys.getsizeof(text) + _ENTRY_BYTES
+    return sys.getsizeof(text) + _ENTRY_OVERHEAD_BYTES

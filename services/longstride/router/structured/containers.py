@@ -1,14 +1,18 @@
-"""The rules for JSON arrays, objects and unions, given the symbols for what they hold."""
+"""Writes the rules for JSON arrays, objects and unions, given the symbols for what they hold.
+
+Each class has two methods. `required_symbols` lists, for each way to match, the symbols that must
+be satisfiable. `write` defines the rule, leaving out the symbols that no value satisfies.
+"""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import reduce
 from typing import NamedTuple
 
 from longstride.router.structured.lark import Rules
 
-# Room to indent, but not to write whitespace until max_tokens.
+# Enough whitespace to indent, but not so much that a model can write it until max_tokens.
 _SPACE = r"( |\n[ \t]{0,32})?"
 COMMA, COLON, OPEN_OBJECT, CLOSE_OBJECT = "COMMA", "COLON", "OPEN_OBJECT", "CLOSE_OBJECT"
 OPEN_ARRAY, CLOSE_ARRAY = "OPEN_ARRAY", "CLOSE_ARRAY"
@@ -20,189 +24,220 @@ _PUNCTUATION = {
     OPEN_ARRAY: rf"/\[{_SPACE}/",
     CLOSE_ARRAY: rf"/{_SPACE}\]/",
 }
-PARAMETER_BITS = 64
+PARAMETER_BITS = 64  # The size of the integer that a parametric rule of llguidance carries.
 _TRUE = "true"
 
-# Whether any value fits a symbol. The rules leave out those that none does.
-Possible = Callable[[str], bool]
+# Tells whether any value fits a symbol.
+IsSatisfiable = Callable[[str], bool]
 
 
-def json_rules() -> Rules:
-    """A grammar that has only JSON's punctuation so far."""
-    rules = Rules()
+def json_rules(added_ids: Mapping[str, int] | None = None) -> Rules:
+    """Return a new grammar in which only JSON's punctuation is defined."""
+    rules = Rules(added_ids)
     for name, pattern in _PUNCTUATION.items():
         rules.define(name, pattern)
     return rules
 
 
 @dataclass
-class Union:
+class UnionRule:
     options: list[str]
 
-    def needs(self) -> list[list[str]]:
+    def required_symbols(self) -> list[list[str]]:
         return [[option] for option in self.options]
 
-    def write(self, name: str, rules: Rules, possible: Possible) -> None:
-        rules.define(name, *filter(possible, self.options))
+    def write(self, name: str, rules: Rules, is_satisfiable: IsSatisfiable) -> None:
+        rules.define(name, *filter(is_satisfiable, self.options))
 
 
 @dataclass
-class Array:
+class ArrayRule:
+    """An array whose first items have the symbols in `prefix`, and the others the symbol `item`."""
+
     prefix: list[str]
     item: str
-    least: int
-    most: int | None
+    min_count: int
+    max_count: int | None
 
-    def needs(self) -> list[list[str]]:
-        return [[*self.prefix, self.item][: self.least]]
+    def required_symbols(self) -> list[list[str]]:
+        return [[*self.prefix, self.item][: self.min_count]]
 
-    def write(self, name: str, rules: Rules, possible: Possible) -> None:
-        items, most = [*self.prefix, self.item], self.most
+    def write(self, name: str, rules: Rules, is_satisfiable: IsSatisfiable) -> None:
+        items, max_count = [*self.prefix, self.item], self.max_count
         for index, item in enumerate(items):
-            if not possible(item) and (most is None or index < most):
-                most = index
-        options = [] if self.least else ['"]"']
-        if most != 0:
-            # The items that have a place of their own, and then the repeated one.
-            placed = self.prefix[:most] or [self.item]
+            if not is_satisfiable(item) and (max_count is None or index < max_count):
+                max_count = index
+        options = [] if self.min_count else ['"]"']
+        if max_count != 0:
+            # The items that have a position of their own come first, and then the repeated one.
+            positional = self.prefix[:max_count] or [self.item]
             rest = CLOSE_ARRAY
-            if most is None or most > len(placed):
-                counts = max(self.least - len(placed), 0), most - len(placed) if most else ""
+            if max_count is None or max_count > len(positional):
+                counts = (
+                    max(self.min_count - len(positional), 0),
+                    max_count - len(positional) if max_count else "",
+                )
                 rest = f"({COMMA} {self.item}){{{counts[0]},{counts[1]}}} {rest}"
-            for index in range(len(placed) - 1, 0, -1):
-                rest = f"{COMMA} {placed[index]} {rest}"
-                if index >= self.least:
+            for index in range(len(positional) - 1, 0, -1):
+                rest = f"{COMMA} {positional[index]} {rest}"
+                if index >= self.min_count:
                     rest = rules.rule(rest, CLOSE_ARRAY)
-            options.append(f"{placed[0]} {rest}")
+            options.append(f"{positional[0]} {rest}")
         rules.define(name, f"{OPEN_ARRAY} ({' | '.join(options)})")
 
 
 class Member(NamedTuple):
+    """The symbols for one key of an object and for its value."""
+
     key: str
     value: str
 
 
 @dataclass
-class Object:
-    """An object whose members may come in any order, each named one at most once.
+class ObjectRule:
+    """An object whose members may come in any order, each listed one at most once.
 
-    `unnamed` members have keys that stand for many names. `least` and `most` count the members
-    that are not required. An object that `leads` takes unnamed members only after the required
-    ones, and keeps those in order if it has no optional ones.
+    The key of an `unlisted` member matches many names, as for additionalProperties. `min_count` and
+    `max_count` count the members that are not required. With `required_first`, unlisted members
+    come only after the required ones, which also keep their order if there are no optional ones.
     """
 
     required: list[Member] = field(default_factory=list)
     optional: list[Member] = field(default_factory=list)
-    unnamed: list[Member] = field(default_factory=list)
-    least: int = 0
-    most: int | None = None
-    leads: bool = False
+    unlisted: list[Member] = field(default_factory=list)
+    min_count: int = 0
+    max_count: int | None = None
+    required_first: bool = False
 
-    def needs(self) -> list[list[str]]:
-        if self.most is not None and self.most < self.least:
+    def required_symbols(self) -> list[list[str]]:
+        if self.max_count is not None and self.max_count < self.min_count:
             return []
         values = [member.value for member in self.required]
-        if self.least <= len(self.optional):
+        if self.min_count <= len(self.optional):
             return [values]
-        return [[*values, *member] for member in self.unnamed]
+        return [[*values, *member] for member in self.unlisted]
 
-    def write(self, name: str, rules: Rules, possible: Possible) -> None:
-        optional = [member for member in self.optional if possible(member.value)]
-        unnamed = [member for member in self.unnamed if all(map(possible, member))]
-        if self.most == 0:
-            optional, unnamed = [], []
-        options = [] if self.required or self.least else ['"}"']
-        if self.required or optional or unnamed:
-            options.append(_Members(self, optional, unnamed).write(name, rules))
+    def write(self, name: str, rules: Rules, is_satisfiable: IsSatisfiable) -> None:
+        optional = [member for member in self.optional if is_satisfiable(member.value)]
+        unlisted = [member for member in self.unlisted if all(map(is_satisfiable, member))]
+        if self.max_count == 0:
+            optional, unlisted = [], []
+        options = [] if self.required or self.min_count else ['"}"']
+        if self.required or optional or unlisted:
+            options.append(_MemberRules(self, optional, unlisted).write(name, rules))
         rules.define(name, f"{OPEN_OBJECT} ({' | '.join(options)})")
 
 
-class _Members:
-    """Writes rules for an object's members and closing brace, with a parameter as their state.
+class _MemberRules:
+    """Writes parametric rules for an object's members and its closing brace.
+
+    In llguidance, `name::_` is a rule with an integer parameter, `name::set_bit(3)` passes on a
+    changed one, and `%if` allows an alternative only under a condition on it.
 
     From its lowest bit, the parameter has a flag for each tracked member, required ones first;
     the number of `ordered` members written; and the number written that are not required. Where
     the flags run out, required members keep their order and optional ones may repeat.
     """
 
-    def __init__(self, shape: Object, optional: list[Member], unnamed: list[Member]) -> None:
-        required, self._unnamed = shape.required, unnamed
-        count_bits = max(shape.least, shape.most or 0).bit_length() if optional or unnamed else 0
-        flags = PARAMETER_BITS - count_bits
-        if len(required) > flags:
-            flags -= len(required).bit_length()
-        if shape.leads and not optional:
-            flags = 0
-        self._required, self._ordered = required[:flags], required[flags:]
-        spare = flags - len(self._required)
-        self._optional, self._untracked = optional[:spare], optional[spare:]
-        flags = len(self._required) + len(self._optional)
-        count_start = flags + len(self._ordered).bit_length()
-        self._order = f"[{flags}:{count_start}]"
-        self._count = f"[{count_start}:{count_start + count_bits}]" if count_bits else None
+    def __init__(self, rule: ObjectRule, optional: list[Member], unlisted: list[Member]) -> None:
+        required, self._unlisted = rule.required, unlisted
+        count_width = (
+            max(rule.min_count, rule.max_count or 0).bit_length() if optional or unlisted else 0
+        )
+        num_flags = PARAMETER_BITS - count_width
+        if len(required) > num_flags:
+            num_flags -= len(required).bit_length()
+        if rule.required_first and not optional:
+            num_flags = 0
+        self._required, self._ordered = required[:num_flags], required[num_flags:]
+        num_spare_flags = num_flags - len(self._required)
+        self._optional, self._untracked = optional[:num_spare_flags], optional[num_spare_flags:]
+        num_flags = len(self._required) + len(self._optional)
+        count_start = num_flags + len(self._ordered).bit_length()
+        self._order_bits = f"[{num_flags}:{count_start}]"
+        self._count_bits = f"[{count_start}:{count_start + count_width}]" if count_width else None
 
         # Conditions on the parameter.
-        self._complete = _all(
+        self._has_required = _and(
             f"is_ones([0:{len(self._required)}])" if self._required else _TRUE,
-            f"eq({self._order}, {len(self._ordered)})" if self._ordered else _TRUE,
+            f"eq({self._order_bits}, {len(self._ordered)})" if self._ordered else _TRUE,
         )
-        self._room = f"lt({self._count}, {shape.most})" if self._count and shape.most else _TRUE
-        enough = f"ge({self._count}, {shape.least})" if self._count and shape.least else _TRUE
-        self._may_close = _all(self._complete, enough)
-        self._takes_unnamed = self._complete if shape.leads else _TRUE
-        self._optional_left = (
-            f"not(is_ones([{len(self._required)}:{flags}]))" if self._optional else "not(true)"
+        self._below_max = (
+            f"lt({self._count_bits}, {rule.max_count})"
+            if self._count_bits and rule.max_count
+            else _TRUE
+        )
+        has_min = (
+            f"ge({self._count_bits}, {rule.min_count})"
+            if self._count_bits and rule.min_count
+            else _TRUE
+        )
+        self._may_close = _and(self._has_required, has_min)
+        self._allows_unlisted = self._has_required if rule.required_first else _TRUE
+        self._has_optional_left = (
+            f"not(is_ones([{len(self._required)}:{num_flags}]))" if self._optional else "not(true)"
         )
 
     def write(self, name: str, rules: Rules) -> str:
-        """Returns the symbols to start with."""
-        untracked = _grouped(self._untracked, rules)
-        everything = untracked + [_pair(member) for member in self._unnamed]
-        if not (self._required or self._ordered or self._optional or self._count):
-            return f"{_run(everything, rules)} {CLOSE_OBJECT}"
-        repeatable = [(everything, self._takes_unnamed)] if everything else []
-        if untracked and self._takes_unnamed != _TRUE:
-            repeatable.append((untracked, f"not({self._takes_unnamed})"))
+        """Define the rules, and return the symbols that follow the opening brace."""
+        untracked = _group_by_value(self._untracked, rules)
+        all_untracked = untracked + [_pair(member) for member in self._unlisted]
+        if not (self._required or self._ordered or self._optional or self._count_bits):
+            return f"{_repeat(all_untracked, rules)} {CLOSE_OBJECT}"
+        repeatable = [(all_untracked, self._allows_unlisted)] if all_untracked else []
+        if untracked and self._allows_unlisted != _TRUE:
+            repeatable.append((untracked, f"not({self._allows_unlisted})"))
 
-        # `single` is a member that changes the parameter, and `after` is what may follow one.
-        single, after = f"{name}s", f"{name}a"
-        tally = f"{name}t" if self._count else after
-        singles = self._tracked(after, tally)
-        left = self._optional_left
-        if self._count:
+        # `tracked` is a member that changes the parameter, and `after` is what may follow one.
+        tracked, after = f"{name}s", f"{name}a"
+        count_member = f"{name}t" if self._count_bits else after
+        tracked_options = self._tracked_alternatives(after, count_member)
+        left = self._has_optional_left
+        if self._count_bits:
             # Without a condition, llguidance would take the rule for an alias and lose the count.
-            always = f"ge({self._count}, 0)"
-            rules.define(f"{tally}::_", _when(f"{after}::incr({self._count})", always))
+            always = f"ge({self._count_bits}, 0)"
+            rules.define(f"{count_member}::_", _when(f"{after}::incr({self._count_bits})", always))
             for pairs, when in repeatable:
-                singles.append(_when(f"{rules.rule(*pairs)} {tally}::_", self._room, when))
+                tracked_options.append(
+                    _when(f"{rules.rule(*pairs)} {count_member}::_", self._below_max, when)
+                )
             left, repeatable = _TRUE if repeatable else left, []
-        rules.define(f"{single}::_", *singles)
-        more = f"or(not({self._complete}), {_all(self._room, left)})"
+        rules.define(f"{tracked}::_", *tracked_options)
+        may_continue = f"or(not({self._has_required}), {_and(self._below_max, left)})"
         close = _when(CLOSE_OBJECT, self._may_close)
-        single_or_close = _when(f"{COMMA} {single}::_", more), close
+        tracked_or_close = _when(f"{COMMA} {tracked}::_", may_continue), close
         if not repeatable:
-            rules.define(f"{after}::_", *single_or_close)
-            return f"{single}::0"
+            rules.define(f"{after}::_", *tracked_or_close)
+            return f"{tracked}::0"
 
-        # The parser's work grows with the depth of a right recursion, so repeats form flat runs.
-        member, after_run = f"{name}m", f"{name}r"
-        runs = [_when(f"{_run(pairs, rules)} {after_run}::_", when) for pairs, when in repeatable]
-        rules.define(f"{member}::_", f"{single}::_", *runs)
-        rules.define(f"{after_run}::_", *single_or_close)
+        # The parser's work grows with the depth of a right recursion, so repeats use a flat `*`.
+        member, after_repeat = f"{name}m", f"{name}r"
+        repeats = [
+            _when(f"{_repeat(pairs, rules)} {after_repeat}::_", when) for pairs, when in repeatable
+        ]
+        rules.define(f"{member}::_", f"{tracked}::_", *repeats)
+        rules.define(f"{after_repeat}::_", *tracked_or_close)
         rules.define(f"{after}::_", f"{COMMA} {member}::_", close)
         return f"{member}::0"
 
-    def _tracked(self, after: str, tally: str) -> list[str]:
+    def _tracked_alternatives(self, after: str, count_member: str) -> list[str]:
         required = [
             _when(f"{_pair(member)} {after}::set_bit({bit})", f"bit_clear({bit})")
             for bit, member in enumerate(self._required)
         ]
         ordered = [
-            _when(f"{_pair(member)} {after}::incr({self._order})", f"eq({self._order}, {index})")
+            _when(
+                f"{_pair(member)} {after}::incr({self._order_bits})",
+                f"eq({self._order_bits}, {index})",
+            )
             for index, member in enumerate(self._ordered)
         ]
         optional = [
-            _when(f"{_pair(member)} {tally}::set_bit({bit})", f"bit_clear({bit})", self._room)
+            _when(
+                f"{_pair(member)} {count_member}::set_bit({bit})",
+                f"bit_clear({bit})",
+                self._below_max,
+            )
             for bit, member in enumerate(self._optional, len(self._required))
         ]
         return required + ordered + optional
@@ -212,23 +247,23 @@ def _pair(member: Member) -> str:
     return f"{member.key} {COLON} {member.value}"
 
 
-def _grouped(members: list[Member], rules: Rules) -> list[str]:
-    """Keys that take the same values become one terminal, which is one item for the parser."""
+def _group_by_value(members: list[Member], rules: Rules) -> list[str]:
+    """Merge the keys that take the same values into one terminal, which is one parser item."""
     keys = defaultdict(list)
     for member in members:
         keys[member.value].append(member.key)
     return [_pair(Member(rules.terminal(*group), value)) for value, group in keys.items()]
 
 
-def _run(pairs: list[str], rules: Rules) -> str:
+def _repeat(pairs: list[str], rules: Rules) -> str:
     pair = rules.rule(*pairs)
     return f"{pair} ({COMMA} {pair})*"
 
 
-def _all(*conditions: str) -> str:
+def _and(*conditions: str) -> str:
     real = [condition for condition in conditions if condition != _TRUE]
     return reduce(lambda left, right: f"and({left}, {right})", real) if real else _TRUE
 
 
 def _when(symbols: str, *conditions: str) -> str:
-    return f"{symbols} %if {_all(*conditions)}"
+    return f"{symbols} %if {_and(*conditions)}"

@@ -1,95 +1,87 @@
-"""Decides what a request's grammar must hold its reply to, and has that grammar compiled."""
+"""Decides what a request's grammar must enforce, and has that grammar compiled."""
 
 from longstride.router.errors import invalid
+from longstride.router.formats.base import ReplyFormat, ReplyLayout
 from longstride.router.limits import MAX_GRAMMAR_CHARS, MAX_SCHEMA_CHARS
 from longstride.router.structured.compiler import Compiler
-from longstride.router.structured.spec import (
-    CallsSpec,
-    GrammarError,
-    ReasoningSpec,
-    ReplySpec,
-    ToolSpec,
-)
-from longstride.router.text.chat import END_THINK, THINK, Reply, Thinking, ToolFormat
-from longstride.router.text.vocabulary import Vocabulary
+from longstride.router.structured.spec import CallsSpec, Grammar, GrammarError, ReplySpec, ToolSpec
 from longstride.v1.inference_pb2 import GenerateRequest, Tool
 
 _COMPILER = Compiler()
 
 
 def start_compiler() -> None:
-    """Spares the first grammar the wait for a new process."""
+    """Start the compiler's process now, so that the first grammar need not wait for it."""
     _COMPILER.start()
 
 
 def output_format(request: GenerateRequest) -> str | None:
-    """The name of the field that restricts the text, if one does."""
+    """Return the name of the request's field that restricts the answer's text, if one does."""
     name = request.WhichOneof("format")
     return None if name == "json_object" and not request.json_object else name
 
 
 def restricts_calls(request: GenerateRequest) -> bool:
+    """Return whether the request limits its tool calls in a way that needs a grammar."""
     if not request.tools or request.tool_choice == "none":
         return False
-    return _must_call(request) or _one_call(request) or any(tool.strict for tool in request.tools)
+    has_strict_tool = any(tool.strict for tool in request.tools)
+    return _requires_call(request) or not _allows_parallel_calls(request) or has_strict_tool
 
 
 async def build_grammar(
-    request: GenerateRequest, reply: Reply, vocabulary: Vocabulary, scope: bytes
-) -> tuple[str, int | None]:
-    """A grammar that is known to compile, and the token after which it applies, if any."""
-    _check_size(request, reply)
+    request: GenerateRequest, layout: ReplyLayout, added_ids: dict[str, int], cache_scope: bytes
+) -> Grammar:
+    """Return a grammar that is known to compile, or raise ApiError for the field at fault."""
+    _check_sizes(request, layout)
     if request.min_tokens:
         raise invalid("min_tokens", "cannot be used with a grammar, which may have to end sooner")
-    text_format = None if _must_call(request) else output_format(request)
-    reasoning = ReasoningSpec(THINK, END_THINK, begun=reply.thinking is Thinking.BEGUN)
+    kind = None if _requires_call(request) else output_format(request)
     spec = ReplySpec(
-        text_format=text_format,
-        text="" if text_format in (None, "json_object") else getattr(request, text_format or ""),
-        calls=_calls(request, reply.tool_format) if reply.tool_format else None,
-        reasoning=None if reply.thinking is Thinking.NEVER else reasoning,
-        added_ids=vocabulary.added_ids,
-        scope=scope,
+        output_format=kind,
+        output_source=getattr(request, kind) if kind and kind != "json_object" else "",
+        calls=_calls_spec(request, layout.tool_format) if layout.tool_format else None,
+        reasoning=layout.reasoning,
+        starts_in_reasoning=layout.starts_in_reasoning,
+        added_ids=added_ids,
+        scope=cache_scope,
     )
     result = await _COMPILER.compile(spec)
     if isinstance(result, GrammarError):
-        field = result.field or text_format or "tools"
-        raise invalid(field, f"{result.verdict}: {result.problem}", reason=result.verdict)
-    return result.text, result.start_token
+        field = result.field or kind or "tools"
+        raise invalid(field, f"{result.summary}: {result.problem}", reason=result.summary)
+    return result
 
 
-def _calls(request: GenerateRequest, form: ToolFormat) -> CallsSpec:
+def _calls_spec(request: GenerateRequest, tool_format: ReplyFormat) -> CallsSpec:
+    tools = (tool for tool in request.tools if request.required_tool in ("", tool.name))
     return CallsSpec(
-        tools=tuple(
-            _tool(tool) for tool in request.tools if request.required_tool in ("", tool.name)
-        ),
-        opener=form.opener,
-        closer=form.closer,
-        arguments_key=form.arguments_key,
-        required=_must_call(request),
-        parallel=not _one_call(request),
+        tool_format,
+        tuple(map(_tool_spec, tools)),
+        required=_requires_call(request),
+        parallel=_allows_parallel_calls(request),
     )
 
 
-def _tool(tool: Tool) -> ToolSpec:
-    """A tool without parameters takes no arguments."""
+def _tool_spec(tool: Tool) -> ToolSpec:
+    # A tool without parameters takes no arguments.
     schema = '{"properties": {}}' if tool.parameters in ("", "{}") else tool.parameters
     return ToolSpec(tool.name, schema, tool.strict)
 
 
-def _must_call(request: GenerateRequest) -> bool:
+def _requires_call(request: GenerateRequest) -> bool:
     return request.tool_choice == "required" or bool(request.required_tool)
 
 
-def _one_call(request: GenerateRequest) -> bool:
-    serial = request.HasField("parallel_tool_calls") and not request.parallel_tool_calls
-    return serial or bool(request.required_tool)
+def _allows_parallel_calls(request: GenerateRequest) -> bool:
+    allowed = request.parallel_tool_calls or not request.HasField("parallel_tool_calls")
+    return allowed and not request.required_tool
 
 
-def _check_size(request: GenerateRequest, reply: Reply) -> None:
+def _check_sizes(request: GenerateRequest, layout: ReplyLayout) -> None:
     sizes = {name: len(getattr(request, name)) for name in ("json_schema", "regex", "grammar")}
-    sizes["tools"] = sum(len(tool.parameters) for tool in request.tools if reply.tool_format)
+    sizes["tools"] = sum(len(tool.parameters) for tool in request.tools if layout.tool_format)
     for name, size in sizes.items():
-        most = MAX_GRAMMAR_CHARS if name in ("regex", "grammar") else MAX_SCHEMA_CHARS
-        if size > most:
-            raise invalid(name, f"may have at most {most} characters, not {size}")
+        limit = MAX_GRAMMAR_CHARS if name in ("regex", "grammar") else MAX_SCHEMA_CHARS
+        if size > limit:
+            raise invalid(name, f"may have at most {limit} characters, not {size}")

@@ -1,181 +1,198 @@
-"""Turns a JSON schema into rules.
+"""Turns a JSON schema into Lark rules.
 
 llguidance can do that too, but its rules fix the order of keys and round every number to a float.
-It is left only the strings that have a pattern or a format, and multiples.
+Only strings with a pattern or a format, and some cases of multipleOf, are delegated to it.
 """
 
 from collections.abc import Hashable, Iterable
 from typing import Any
 
-from longstride.router.structured.containers import Array, Member, Object, Union
-from longstride.router.structured.lark import Rules, literal, productive
-from longstride.router.structured.one_of import may_overlap
-from longstride.router.structured.scalars import Scalars, count_range, quoted
+from longstride.router.structured.containers import ArrayRule, Member, ObjectRule, UnionRule
+from longstride.router.structured.lark import Rules, literal, productive_rules
+from longstride.router.structured.one_of import one_of_may_overlap
+from longstride.router.structured.scalars import ScalarRules, count_range, quoted
 from longstride.router.structured.schemas import (
     MAX_DEPTH,
     TOO_DEEP,
     Case,
-    Document,
-    Part,
+    Constraints,
     Schema,
-    type_of,
+    SchemaDocument,
+    json_type,
 )
 from longstride.router.structured.spec import GrammarError
-from longstride.router.structured.trial import MATCHES_NOTHING
+from longstride.router.structured.validation import MATCHES_NOTHING
 
-ANY_OBJECT, _STRING = {"type": "object"}, {"type": "string"}
+ANY_OBJECT, _STRING_SCHEMA = {"type": "object"}, {"type": "string"}
 
 
-def text_rule(schema: Schema, rules: Rules) -> str:
-    """The symbol for a reply that fits `schema`, which the model has not seen."""
-    document = Document(schema, strict=True)
-    return _Compiler(document, rules, schema_is_shown=False).write(document.cases([schema]))
+def answer_rule(schema: Schema, rules: Rules) -> str:
+    """Return the symbol for an answer that fits `schema`, which the model has not seen."""
+    document = SchemaDocument(schema, strict=True)
+    return _SchemaCompiler(document, rules, model_sees_schema=False).write(document.cases([schema]))
 
 
 def arguments_rule(schema: Schema, rules: Rules, strict: bool, closed: bool) -> str:
-    """The symbol for a tool's arguments. If `closed`, they have only the listed properties."""
-    document = Document(schema, strict)
+    """Return the symbol for a tool's arguments. If `closed`, only listed properties are allowed."""
+    document = SchemaDocument(schema, strict)
     cases = document.cases([ANY_OBJECT, schema])
     if closed and len(cases) == 1 and isinstance(schema, dict) and "properties" in schema:
         (case,) = cases
-        if not (case.all("additionalProperties") or case.all("patternProperties")):
+        if not (case.values("additionalProperties") or case.values("patternProperties")):
             listed = dict.fromkeys(case.names("properties") | case.names("required"), True)
             cases = [Case((*case.parts, {"properties": listed, "additionalProperties": False}))]
-    return _Compiler(document, rules, schema_is_shown=True).write(cases)
+    return _SchemaCompiler(document, rules, model_sees_schema=True).write(cases)
 
 
-class _Compiler:
-    """Collects a schema's containers, then writes the rules of those that some value can fit."""
+class _SchemaCompiler:
+    """Collects a schema's arrays, objects and unions, then writes those that some value can fit.
 
-    def __init__(self, document: Document, rules: Rules, schema_is_shown: bool) -> None:
-        self._document, self._rules, self._schema_is_shown = document, rules, schema_is_shown
-        self._scalars = Scalars(document, rules, schema_is_shown)
-        self._containers: dict[str, Array | Object | Union] = {}
-        # By the ids of the cases' parts. The cases are kept, so that the ids stay theirs.
+    Unless `model_sees_schema`, the rules also lead the model to the keys and numbers that fit.
+    """
+
+    def __init__(self, document: SchemaDocument, rules: Rules, model_sees_schema: bool) -> None:
+        self._document, self._rules, self._model_sees_schema = document, rules, model_sees_schema
+        self._scalars = ScalarRules(document, rules, model_sees_schema)
+        self._containers: dict[str, ArrayRule | ObjectRule | UnionRule] = {}
+        # By the ids of the cases' parts. The cases are kept, so that the ids are not reused.
         self._symbols: dict[Hashable, tuple[list[Case], str]] = {}
         self._depth = 0
 
     def write(self, cases: list[Case]) -> str:
-        root = self._symbol(cases)
-        ending = productive({name: each.needs() for name, each in self._containers.items()})
+        """Define the rules for a value that fits one of `cases`, and return its symbol."""
+        root = self._symbol_for_cases(cases)
+        satisfiable = productive_rules(
+            {name: each.required_symbols() for name, each in self._containers.items()}
+        )
 
-        def possible(symbol: str) -> bool:
-            return symbol in ending or symbol not in self._containers
+        def is_satisfiable(symbol: str) -> bool:
+            return symbol in satisfiable or symbol not in self._containers
 
-        if not possible(root):
+        if not is_satisfiable(root):
             raise GrammarError(MATCHES_NOTHING)
         for name, container in self._containers.items():
-            if name in ending:
-                container.write(name, self._rules, possible)
+            if name in satisfiable:
+                container.write(name, self._rules, is_satisfiable)
         return root
 
-    def _value(self, schemas: Iterable[Schema]) -> str:
-        return self._symbol(self._document.cases(schemas))
+    def _symbol_for_schemas(self, schemas: Iterable[Schema]) -> str:
+        return self._symbol_for_cases(self._document.cases(schemas))
 
-    def _symbol(self, cases: list[Case]) -> str:
-        key = tuple((*map(id, case.parts), case.choices) for case in cases)
+    def _symbol_for_cases(self, cases: list[Case]) -> str:
+        key = tuple((*map(id, case.parts), case.one_of_choices) for case in cases)
         if key in self._symbols:
             return self._symbols[key][1]
         if self._depth > MAX_DEPTH:
             raise GrammarError(TOO_DEEP)
         name = self._rules.new_name("v")
         self._symbols[key] = cases, name  # Before the options, which may refer to it.
-        if self._document.strict and may_overlap(self._document, cases):
+        if self._document.strict and one_of_may_overlap(self._document, cases):
             raise GrammarError('"oneOf" cannot be enforced: its options overlap; use "anyOf"')
         self._depth += 1
-        options = list(dict.fromkeys(option for case in cases for option in self._options(case)))
+        options = list(
+            dict.fromkeys(option for case in cases for option in self._alternatives(case))
+        )
         if cases and not options and not self._document.strict:
-            options = [self._value([])]  # A contradiction must not cost the model its argument.
+            options = [
+                self._symbol_for_schemas([])
+            ]  # A contradiction must not cost the model its argument.
         self._depth -= 1
         if options and not any(option in self._containers for option in options):
             name = options[0] if len(options) == 1 else self._rules.rule(*options)
             self._symbols[key] = cases, name
         else:
-            self._containers[name] = Union(options)
+            self._containers[name] = UnionRule(options)
         return name
 
-    def _options(self, case: Case) -> list[str]:
+    def _alternatives(self, case: Case) -> list[str]:
+        """Return the symbols for the values of each type that `case` allows."""
         types, constants = case.types(), case.constants()
         values = None if constants is None else list(constants.values())
-        self._document.spend(len(values or ()))
+        self._document.count_steps(len(values or ()))
 
-        def of(*names: str) -> list[Any] | None:
-            return None if values is None else [v for v in values if type_of(v) in names]
+        def constants_of(*names: str) -> list[Any] | None:
+            return None if values is None else [v for v in values if json_type(v) in names]
 
         options = [
             literal(text)
             for text, value in (("null", None), ("true", True), ("false", False))
-            if type_of(value) in types and (values is None or any(v is value for v in values))
+            if json_type(value) in types and (values is None or any(v is value for v in values))
         ]
         if "integer" in types:
-            options += self._scalars.numbers(case, of("integer", "number"))
+            options += self._scalars.numbers(case, constants_of("integer", "number"))
         if "string" in types:
-            options += self._scalars.strings(case, of("string"))
-        for name, build in ("array", self._array), ("object", self._object):
+            options += self._scalars.strings(case, constants_of("string"))
+        for name, build in ("array", self._array_rule), ("object", self._object_rule):
             if name in types:
-                fixed = of(name)
-                for each in [case] if fixed is None else [_with_value(case, v) for v in fixed]:
+                fixed = constants_of(name)
+                for each in (
+                    [case] if fixed is None else [_restrict_to_value(case, v) for v in fixed]
+                ):
                     self._containers[symbol := self._rules.new_name(name)] = build(each)
                     options.append(symbol)
         return options
 
-    def _array(self, case: Case) -> Array:
+    def _array_rule(self, case: Case) -> ArrayRule:
         def item(index: int) -> str:
-            return self._value(_item_schema(part, index) for part in case.parts)
+            return self._symbol_for_schemas(_item_schema(part, index) for part in case.parts)
 
-        least, most = count_range(case, "Items")
-        length = max(map(len, case.all("prefixItems")), default=0)
-        if most is not None and most < least:
-            return Array([], self._value([False]), least, None)
-        return Array([item(index) for index in range(length)], item(length), least, most)
+        min_count, max_count = count_range(case, "Items")
+        length = max(map(len, case.values("prefixItems")), default=0)
+        if max_count is not None and max_count < min_count:
+            return ArrayRule([], self._symbol_for_schemas([False]), min_count, None)
+        return ArrayRule(
+            [item(index) for index in range(length)], item(length), min_count, max_count
+        )
 
-    def _object(self, case: Case) -> Object:
+    def _object_rule(self, case: Case) -> ObjectRule:
         patterns = list(case.names("patternProperties"))
         if not all(map(self._scalars.can_match_keys, patterns)):
             case, patterns = _without_patterns(case), []
         required = case.names("required")
         names = list(case.names("properties") | required)
-        permitted, free_key = self._property_names(case, bool(names or patterns))
-        shape = Object(leads=not self._schema_is_shown)
+        permitted, any_key = self._permitted_keys(case, bool(names or patterns))
+        rule = ObjectRule(required_first=not self._model_sees_schema)
         for name in dict.fromkeys([*names, *(permitted or ())]):
-            self._document.spend(len(patterns))
-            fits = permitted is None or name in permitted
-            value = self._value(case.property_schemas(name) if fits else [False])
+            self._document.count_steps(len(patterns))
+            is_permitted = permitted is None or name in permitted
+            value = self._symbol_for_schemas(
+                case.property_schemas(name) if is_permitted else [False]
+            )
             if name in required:
-                shape.required.append(Member(quoted(name), value))
-            elif self._containers.get(value) != Union([]):
-                shape.optional.append(Member(quoted(name), value))
+                rule.required.append(Member(quoted(name), value))
+            elif self._containers.get(value) != UnionRule([]):
+                rule.optional.append(Member(quoted(name), value))
         for pattern in [*patterns, None] if permitted is None else ():
-            self._document.spend(len(patterns))
-            if cases := self._document.cases(_unnamed_schemas(case, pattern)):
-                key = free_key or self._scalars.key(names, patterns, pattern)
-                shape.unnamed.append(Member(key, self._symbol(cases)))
-        least, most = count_range(case, "Properties")
-        shape.least = max(least - len(required), 0)
-        shape.most = None if most is None else most - len(required)
-        return shape
+            self._document.count_steps(len(patterns))
+            if cases := self._document.cases(_unlisted_schemas(case, pattern)):
+                key = any_key or self._scalars.key(names, patterns, pattern)
+                rule.unlisted.append(Member(key, self._symbol_for_cases(cases)))
+        min_count, max_count = count_range(case, "Properties")
+        rule.min_count = max(min_count - len(required), 0)
+        rule.max_count = None if max_count is None else max_count - len(required)
+        return rule
 
-    def _property_names(self, case: Case, has_keys: bool) -> tuple[dict[str, None] | None, str]:
-        """What propertyNames allows: these names only, or else any key of this symbol."""
-        if not (schemas := case.all("propertyNames")):
+    def _permitted_keys(self, case: Case, has_keys: bool) -> tuple[dict[str, None] | None, str]:
+        """Return what propertyNames allows: a set of names, or a symbol for keys, or neither."""
+        if not (schemas := case.values("propertyNames")):
             return None, ""
-        cases = self._document.cases([_STRING, *schemas])
+        cases = self._document.cases([_STRING_SCHEMA, *schemas])
         keywords = {keyword for each in cases for part in each.parts for keyword in part}
         if not cases or (
-            keywords <= {"type", "enum", "const"} and all(c.all("enum") for c in cases)
+            keywords <= {"type", "enum", "const"} and all(c.values("enum") for c in cases)
         ):
             values = (value for each in cases for value in (each.constants() or {}).values())
             return dict.fromkeys(value for value in values if isinstance(value, str)), ""
         if not has_keys:
-            return None, self._symbol(cases)
+            return None, self._symbol_for_cases(cases)
         if keywords != {"type"}:
-            self._document.cannot_enforce("propertyNames", schemas[0], "other keys are listed")
+            self._document.reject_if_strict("propertyNames", schemas[0], "other keys are listed")
         return None, ""
 
 
-def _with_value(case: Case, value: list[Any] | dict[str, Any]) -> Case:
-    """`case`, held to one array or object."""
-    part: Part
+def _restrict_to_value(case: Case, value: list[Any] | dict[str, Any]) -> Case:
+    """Return `case` with a further part that allows only this array or object."""
+    part: Constraints
     if isinstance(value, list):
         items = [{"const": item} for item in value]
         part = {"prefixItems": items, "items": False, "minItems": len(items)}
@@ -186,20 +203,20 @@ def _with_value(case: Case, value: list[Any] | dict[str, Any]) -> Case:
 
 
 def _without_patterns(case: Case) -> Case:
-    """Without its patterns, a part can no longer tell which properties are additional."""
+    """Drop patternProperties, and with it additionalProperties, whose meaning depends on it."""
     dropped = {"patternProperties": {}, "additionalProperties": True}
     return Case(
         tuple(part | dropped if "patternProperties" in part else part for part in case.parts)
     )
 
 
-def _item_schema(part: Part, index: int) -> Schema:
+def _item_schema(part: Constraints, index: int) -> Schema:
     prefix = part.get("prefixItems", ())
     return prefix[index] if index < len(prefix) else part.get("items", True)
 
 
-def _unnamed_schemas(case: Case, pattern: str | None) -> list[Schema]:
-    """The schemas of a property that is not listed, and matches only `pattern`."""
+def _unlisted_schemas(case: Case, pattern: str | None) -> list[Schema]:
+    """Return the schemas of a property that is not listed, and matches only `pattern`."""
     return [
         part.get("patternProperties", {}).get(pattern, part.get("additionalProperties", True))
         for part in case.parts

@@ -1,4 +1,4 @@
-"""Terminals for the JSON numbers in a range. They compare digits, so nothing is rounded."""
+"""Writes terminals for the JSON numbers in a range. They compare digits, so nothing is rounded."""
 
 import math
 import re
@@ -23,13 +23,13 @@ class Bound(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Range:
-    """The multiples of `step` between two bounds. An `integer` is written without a fraction."""
+class NumberRange:
+    """The multiples of `step` between two bounds, written without a fraction if `is_integer`."""
 
     low: Bound | None
     high: Bound | None
     step: Fraction | None
-    integer: bool
+    is_integer: bool
 
     def __contains__(self, value: Number | Fraction) -> bool:
         value, low, high = Fraction(value), self.low, self.high
@@ -40,7 +40,7 @@ class Range:
         return self.step is None or value % self.step == 0
 
     @property
-    def empty(self) -> bool:
+    def is_empty(self) -> bool:
         if not (self.low and self.high):
             return False
         low, high = Fraction(self.low.value), Fraction(self.high.value)
@@ -50,15 +50,20 @@ class Range:
         return first not in self and first + self.step not in self
 
     @property
-    def decimal(self) -> bool:
-        """Whether the last digits show a multiple, which `terminal` needs."""
+    def has_decimal_step(self) -> bool:
+        """Whether a number's last digits show a multiple of `step`, which `terminal` needs."""
         return self.step is None or bool(re.fullmatch(r"10*|1/10+|1/\d{1,3}", str(self.step)))
 
-    def without_step(self) -> "Range":
-        return Range(self.low, self.high, Fraction(1) if self.integer else None, self.integer)
+    def without_step(self) -> "NumberRange":
+        return NumberRange(
+            self.low, self.high, Fraction(1) if self.is_integer else None, self.is_integer
+        )
 
     def terminal(self, any_mantissa: bool) -> str:
-        """Without `any_mantissa`, an exponent may follow only a number that is in the range."""
+        """Return the body of a terminal for the numbers in the range.
+
+        Without `any_mantissa`, an exponent may follow only a number that is in the range itself.
+        """
         if not (self.low or self.high or self.step):
             return f"/-?{_INTEGER}{_FRACTION}([eE][+-]?[0-9]+)?/"
         sides = []
@@ -70,94 +75,105 @@ class Range:
         return " | ".join(sides)
 
     def _magnitudes(self, low: Bound | None, high: Bound | None, any_mantissa: bool) -> str:
-        plain, scientific = [f"/{self._syntax()}/"], [f"/{_MANTISSA}[eE][+-]?[0-9]{{1,3}}/"]
+        """Return a terminal for the numerals without a sign that lie between two bounds."""
+        plain, scientific = [f"/{self._plain_regex()}/"], [f"/{_MANTISSA}[eE][+-]?[0-9]{{1,3}}/"]
         if low and (low.value > 0 or (low.value == 0 and low.exclusive)):
-            plain.append(_above(low, _plain_tests(low.value.copy_abs())))
+            plain.append(_above(low, _compare_plain(low.value.copy_abs())))
         if low and low.value > 0:
-            scientific.append(_above(low, _scientific_tests(low.value)))
+            scientific.append(_above(low, _compare_scientific(low.value)))
         if high:
-            plain.append(_below(high, _plain_tests(high.value.copy_abs())))
+            plain.append(_below(high, _compare_plain(high.value.copy_abs())))
         if self.step or (high and high.value == 0):
             return " & ".join(plain)
         if high:
-            scientific.append(_below(high, _scientific_tests(high.value)))
+            scientific.append(_below(high, _compare_scientific(high.value)))
         if not any_mantissa:
             scientific.append(f"({' & '.join(plain)}) /[eE].+/")
         return f"{' & '.join(plain)} | {' & '.join(scientific)}"
 
-    def _syntax(self) -> str:
+    def _plain_regex(self) -> str:
         if self.step is None:
             return _INTEGER + _FRACTION
         if 1 < (parts := self.step.denominator) < 1000:  # Such as quarters.
-            fractions = (_digits(Decimal(part) / parts)[1] or "0" for part in range(parts))
+            fractions = (_split_digits(Decimal(part) / parts)[1] or "0" for part in range(parts))
             return rf"{_INTEGER}(\.({'|'.join(fractions)})0*)?"
         if self.step < 1:
             return rf"{_INTEGER}(\.[0-9]{{1,{str(self.step).count('0')}}}0*)?"
         whole = f"(0|[1-9][0-9]*0{{{str(self.step).count('0')}}})"
-        return whole if self.integer else rf"{whole}(\.0+)?"
+        return whole if self.is_integer else rf"{whole}(\.0+)?"
 
 
-def spellings(value: Number, integer: bool) -> list[str]:
-    """The usual ways to write exactly `value`."""
-    whole, fraction = _digits(Decimal(value))
+def spellings(value: Number, is_integer: bool) -> list[str]:
+    """Return the usual ways to write exactly `value`."""
+    whole, fraction = _split_digits(Decimal(value))
     plain = f"{whole}.{fraction}" if fraction else whole
-    if integer or isinstance(value, int):
+    if is_integer or isinstance(value, int):
         return [plain]
     short = repr(float(value))
     return [plain, f"{value:f}", *([short] if Decimal(short) == value else [])]
 
 
-class _Tests(NamedTuple):
-    """Terminals that tell which well-formed numerals are at least some number, and equal to it."""
+class _Comparison(NamedTuple):
+    """Terminals for the well-formed numerals that are at least some number, and equal to it."""
 
     at_least: str
     equal: str
 
 
-def _above(bound: Bound, tests: _Tests) -> str:
-    return f"({tests.at_least})" + (f" & ~({tests.equal})" if bound.exclusive else "")
+def _above(bound: Bound, comparison: _Comparison) -> str:
+    return f"({comparison.at_least})" + (f" & ~({comparison.equal})" if bound.exclusive else "")
 
 
-def _below(bound: Bound, tests: _Tests) -> str:
-    return f"~({tests.at_least})" if bound.exclusive else f"(~({tests.at_least}) | {tests.equal})"
+def _below(bound: Bound, comparison: _Comparison) -> str:
+    return (
+        f"~({comparison.at_least})"
+        if bound.exclusive
+        else f"(~({comparison.at_least}) | {comparison.equal})"
+    )
 
 
-def _plain_tests(value: Decimal) -> _Tests:
-    whole, fraction = _digits(value)
+def _compare_plain(value: Decimal) -> _Comparison:
+    """Compare numerals that have no exponent with `value`, which is not negative."""
+    whole, fraction = _split_digits(value)
 
-    def starting(prefix: str, length: int) -> str:
-        """Numerals that start with `prefix`, which stands for the first `length` characters."""
+    def starting_with(prefix: str, length: int) -> str:
+        """Match numerals that start with `prefix`, a regex for their first `length` characters."""
         if length > len(whole):
             return f"{prefix}[0-9]*"
         return f"{prefix}[0-9]{{{len(whole) - length}}}{_FRACTION}"
 
     text = f"{whole}.{fraction}" if fraction else whole.rstrip("0")
-    options = [f"[1-9][0-9]{{{len(whole)},}}{_FRACTION}", starting(_escape(text), len(text))]
+    options = [
+        f"[1-9][0-9]{{{len(whole)},}}{_FRACTION}",
+        starting_with(_digits_regex(text), len(text)),
+    ]
     for index, char in enumerate(text):
         if char not in ".9":
-            options.append(starting(f"{_escape(text[:index])}[{int(char) + 1}-9]", index + 1))
-    equal = _escape(text) + "0*" if fraction else _escape(whole) + r"(\.0+)?"
-    return _Tests(f"/{'|'.join(options)}/", f"/{equal}/")
+            options.append(
+                starting_with(f"{_digits_regex(text[:index])}[{int(char) + 1}-9]", index + 1)
+            )
+    equal = _digits_regex(text) + "0*" if fraction else _digits_regex(whole) + r"(\.0+)?"
+    return _Comparison(f"/{'|'.join(options)}/", f"/{equal}/")
 
 
-def _scientific_tests(value: Decimal) -> _Tests:
-    """For numerals with one digit before the point, where the larger exponent is the larger."""
+def _compare_scientific(value: Decimal) -> _Comparison:
+    """Compare numerals with one digit before the point, so that a larger exponent decides."""
     digits, power = value.as_tuple().digits, value.adjusted()
-    mantissa = _plain_tests(Decimal((0, digits, 1 - len(digits))))
+    mantissa = _compare_plain(Decimal((0, digits, 1 - len(digits))))
     sign = "-" if power < 0 else r"\+?" if power else "[+-]?"
     same = f"/[eE]{sign}0*{abs(power)}/"
     if power >= 0:
-        larger = rf"/\+?0*/ {_plain_tests(Decimal(power + 1)).at_least}"
+        larger = rf"/\+?0*/ {_compare_plain(Decimal(power + 1)).at_least}"
     else:
-        larger = rf'/\+?[0-9]+/ | "-" ~(/0*/ {_plain_tests(Decimal(-power)).at_least})'
+        larger = rf'/\+?[0-9]+/ | "-" ~(/0*/ {_compare_plain(Decimal(-power)).at_least})'
     at_least = f"/{_MANTISSA}[eE]/ ({larger}) | {mantissa.at_least} {same}"
-    return _Tests(at_least, f"{mantissa.equal} {same}")
+    return _Comparison(at_least, f"{mantissa.equal} {same}")
 
 
-def _digits(value: Decimal) -> tuple[str, str]:
+def _split_digits(value: Decimal) -> tuple[str, str]:
     whole, _, fraction = f"{value:f}".partition(".")
     return whole, fraction.rstrip("0")
 
 
-def _escape(digits: str) -> str:
+def _digits_regex(digits: str) -> str:
     return re.sub("0{8,}", lambda run: f"0{{{len(run[0])}}}", digits).replace(".", r"\.")

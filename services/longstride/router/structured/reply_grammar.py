@@ -1,179 +1,101 @@
-"""Lays out a whole reply as a grammar: its reasoning, its text and its tool calls."""
+"""Writes the grammar of a whole reply: its reasoning, its answer and its tool calls."""
 
 import json
 
 from llguidance import LLMatcher
 
+from longstride.router.structured.call_grammar import CallGrammar
 from longstride.router.structured.caller_grammar import to_lark
-from longstride.router.structured.containers import (
-    CLOSE_OBJECT,
-    COLON,
-    COMMA,
-    OPEN_OBJECT,
-    json_rules,
-)
-from longstride.router.structured.json_grammar import ANY_OBJECT, arguments_rule, text_rule
-from longstride.router.structured.lark import ANY_TEXT, literal
-from longstride.router.structured.scalars import ANY_STRING, quoted
-from longstride.router.structured.schemas import Schema, parse
-from longstride.router.structured.spec import (
-    TOO_COMPLEX,
-    CallsSpec,
-    Grammar,
-    GrammarError,
-    ReplySpec,
-    ToolSpec,
-)
-from longstride.router.structured.trial import grammar_problem
+from longstride.router.structured.containers import json_rules
+from longstride.router.structured.json_grammar import ANY_OBJECT, answer_rule
+from longstride.router.structured.schemas import Schema, parse_schema
+from longstride.router.structured.spec import Grammar, GrammarError, ReplySpec
+from longstride.router.structured.validation import grammar_problem
 
-_GAP = r'("\n" | "\n\n")?'
-_NOT_AN_OBJECT = r"\s*[^{\s]"
+_NEWLINES = r'("\n" | "\n\n")?'  # Templates write these around the end of the reasoning.
 
 
 def compile_reply(spec: ReplySpec) -> Grammar:
-    return _Builder(spec).build()
+    """Return a grammar that llguidance is known to accept, or raise GrammarError."""
+    return _ReplyGrammarBuilder(spec).build()
 
 
-def _unescaped(text: str) -> str:
-    """The same for a text however often it has been quoted, as JSON or as a regex."""
-    return json.dumps(text)[1:-1].replace("\\", "")
-
-
-class _Builder:
+class _ReplyGrammarBuilder:
     def __init__(self, spec: ReplySpec) -> None:
-        self._spec, self._added_ids = spec, spec.added_ids
-        self._rules = json_rules()
-        self._included: list[dict[str, str]] = []
-        self._any_arguments = arguments_rule(ANY_OBJECT, self._rules, strict=True, closed=False)
+        self._spec = spec
+        self._rules = json_rules(spec.added_ids)
+        self._subgrammars: list[dict[str, str]] = []
 
     def build(self) -> Grammar:
-        spec = self._spec
-        answers = [self._text()] if spec.text_format else []
-        calls = None
+        spec, rules = self._spec, self._rules
+        answers, calls = [], ""
+        if spec.output_format:
+            answers.append(self._output_format_rule())
         if spec.calls:
-            call = self._call(spec.calls)
-            calls = self._calls(spec.calls, call)
-            answers += self._answers_with_calls(spec.calls, calls)
-        start, start_token = self._with_reasoning(self._rules.rule(*answers), calls)
-        grammars = [{"lark_grammar": self._rules.text(start)}, *self._included]
+            grammar = CallGrammar(rules, spec.calls, has_output_format=bool(spec.output_format))
+            calls = spec.calls.tool_format.calls_rule(grammar)
+            answers += spec.calls.tool_format.answer_alternatives(grammar, calls)
+        start, start_token = self._add_reasoning(rules.rule(*answers), calls)
+        grammars = [{"lark_grammar": rules.to_lark(start)}, *self._subgrammars]
         text = json.dumps({"grammars": grammars})
-        if problem := grammar_problem(text, with_position=spec.text_format == "grammar"):
+        if problem := grammar_problem(text, with_position=spec.output_format == "grammar"):
             raise GrammarError(problem)
-        # llguidance would force text such as "<think>" as its added token, and then refuse that.
-        source = _unescaped("".join(each["lark_grammar"] for each in grammars))
-        if not self._rules.forcing or any(_unescaped(token) in source for token in self._added_ids):
+        # llguidance would force the text of an added token as that token, and then refuse it.
+        source = _without_escapes("".join(each["lark_grammar"] for each in grammars))
+        spells_added_token = any(_without_escapes(token) in source for token in spec.added_ids)
+        if spells_added_token or not rules.allows_forcing:
             grammars[0]["lark_grammar"] += '\n%llguidance {"no_forcing": true}'
         return Grammar(json.dumps({"grammars": grammars}), start_token)
 
-    def _text(self) -> str:
-        name, text = self._spec.text_format, self._spec.text
-        if name == "regex":
-            self._rules.note_regex(text)
-            (regex,) = json.loads(LLMatcher.grammar_from_regex(text))["grammars"]
-            return self._include(regex["lark_grammar"])
-        if name == "grammar":
-            self._rules.forcing = False  # `/a+/ "a"` would force "a" for ever.
-            return self._include(to_lark(text, self._added_ids, self._include_schema))
-        return text_rule(ANY_OBJECT if name == "json_object" else parse(text), self._rules)
+    def _output_format_rule(self) -> str:
+        """Return the symbol for an answer that fits the caller's regex, grammar or schema."""
+        kind, source = self._spec.output_format, self._spec.output_source
+        if kind == "regex":
+            self._rules.limit_forcing(source)
+            (regex,) = json.loads(LLMatcher.grammar_from_regex(source))["grammars"]
+            return self._add_subgrammar(regex["lark_grammar"])
+        if kind == "grammar":
+            self._rules.allows_forcing = False  # `/a+/ "a"` would force "a" for ever.
+            return self._add_subgrammar(to_lark(source, self._spec.added_ids, self._add_schema))
+        schema = ANY_OBJECT if kind == "json_object" else parse_schema(source)
+        return answer_rule(schema, self._rules)
 
-    def _include(self, lark: str) -> str:
-        """The caller's rules stay apart from ours, whatever their names."""
-        name = f"included{len(self._included)}"
-        self._included.append({"name": name, "lark_grammar": lark})
+    def _add_subgrammar(self, lark: str) -> str:
+        """Return a symbol for `lark`, whose rules stay apart from ours whatever their names."""
+        name = f"included{len(self._subgrammars)}"
+        self._subgrammars.append({"name": name, "lark_grammar": lark})
         return f"@{name}"
 
-    def _include_schema(self, schema: Schema) -> str:
+    def _add_schema(self, schema: Schema) -> str:
         rules = json_rules()
-        return self._include(rules.text(text_rule(schema, rules)))
+        return self._add_subgrammar(rules.to_lark(answer_rule(schema, rules)))
 
-    def _with_reasoning(self, answer: str, calls: str | None) -> tuple[str, int | None]:
-        """The whole reply, and the token after which it applies, if any."""
-        reasoning, form = self._spec.reasoning, self._spec.calls
-        opener = form.opener if form else ""
-        # Where <think> is no token of its own, any model could stray into it by way of "<".
-        if not reasoning or not (reasoning.begun or reasoning.opener in self._added_ids):
+    def _add_reasoning(self, answer: str, calls: str) -> tuple[str, int | None]:
+        """Return the symbols for the whole reply, and the token after which they apply, if any."""
+        spec, rules, markers = self._spec, self._rules, self._spec.reasoning
+        # A start marker that is not one token would let any model stray into reasoning, by way of
+        # the marker's first character.
+        if not markers or not (spec.starts_in_reasoning or markers.start in spec.added_ids):
             return answer, None
-        if reasoning.begun and reasoning.closer in self._added_ids and not opener:
-            return f"{_GAP} {answer}", self._added_ids[reasoning.closer]
-        # Reasoning may open again, name the call's tag, or end with a call instead of its own tag.
-        asides, endings = [], [f"{self._text_until(reasoning.closer)} {_GAP} {answer}"]
-        if reasoning.opener in self._added_ids:
-            asides.append(self._text_until(reasoning.opener))
-        if form and opener:
-            asides.append(f"{self._text_until(opener)} /{_NOT_AN_OBJECT}/")
-            more = f"({_GAP} {self._marker(reasoning.closer)} {_GAP} {answer}?)?"
-            endings.append(f"{self._text_until(opener)} {calls} {more if form.parallel else ''}")
-        thought = f"({' | '.join(asides)})* " if asides else ""
-        thought += self._rules.rule(*endings)
-        if reasoning.begun:
-            return thought, None
-        return f"{self._marker(reasoning.opener)} {thought} | {answer}", None
+        call_start = spec.calls.tool_format.call_start if spec.calls else ""
+        if spec.starts_in_reasoning and markers.end in spec.added_ids and not call_start:
+            return f"{_NEWLINES} {answer}", spec.added_ids[markers.end]
+        # Reasoning may repeat its start marker or mention a call's, and may end with a call.
+        mentions, endings = [], [f"{rules.text_until(markers.end)} {_NEWLINES} {answer}"]
+        if markers.start in spec.added_ids:
+            mentions.append(rules.text_until(markers.start))
+        if spec.calls and call_start:
+            until_call = rules.text_until(call_start)
+            mentions.append(f"{until_call} /{spec.calls.tool_format.non_call_regex}/")
+            late_end = f"({_NEWLINES} {rules.marker(markers.end)} {_NEWLINES} {answer}?)?"
+            endings.append(f"{until_call} {calls} {late_end if spec.calls.parallel else ''}")
+        after_start = f"({' | '.join(mentions)})* " if mentions else ""
+        after_start += rules.rule(*endings)
+        if spec.starts_in_reasoning:
+            return after_start, None
+        return f"{rules.marker(markers.start)} {after_start} | {answer}", None
 
-    def _call(self, form: CallsSpec) -> str:
-        """One call, from after its opener."""
-        choices = []
-        for tool in form.tools:
-            arguments = self._arguments(tool, form)
-            if form.opener or form.required:  # As the chat template will write it in the history.
-                head = literal(f'{{"name": "{tool.name}", "{form.arguments_key}": ')
-                choices.append(f'{head} {arguments} "}}"')
-            else:  # In the same terminals as an answer in JSON, which starts alike.
-                name = f"{quoted('name')} {COLON} {quoted(tool.name)}"
-                rest = f"{quoted(form.arguments_key)} {COLON} {arguments}"
-                choices.append(f"{OPEN_OBJECT} {name} {COMMA} {rest} {CLOSE_OBJECT}")
-        call = self._rules.rule(*choices)
-        if not form.opener:
-            return call
-        return self._rules.rule(rf'"\n" {call} "\n" {self._marker(form.closer)}')
 
-    def _arguments(self, tool: ToolSpec, form: CallsSpec) -> str:
-        """One tool's `strict` has no effect on another."""
-        if tool.strict or form.required or not form.parallel or self._spec.text_format:
-            closed = tool.strict or form.required
-            try:
-                return arguments_rule(parse(tool.schema), self._rules, tool.strict, closed)
-            except (GrammarError, RecursionError) as error:
-                if tool.strict:
-                    problem = error.problem if isinstance(error, GrammarError) else TOO_COMPLEX
-                    raise GrammarError(f"in {tool.name}, {problem}", "tools") from None
-        return self._any_arguments
-
-    def _calls(self, form: CallsSpec, call: str) -> str:
-        """All of a reply's calls, from after the first opener."""
-        if not form.parallel:
-            return call
-        if not form.opener:
-            return self._rules.rule(f'{call} ("; " {call})*')
-        if form.required or self._spec.text_format:
-            return self._rules.rule(rf'{call} ("\n" {self._marker(form.opener)} {call})*')
-        return self._rules.rule(f"{call} ({self._text_until(form.opener)} {call})* {ANY_TEXT}")
-
-    def _answers_with_calls(self, form: CallsSpec, calls: str) -> list[str]:
-        free_text = not (form.required or self._spec.text_format)
-        if form.opener and free_text:
-            return [ANY_TEXT, f"{self._text_until(form.opener)} {calls}"]
-        if form.opener:
-            return [f"{self._marker(form.opener)} {calls}"]
-        if "<|python_tag|>" in self._added_ids:
-            calls = f"{self._marker('<|python_tag|>')}? {calls}"
-        return [*self._answers_without_marker(form), calls] if free_text else [calls]
-
-    def _answers_without_marker(self, form: CallsSpec) -> list[str]:
-        """Where no marker opens a call: text, or JSON that does not start as a call does."""
-
-        def other_than(*texts: str) -> str:
-            return self._rules.terminal(f"{ANY_STRING} & ~({' | '.join(map(quoted, texts))})")
-
-        other_key = other_than("name", "parameters", "arguments")
-        other_name = f"{quoted('name')} {COLON} {other_than(*(tool.name for tool in form.tools))}"
-        json_answer = f'{OPEN_OBJECT} ("}}" | {other_key} | {other_name}) {ANY_TEXT}'
-        return [f"/{_NOT_AN_OBJECT}(?s:.*)/", json_answer]
-
-    def _marker(self, text: str) -> str:
-        """llguidance matches an added token only by its id, never as text."""
-        return f"<[{self._added_ids[text]}]>" if text in self._added_ids else literal(text)
-
-    def _text_until(self, marker: str) -> str:
-        return self._rules.rule(
-            f"{ANY_TEXT} {self._marker(marker)}", lazy=marker not in self._added_ids
-        )
+def _without_escapes(text: str) -> str:
+    """Return a form of `text` that is the same however often it was quoted as JSON or a regex."""
+    return json.dumps(text)[1:-1].replace("\\", "")

@@ -16,34 +16,36 @@ TOO_DEEP = f"it is too deeply nested: the recursion limit is {MAX_DEPTH} levels"
 TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 
 Schema = dict[str, Any] | bool
-# The checked keywords of one schema, less those that refer to others for the same value.
-Part = dict[str, Any]
+# The enforceable keywords of one schema, without $ref, allOf, anyOf and oneOf.
+Constraints = dict[str, Any]
 
 
 class Case(NamedTuple):
-    """One way to fit a schema: by fitting all `parts`.
+    """One alternative of a schema whose unions are expanded. A value must fit all its `parts`.
 
-    `choices` has the id of each oneOf on the way, and the index of the option taken there.
+    `one_of_choices` has the id of each oneOf on the way here, and the index of the option taken.
     """
 
-    parts: tuple[Part, ...] = ()
-    choices: tuple[tuple[int, int], ...] = ()
+    parts: tuple[Constraints, ...] = ()
+    one_of_choices: tuple[tuple[int, int], ...] = ()
 
-    def all(self, keyword: str) -> list[Any]:
+    def values(self, keyword: str) -> list[Any]:
+        """Return the value of `keyword` in each part that has it."""
         return [part[keyword] for part in self.parts if keyword in part]
 
     def names(self, keyword: str) -> dict[str, None]:
-        """The names under `keyword` in any part, in order."""
-        return dict.fromkeys(name for names in self.all(keyword) for name in names)
+        """Return the names that any part lists under `keyword`, as an ordered set."""
+        return dict.fromkeys(name for names in self.values(keyword) for name in names)
 
     def types(self) -> list[str]:
-        """Where any number fits, "integer" is listed too."""
+        """Return the types that every part allows. "number" brings "integer" with it."""
         allowed = [
-            {*names, "integer"} if "number" in names else names for names in self.all("type")
+            {*names, "integer"} if "number" in names else names for names in self.values("type")
         ]
         return [name for name in TYPES if all(name in names for names in allowed)]
 
     def property_schemas(self, name: str) -> list[Schema]:
+        """Return all the schemas that the value of the property `name` must fit."""
         schemas = []
         for part in self.parts:
             patterns = part.get("patternProperties", {})
@@ -54,18 +56,18 @@ class Case(NamedTuple):
         return schemas
 
     def constants(self) -> dict[Hashable, Any] | None:
-        """The values that every enum lists, by their identity in JSON."""
-        if not (enums := self.all("enum")):
+        """Return the values that every enum lists, by `_json_key`, or None if there is no enum."""
+        if not (enums := self.values("enum")):
             return None
         return {key: value for key, value in enums[0].items() if all(key in e for e in enums)}
 
 
-def parse(text: str) -> dict[str, Any]:
-    """Numbers become ints and Decimals, so that they keep their digits."""
+def parse_schema(text: str) -> dict[str, Any]:
+    """Parse a schema's JSON. Numbers become ints and Decimals, so that they keep their digits."""
     try:
         schema = json_text.loads(text.encode(), long_number=Decimal)
     except ValueError as error:
-        raise GrammarError(str(error), verdict="is not valid JSON") from None
+        raise GrammarError(str(error), summary="is not valid JSON") from None
     if not isinstance(schema, dict):
         raise GrammarError("it must be a JSON object")
     return _without_floats(schema)
@@ -79,7 +81,7 @@ def _without_floats(value: Any) -> Any:
     return Decimal(repr(value)) if isinstance(value, float) else value
 
 
-def type_of(value: Any) -> str:
+def json_type(value: Any) -> str:
     if is_number(value):
         return "integer" if value == int(value) else "number"
     names = {type(None): "null", bool: "boolean", str: "string", list: "array", dict: "object"}
@@ -90,10 +92,10 @@ def is_number(value: Any) -> bool:
     return type(value) in (int, Decimal)
 
 
-def _is_short(value: Any) -> bool:
-    """Whether all the numbers in `value` can be written out in full."""
+def _has_short_numbers(value: Any) -> bool:
+    """Return whether all the numbers in `value` can be written out in full."""
     if isinstance(value, list | dict):
-        return all(map(_is_short, value.values() if isinstance(value, dict) else value))
+        return all(map(_has_short_numbers, value.values() if isinstance(value, dict) else value))
     if not is_number(value):
         return True
     number = Decimal(value)
@@ -101,18 +103,18 @@ def _is_short(value: Any) -> bool:
 
 
 def _is_bound(value: Any) -> bool:
-    return is_number(value) and _is_short(value)
+    return is_number(value) and _has_short_numbers(value)
 
 
 def _is_count(value: Any) -> bool:
-    return _is_bound(value) and type_of(value) == "integer" and value >= 0
+    return _is_bound(value) and json_type(value) == "integer" and value >= 0
 
 
 def _is_schema(value: Any) -> bool:
     return isinstance(value, dict | bool)
 
 
-def _is_text(value: Any) -> bool:
+def _is_string(value: Any) -> bool:
     return isinstance(value, str)
 
 
@@ -120,25 +122,32 @@ def _list_of(check: Callable[[Any], bool]) -> Callable[[Any], bool]:
     return lambda value: isinstance(value, list) and all(map(check, value))
 
 
-_COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
-_BOUNDS = {"minimum": "exclusiveMinimum", "maximum": "exclusiveMaximum"}
-_IN_PLACE = ("$ref", "allOf", "anyOf", "oneOf")
+_COUNT_KEYWORDS = (
+    "minLength",
+    "maxLength",
+    "minItems",
+    "maxItems",
+    "minProperties",
+    "maxProperties",
+)
+_EXCLUSIVE_BOUNDS = {"minimum": "exclusiveMinimum", "maximum": "exclusiveMaximum"}
+_COMBINATORS = ("$ref", "allOf", "anyOf", "oneOf")
 _UNSUPPORTED = (
     *("if", "contains", "dependencies", "dependentRequired", "dependentSchemas"),
     *("unevaluatedItems", "unevaluatedProperties", "$dynamicRef", "$recursiveRef"),
 )
-# The values with which each keyword can be enforced. Other keywords are annotations.
-_KEYWORDS: dict[str, Callable[[Any], bool]] = {
+# Whether each keyword can be enforced with a given value. Other keywords are annotations.
+_CAN_ENFORCE: dict[str, Callable[[Any], bool]] = {
     "type": _list_of(TYPES.__contains__),
-    "const": _is_short,
-    "enum": _list_of(_is_short),
+    "const": _has_short_numbers,
+    "enum": _list_of(_has_short_numbers),
     "multipleOf": lambda value: _is_bound(value) and value > 0,
-    "required": _list_of(_is_text),
+    "required": _list_of(_is_string),
     "uniqueItems": lambda value: value is False,
     "not": lambda value: value is True or value == {},
-    **dict.fromkeys(_COUNTS, _is_count),
-    **dict.fromkeys([*_BOUNDS, *_BOUNDS.values()], _is_bound),
-    **dict.fromkeys(["$ref", "pattern", "format"], _is_text),
+    **dict.fromkeys(_COUNT_KEYWORDS, _is_count),
+    **dict.fromkeys([*_EXCLUSIVE_BOUNDS, *_EXCLUSIVE_BOUNDS.values()], _is_bound),
+    **dict.fromkeys(["$ref", "pattern", "format"], _is_string),
     **dict.fromkeys(["items", "additionalProperties", "propertyNames"], _is_schema),
     **dict.fromkeys(["allOf", "anyOf", "oneOf", "prefixItems"], _list_of(_is_schema)),
     **dict.fromkeys(["properties", "patternProperties"], lambda value: isinstance(value, dict)),
@@ -146,128 +155,132 @@ _KEYWORDS: dict[str, Callable[[Any], bool]] = {
 }
 
 
-class Document:
-    """A schema with all that it refers to. What cannot be enforced is skipped unless `strict`."""
+class SchemaDocument:
+    """A root schema with all that it refers to.
+
+    A keyword that cannot be enforced is an error if `strict`, and is otherwise skipped.
+    """
 
     def __init__(self, root: Schema, strict: bool) -> None:
         self.strict = strict
-        self._steps = 0
+        self._num_steps = 0
         self._cases: dict[int, tuple[Schema, list[Case]]] = {}
-        self._bases: dict[int, str] = {}
-        self._targets: dict[str, Any] = {"": root}
+        self._base_uris: dict[int, str] = {}
+        self._schemas_by_uri: dict[str, Any] = {"": root}
         draft = str(root.get("$schema")) if isinstance(root, dict) else ""
         self._id_keyword = "id" if "draft-04" in draft else "$id"
-        self._index(root, "")
+        self._index_ids(root, "")
 
     def cases(self, schemas: Iterable[Schema], depth: int = 0) -> list[Case]:
-        """The ways to fit all of `schemas`."""
+        """Return the alternatives for a value that must fit all of `schemas`."""
         cases = [Case()]
         for schema in schemas:
-            cases = self._product(cases, self._expand(schema, depth))
+            cases = self._intersect(cases, self._expand(schema, depth))
         return cases
 
-    def cannot_enforce(self, keyword: str, value: Any, why: str = "") -> None:
+    def reject_if_strict(self, keyword: str, value: Any, why: str = "") -> None:
+        """Report a keyword that cannot be enforced. If this returns, the caller skips it."""
         if self.strict:
             problem = f'"{keyword}": {json_text.dumps(value)[:200]} cannot be enforced'
             raise GrammarError(f"{problem}: {why}" if why else problem)
 
-    def spend(self, steps: int) -> None:
-        """Unions multiply, so a small schema can stand for any amount of work."""
-        self._steps += steps
-        if self._steps > MAX_STEPS:
+    def count_steps(self, num_steps: int) -> None:
+        """Bound the work: unions multiply, so a small schema can stand for any amount of it."""
+        self._num_steps += num_steps
+        if self._num_steps > MAX_STEPS:
             raise GrammarError(TOO_COMPLEX)
 
     def _expand(self, schema: Schema, depth: int) -> list[Case]:
         if not isinstance(schema, dict):
             if not isinstance(schema, bool):
-                self.cannot_enforce("schema", schema, "it is not an object")
+                self.reject_if_strict("schema", schema, "it is not an object")
             return [] if schema is False else [Case()]
         if depth > MAX_DEPTH:
             raise GrammarError(TOO_DEEP)
-        if id(schema) not in self._cases:  # The schema is kept, so that its id stays its own.
+        if id(schema) not in self._cases:  # The schema is kept, so that its id is not reused.
             self._cases[id(schema)] = schema, self._expand_keywords(schema, depth + 1)
         return self._cases[id(schema)][1]
 
     def _expand_keywords(self, schema: dict[str, Any], depth: int) -> list[Case]:
-        part = self._checked(schema)
-        reference, *lists = (part.pop(keyword, None) for keyword in _IN_PLACE)
+        part = self._enforceable_keywords(schema)
+        reference, *lists = (part.pop(keyword, None) for keyword in _COMBINATORS)
         all_of, any_of, one_of = lists
         cases = [] if "not" in part else [Case((part,) if part else ())]
         if "const" in part:
-            cases = self._product(cases, [Case(({"enum": _by_identity([part["const"]])},))])
+            cases = self._intersect(cases, [Case(({"enum": _by_json_key([part["const"]])},))])
         if reference is not None:
-            cases = self._product(cases, self._expand(self._resolve(schema, reference), depth))
-        cases = self._product(cases, self.cases(all_of or (), depth))
+            cases = self._intersect(cases, self._expand(self._resolve(schema, reference), depth))
+        cases = self._intersect(cases, self.cases(all_of or (), depth))
         if any_of is not None:
             options = [case for option in any_of for case in self.cases([option], depth)]
-            cases = self._product(cases, options)
+            cases = self._intersect(cases, options)
         if one_of is not None:
             options = [
-                Case(case.parts, (*case.choices, (id(one_of), index)))
+                Case(case.parts, (*case.one_of_choices, (id(one_of), index)))
                 for index, option in enumerate(one_of)
                 for case in self.cases([option], depth)
             ]
-            cases = self._product(cases, options)
+            cases = self._intersect(cases, options)
         return cases
 
-    def _product(self, left: Sequence[Case], right: Sequence[Case]) -> list[Case]:
+    def _intersect(self, left: Sequence[Case], right: Sequence[Case]) -> list[Case]:
         cases = []
         for a in left:
             for b in right:
                 parts = {id(part): part for part in a.parts + b.parts}
-                cases.append(Case(tuple(parts.values()), a.choices + b.choices))
-                self.spend(max(1, len(parts) + len(cases[-1].choices)))
+                cases.append(Case(tuple(parts.values()), a.one_of_choices + b.one_of_choices))
+                self.count_steps(max(1, len(parts) + len(cases[-1].one_of_choices)))
         return cases
 
-    def _checked(self, schema: dict[str, Any]) -> Part:
-        part: Part = {}
+    def _enforceable_keywords(self, schema: dict[str, Any]) -> Constraints:
+        part: Constraints = {}
         skipped = []
-        for keyword, value in _modernised(schema).items():
-            if keyword in _KEYWORDS and _KEYWORDS[keyword](value):
+        for keyword, value in _modernize(schema).items():
+            if keyword in _CAN_ENFORCE and _CAN_ENFORCE[keyword](value):
                 part[keyword] = value
-            elif keyword in _KEYWORDS:
-                self.cannot_enforce(keyword, schema.get(keyword, value))
+            elif keyword in _CAN_ENFORCE:
+                self.reject_if_strict(keyword, schema.get(keyword, value))
                 skipped.append(keyword)
         if skipped:  # A skipped keyword may be the one that lists a property.
             part.setdefault("additionalProperties", True)
-        if schema.get("nullable") is True and "type" in part and not self.strict:  # OpenAPI's
+        if schema.get("nullable") is True and "type" in part and not self.strict:  # from OpenAPI
             part["type"] = [*part["type"], "null"]
         if "enum" in part:
-            part["enum"] = _by_identity(part["enum"])
+            part["enum"] = _by_json_key(part["enum"])
         return part
 
-    def _index(self, value: Any, base: str) -> None:
-        """Finds the schemas that $id and $anchor name."""
+    def _index_ids(self, value: Any, base: str) -> None:
+        """Record the schemas that $id and $anchor name, and each schema's base URI."""
         if isinstance(value, dict):
             if isinstance(name := value.get(self._id_keyword), str):
-                uri = _join(base, name)
-                self._targets.setdefault(uri.removesuffix("#"), value)
+                uri = _join_uri(base, name)
+                self._schemas_by_uri.setdefault(uri.removesuffix("#"), value)
                 base = uri.partition("#")[0]
-            if _is_text(anchor := value.get("$anchor")):
-                self._targets[f"{base}#{anchor}"] = value
-            self._bases[id(value)] = base
+            if _is_string(anchor := value.get("$anchor")):
+                self._schemas_by_uri[f"{base}#{anchor}"] = value
+            self._base_uris[id(value)] = base
             value = list(value.values())
         if isinstance(value, list):
             for child in value:
-                self._index(child, base)
+                self._index_ids(child, base)
 
     def _resolve(self, schema: dict[str, Any], reference: str) -> Any:
-        uri = _join(self._bases[id(schema)], reference)
-        if uri in self._targets:
-            return self._targets[uri]
+        uri = _join_uri(self._base_uris[id(schema)], reference)
+        if uri in self._schemas_by_uri:
+            return self._schemas_by_uri[uri]
         resource, _, pointer = uri.partition("#")
         try:
-            target = self._targets[uri if pointer[:1] not in ("", "/") else resource]
+            target = self._schemas_by_uri[uri if pointer[:1] not in ("", "/") else resource]
             for step in unquote(pointer).split("/")[1:]:
                 key = step.replace("~1", "/").replace("~0", "~")
                 target = target[int(key) if isinstance(target, list) else key]
         except (LookupError, TypeError, ValueError):
-            self.cannot_enforce("$ref", reference, "the schema has no such part")
+            self.reject_if_strict("$ref", reference, "the schema has no such part")
             return True
         return target
 
 
-def _join(base: str, reference: str) -> str:
+def _join_uri(base: str, reference: str) -> str:
     if reference.startswith("#"):  # urljoin drops a base such as urn:a.
         return base + reference
     try:
@@ -276,26 +289,26 @@ def _join(base: str, reference: str) -> str:
         return reference
 
 
-def _modernised(schema: dict[str, Any]) -> dict[str, Any]:
-    """The keywords of older drafts and OpenAPI as 2020-12 spells them, and `type` as a list."""
+def _modernize(schema: dict[str, Any]) -> dict[str, Any]:
+    """Respell the keywords of older drafts and OpenAPI as in 2020-12, and make `type` a list."""
     schema = dict(schema)
-    if isinstance(schema.get("required"), bool):  # It is for the object that has this property.
+    if isinstance(schema.get("required"), bool):  # Draft 3's flag, which the parent object reads.
         del schema["required"]
-    if (names := _required_elsewhere(schema)) and isinstance(schema.get("required", []), list):
+    if (names := _implicitly_required(schema)) and isinstance(schema.get("required", []), list):
         schema["required"] = [*schema.get("required", []), *names]
-    if _is_text(schema.get("type")):
+    if _is_string(schema.get("type")):
         schema["type"] = [schema["type"]]
     if isinstance(schema.get("items"), list):
         schema |= {"prefixItems": schema["items"], "items": schema.get("additionalItems", True)}
-    for inclusive, exclusive in _BOUNDS.items():
+    for inclusive, exclusive in _EXCLUSIVE_BOUNDS.items():
         is_flag = isinstance(schema.get(exclusive), bool)
         if is_flag and schema.pop(exclusive) and inclusive in schema:
             schema[exclusive] = schema.pop(inclusive)
     return schema
 
 
-def _required_elsewhere(schema: dict[str, Any]) -> list[str]:
-    """The properties that say so themselves, as in draft 3, and a union's tag.
+def _implicitly_required(schema: dict[str, Any]) -> list[str]:
+    """Return the properties that call themselves required, as in draft 3, and a union's tag.
 
     pydantic needs the tag to read a union, but does not list it as required if it has a default.
     """
@@ -310,14 +323,14 @@ def _required_elsewhere(schema: dict[str, Any]) -> list[str]:
     return names
 
 
-def _by_identity(values: Iterable[Any]) -> dict[Hashable, Any]:
-    return {_identity(value): value for value in values}
+def _by_json_key(values: Iterable[Any]) -> dict[Hashable, Any]:
+    return {_json_key(value): value for value in values}
 
 
-def _identity(value: Any) -> Hashable:
-    """In JSON, 1 is 1.0 but is not true."""
+def _json_key(value: Any) -> Hashable:
+    """Return a key that is equal for values that JSON counts as equal: 1 is 1.0, but not true."""
     if isinstance(value, list):
-        return "array", *map(_identity, value)
+        return "array", *map(_json_key, value)
     if isinstance(value, dict):
-        return frozenset((key, _identity(child)) for key, child in value.items())
-    return type_of(value), value
+        return frozenset((key, _json_key(child)) for key, child in value.items())
+    return json_type(value), value

@@ -1,59 +1,59 @@
-"""What the router asks of the grammar compiler, and the error that it may get back."""
+"""What the router sends to the grammar compiler, and the grammar or error that it gets back."""
 
-from dataclasses import dataclass, replace
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from longstride.router.formats.base import ReasoningMarkers, ReplyFormat
 
 TOO_COMPLEX = "it is too complex or too deeply nested"
 
 
 class GrammarError(Exception):
-    """The caller's schema or grammar cannot be used. `field` is the request's field at fault."""
+    """The caller's schema or grammar cannot be used.
 
-    def __init__(self, problem: str, field: str = "", verdict: str = "cannot be compiled") -> None:
-        super().__init__(problem, field, verdict)
-        self.problem, self.field, self.verdict = problem, field, verdict
+    The caller reads "`field` `summary`: `problem`". Only `problem` may quote the request.
+    """
+
+    def __init__(self, problem: str, field: str = "", summary: str = "cannot be compiled") -> None:
+        super().__init__(problem, field, summary)
+        self.problem, self.field, self.summary = problem, field, summary
 
 
 @dataclass(frozen=True)
 class ToolSpec:
     name: str
-    schema: str
+    schema: str  # the JSON schema of its arguments
     strict: bool
 
 
 @dataclass(frozen=True)
 class CallsSpec:
-    """A call is `opener`, then {"name": ..., arguments_key: {...}}, then `closer`."""
+    """The tool calls that a reply may make."""
 
+    tool_format: ReplyFormat
     tools: tuple[ToolSpec, ...]
-    opener: str
-    closer: str
-    arguments_key: str
-    required: bool
-    parallel: bool
-
-
-@dataclass(frozen=True)
-class ReasoningSpec:
-    """The reply may reason between the two markers, or from its start if the prompt `begun`."""
-
-    opener: str
-    closer: str
-    begun: bool
+    required: bool  # The answer must be one call or more.
+    parallel: bool  # The answer may hold more than one call.
 
 
 @dataclass(frozen=True)
 class ReplySpec:
-    """`text` is the schema, regex or grammar in the request's field `text_format`, if any."""
+    """Everything that a reply's grammar depends on. Its repr is the key of the compiler's cache."""
 
-    text_format: str | None
-    text: str
-    calls: CallsSpec | None
-    reasoning: ReasoningSpec | None
-    added_ids: dict[str, int]
-    scope: bytes = b""  # of the cache, whose hits would tell one API key of another's schemas
+    output_format: str | None  # the request's field: json_object, json_schema, regex or grammar
+    output_source: str  # the schema, regex or grammar in that field
+    calls: CallsSpec | None = None
+    reasoning: ReasoningMarkers | None = None
+    starts_in_reasoning: bool = False
+    added_ids: dict[str, int] = field(default_factory=dict)  # the tokenizer's added tokens, by text
+    # Keeps API keys apart in the cache, whose hits would tell one key about another's schemas.
+    scope: bytes = b""
 
-    def relaxed(self) -> "ReplySpec":
-        """The same reply, but the tools that are not strict take any arguments."""
+    def with_only_strict_schemas(self) -> ReplySpec:
+        """Return the same spec, except that tools that are not strict take any arguments."""
         if not self.calls:
             return self
         tools = (tool if tool.strict else replace(tool, schema="{}") for tool in self.calls.tools)
@@ -62,7 +62,7 @@ class ReplySpec:
 
 @dataclass(frozen=True)
 class Grammar:
-    """`text` applies from the token after `start_token`, or from the first if there is none."""
+    """A grammar in llguidance's JSON form."""
 
     text: str
-    start_token: int | None
+    start_token: int | None  # The grammar applies after this token, or from the start if None.

@@ -1,4 +1,4 @@
-"""Tokenises a conversation so that only its template, and never its caller, writes special tokens.
+"""Tokenizes a conversation so that only its template, and never its caller, writes special tokens.
 
 The template's own special tokens carry a mark through rendering. Any other that the rendered text
 holds came from the caller, however the template cut or joined the caller's strings, and stays text.
@@ -10,14 +10,14 @@ from collections.abc import Iterable
 
 from tokenizers import AddedToken, Tokenizer
 
-from longstride.router.text.vocabulary import Vocabulary, check_tokens, tokenize
+from longstride.router.text.vocabulary import Vocabulary, check_num_tokens, tokenize
 
 # Half a surrogate pair, which neither a protobuf string nor parsed JSON can hold.
 MARK = "\ud800"
 
 
-class Marker:
-    """Puts the mark before each of `tokens` in a text."""
+class TokenMarker:
+    """A function that puts MARK before each of `tokens` in a text."""
 
     def __init__(self, tokens: Iterable[str]) -> None:
         longest_first = sorted(tokens, key=len, reverse=True)
@@ -27,71 +27,90 @@ class Marker:
         return self.pattern.sub(MARK + r"\g<0>", text)
 
 
-def unmarked(text: str) -> str:
+def remove_marks(text: str) -> str:
     return text.replace(MARK, "")
 
 
 class ControlTokens:
+    """Marks a tokenizer's special tokens in text, and gives only the marked ones their ids."""
+
     def __init__(self, backend: Tokenizer) -> None:
         added = backend.get_added_tokens_decoder()
-        self.ids = {token.content: id for id, token in added.items() if token.special}
-        self.mark = Marker(self.ids)
-        self._marked = re.compile(f"{MARK}({self.mark.pattern.pattern})")
+        self.ids = {token.content: token_id for token_id, token in added.items() if token.special}
+        self.mark = TokenMarker(self.ids)
+        self._marked_token = re.compile(f"{MARK}({self.mark.pattern.pattern})")
         # The same tokenizer, sharing its model, but with a secret name for each special token.
-        # One text goes through it whole, since SentencePiece treats the start of a text specially.
-        self._renamed = Tokenizer(backend.model)
-        self._renamed.normalizer = backend.normalizer
-        self._renamed.pre_tokenizer = backend.pre_tokenizer
+        # A prompt is encoded whole, since SentencePiece treats the start of a text specially.
+        self._renamed_tokenizer = Tokenizer(backend.model)
+        self._renamed_tokenizer.normalizer = backend.normalizer
+        self._renamed_tokenizer.pre_tokenizer = backend.pre_tokenizer
         secret = secrets.token_hex(12)
-        self._names = {
-            id: f"<{secret}{id}>" if token.special else token.content for id, token in added.items()
+        self._secret_names = {
+            token_id: f"<{secret}{token_id}>" if token.special else token.content
+            for token_id, token in added.items()
         }
-        self._renamed.add_tokens([_renamed(added[id], name) for id, name in self._names.items()])
-        self._real_ids = {self._renamed.token_to_id(name): id for id, name in self._names.items()}
-        # A model's own vocabulary may hold a special token too, and reach it from plain text.
-        self._reachable = {
-            id: token
-            for token, id in self.ids.items()
-            if backend.model.token_to_id(token) == id
+        self._renamed_tokenizer.add_tokens(
+            [_rename(added[token_id], name) for token_id, name in self._secret_names.items()]
+        )
+        self._real_ids = {
+            self._renamed_tokenizer.token_to_id(name): token_id
+            for token_id, name in self._secret_names.items()
+        }
+        # The base vocabulary may hold a special token too, and its merges reach it from plain text.
+        self._in_base_vocabulary = {
+            token_id: token
+            for token, token_id in self.ids.items()
+            if backend.model.token_to_id(token) == token_id
             and token != getattr(backend.model, "unk_token", None)
         }
 
-    def without_mark(self, marked: str) -> set[str]:
-        return set(self.mark.pattern.findall(self._marked.sub(MARK, marked)))
+    def find_unmarked(self, marked: str) -> set[str]:
+        """Return the special tokens that the text holds without a mark."""
+        return set(self.mark.pattern.findall(self._marked_token.sub(MARK, marked)))
 
-    def encode(self, marked: str, vocabulary: Vocabulary, context: int) -> list[int]:
-        """The ids that the tokenizer gives, unless those have a special token without a mark."""
-        ids = vocabulary.encode("prompt", unmarked(marked), context)
+    def encode(self, marked: str, vocabulary: Vocabulary, max_model_len: int) -> list[int]:
+        """Return the tokenizer's ids, except that an unmarked special token is encoded as text."""
+        ids = vocabulary.encode("prompt", remove_marks(marked), max_model_len)
         found = list(filter(vocabulary.special_ids.__contains__, ids))
-        if found == [self.ids[token] for token in self._marked.findall(marked)]:
+        if found == [self.ids[token] for token in self._marked_token.findall(marked)]:
             return ids
-        text = self._with_names(marked, vocabulary)
-        check_tokens(self._renamed, "prompt", text, context)
+        text = self._insert_secret_names(marked, vocabulary)
+        check_num_tokens(self._renamed_tokenizer, "prompt", text, max_model_len)
         ids = []
-        for id in tokenize(self._renamed, text):
-            if token := self._reachable.get(id):
-                ids += (piece.id for char in token for piece in self._renamed.model.tokenize(char))
+        for token_id in tokenize(self._renamed_tokenizer, text):
+            if token := self._in_base_vocabulary.get(token_id):
+                ids += (
+                    piece.id
+                    for char in token
+                    for piece in self._renamed_tokenizer.model.tokenize(char)
+                )
             else:
-                ids.append(self._real_ids.get(id, id))
+                ids.append(self._real_ids.get(token_id, token_id))
         return ids
 
-    def _with_names(self, marked: str, vocabulary: Vocabulary) -> str:
-        """The text, with the secret name for each marked token that the tokenizer takes as one."""
+    def _insert_secret_names(self, marked: str, vocabulary: Vocabulary) -> str:
+        """Put its secret name in place of each marked token that the tokenizer reads as one."""
         first, *parts = marked.split(MARK)
-        encoding = vocabulary.backend.encode_batch([unmarked(marked)], add_special_tokens=False)[0]
+        encoding = vocabulary.backend.encode_batch(
+            [remove_marks(marked)], add_special_tokens=False
+        )[0]
         spans = zip(encoding.ids, encoding.offsets, strict=True)
         pieces, position = [first], len(first)
-        id, (start, end) = -1, (0, 0)  # The token that holds the character at `position`.
+        token_id, (start, end) = -1, (0, 0)  # The token that holds the character at `position`.
         for part in parts:
             while part and end <= position:
-                id, (start, end) = next(spans, (-1, (position, position + 1)))
+                token_id, (start, end) = next(spans, (-1, (position, position + 1)))
             token = self.mark.pattern.match(part)
-            taken = token and self.ids[token[0]] == id and start <= position
-            pieces.append(self._names[id] + part[token.end() :] if token and taken else part)
+            is_one_token = token and self.ids[token[0]] == token_id and start <= position
+            pieces.append(
+                self._secret_names[token_id] + part[token.end() :]
+                if token and is_one_token
+                else part
+            )
             position += len(part)
         return "".join(pieces)
 
 
-def _renamed(token: AddedToken, name: str) -> AddedToken:
+def _rename(token: AddedToken, name: str) -> AddedToken:
     flags = ("single_word", "lstrip", "rstrip", "normalized")
     return AddedToken(name, **{flag: getattr(token, flag) for flag in flags})

@@ -4,95 +4,100 @@ import codecs
 from bisect import bisect_left
 from collections.abc import Sequence
 
+from longstride.router.formats.base import ReplyLayout
 from longstride.router.formats.parser import ReplyParser
-from longstride.router.jobs import Prepared
+from longstride.router.formats.registry import all_markers
 from longstride.router.limits import MAX_STOP_CHARS
-from longstride.router.text.chat import MARKERS, Thinking
 from longstride.router.text.vocabulary import Vocabulary
-from longstride.v1.inference_pb2 import GenerateResponse
+from longstride.v1.inference_pb2 import GenerateRequest, GenerateResponse
+from longstride.v1.job_pb2 import Job
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class Detokenizer:
-    """Works a token at a time, so that the result does not depend on how rounds cut the output."""
+    """Decodes a token at a time, so that the text does not depend on how rounds cut the output."""
 
-    def __init__(self, prepared: Prepared, vocabulary: Vocabulary) -> None:
-        self.stopped = False
+    def __init__(
+        self, request: GenerateRequest, job: Job, layout: ReplyLayout, vocabulary: Vocabulary
+    ) -> None:
+        self.hit_stop_string = False
         self._vocabulary = vocabulary
-        self._stops = sorted(stop for stop in prepared.request.stop if stop)
-        self._unchecked = prepared.job.min_tokens  # Tokens left in which no stop string counts.
-        self._stop_ids = frozenset(prepared.job.stop_token_ids)
-        chat = bool(prepared.request.messages)
-        # Some tokenizers call the parser's markers special.
-        self._marker_ids = {vocabulary.added_ids.get(marker) for marker in MARKERS if chat}
-        # SentencePiece drops the space that opens a text, but a completion continues one.
-        self._opens_text = chat and vocabulary.drops_first_space
+        self._stop_strings = sorted(stop for stop in request.stop if stop)
+        self._min_tokens_left = job.min_tokens  # No stop string counts within these.
+        self._stop_ids = frozenset(job.stop_token_ids)
+        is_chat = bool(request.messages)
+        # Special tokens are dropped, except for those that the reply's parser must see.
+        markers = all_markers() if is_chat else ()
+        self._marker_ids = {vocabulary.added_ids.get(marker) for marker in markers}
+        # SentencePiece drops the space that opens a text, but a completion continues its prompt.
+        self._drops_next_space = is_chat and vocabulary.drops_first_space
         self._utf8 = _Utf8Decoder("replace")
-        self._held = ""  # Text that may be the start of a stop string.
-        reasons = prepared.reply.thinking is not Thinking.NEVER
-        # Finds where the answer starts. The caller's parser runs too late, when the text is read.
-        self._parser = ReplyParser(prepared.reply) if self._stops and reasons else None
-        self._unsorted: list[str] = []  # Text that may be reasoning or answer.
+        self._partial_stop = ""  # Text that is held back because a stop string may start with it.
+        # This finds where the answer starts. The output's own parser runs too late for that,
+        # when the caller reads the text.
+        self._parser = ReplyParser(layout) if self._stop_strings and layout.reasoning else None
+        self._undecided: list[str] = []  # Text that may turn out to be reasoning or answer.
 
     def add(self, token_ids: Sequence[int]) -> tuple[str, int]:
-        """The text that is now safe to send, and how many of the tokens belong to the output."""
+        """Return the text that is now safe to send, and how many tokens belong to the output."""
         pieces = []
-        for token in token_ids:
-            pieces.append(self._release(self._decode(token)))
-            if self.stopped:
+        for token_id in token_ids:
+            pieces.append(self._apply_stop_strings(self._decode(token_id)))
+            if self.hit_stop_string:
                 break
         return "".join(pieces), len(pieces)
 
     def finish(self) -> str:
-        """What was held back in vain."""
-        if self.stopped:
+        """Return the text that is still held back when the output ends."""
+        if self.hit_stop_string:
             return ""
-        text = self._release(self._utf8.decode(b"", final=True), final=True)
-        return text + self._held + "".join(self._unsorted)
+        text = self._apply_stop_strings(self._utf8.decode(b"", final=True), final=True)
+        return text + self._partial_stop + "".join(self._undecided)
 
-    def _decode(self, token: int) -> str:
-        silent = token in self._vocabulary.special_ids or token in self._stop_ids
-        if silent and token not in self._marker_ids:
+    def _decode(self, token_id: int) -> str:
+        is_hidden = token_id in self._vocabulary.special_ids or token_id in self._stop_ids
+        if is_hidden and token_id not in self._marker_ids:
             return ""
-        data = self._vocabulary.token_bytes(token)
-        if self._opens_text:
-            self._opens_text, data = False, data.removeprefix(b" ")
+        data = self._vocabulary.token_bytes(token_id)
+        if self._drops_next_space:
+            self._drops_next_space, data = False, data.removeprefix(b" ")
         return self._utf8.decode(data)
 
-    def _release(self, piece: str, final: bool = False) -> str:
-        self._unchecked -= 1
-        if not self._stops:
+    def _apply_stop_strings(self, piece: str, final: bool = False) -> str:
+        """Take one token's text, and return the text that is known to precede any stop string."""
+        self._min_tokens_left -= 1
+        if not self._stop_strings:
             return piece
-        reasoning, answer = self._split(piece, final)
-        return reasoning + (answer if self._unchecked >= 0 else self._until_stop(answer))
+        reasoning, answer = self._split_at_answer(piece, final)
+        return reasoning + (answer if self._min_tokens_left >= 0 else self._cut_at_stop(answer))
 
-    def _split(self, piece: str, final: bool) -> tuple[str, str]:
-        """The text that `piece` shows to come before the answer, and to belong to it."""
+    def _split_at_answer(self, piece: str, final: bool) -> tuple[str, str]:
+        """Return the text that is now known to precede the answer, and to belong to it."""
         parser = self._parser
-        if parser is None or parser.answering:
+        if parser is None or parser.answer_started:
             return "", piece
-        known = parser.before_answer
+        known = parser.chars_before_answer
         parser.parse(piece, final, GenerateResponse())
-        self._unsorted.append(piece)
-        length = parser.before_answer - known
-        if not length and not parser.answering:
+        self._undecided.append(piece)
+        length, answer_started = parser.chars_before_answer - known, parser.answer_started
+        if not length and not answer_started:
             return "", ""
-        text = "".join(self._unsorted)
-        self._unsorted = [] if parser.answering else [text[length:]]
-        return text[:length], text[length:] if parser.answering else ""
+        text = "".join(self._undecided)
+        self._undecided = [] if answer_started else [text[length:]]
+        return text[:length], text[length:] if answer_started else ""
 
-    def _until_stop(self, piece: str) -> str:
-        text = self._held + piece
-        if found := [text.index(stop) for stop in self._stops if stop in text]:
-            self.stopped, self._held = True, ""
+    def _cut_at_stop(self, piece: str) -> str:
+        text = self._partial_stop + piece
+        if found := [text.index(stop) for stop in self._stop_strings if stop in text]:
+            self.hit_stop_string, self._partial_stop = True, ""
             return text[: min(found)]
-        safe = max(0, len(text) - MAX_STOP_CHARS)
-        while not self._begins_stop(text[safe:]):
-            safe += 1
-        self._held = text[safe:]
-        return text[:safe]
+        num_safe = max(0, len(text) - MAX_STOP_CHARS)
+        while not self._is_stop_prefix(text[num_safe:]):
+            num_safe += 1
+        self._partial_stop = text[num_safe:]
+        return text[:num_safe]
 
-    def _begins_stop(self, text: str) -> bool:
-        index = bisect_left(self._stops, text)
-        return index < len(self._stops) and self._stops[index].startswith(text)
+    def _is_stop_prefix(self, text: str) -> bool:
+        index = bisect_left(self._stop_strings, text)
+        return index < len(self._stop_strings) and self._stop_strings[index].startswith(text)

@@ -1,6 +1,6 @@
-"""A model's defaults for sampling, and its end tokens.
+"""Reads a model's default sampling settings and its EOS tokens.
 
-They come from generation_config.json or, where that is silent, from config.json.
+They come from generation_config.json or, where that lacks a setting, from config.json.
 """
 
 import json
@@ -15,7 +15,13 @@ from longstride.settings_file import read_settings
 
 log = logging.getLogger(__name__)
 
-SAMPLING = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+DEFAULT_SAMPLING = {
+    "temperature": 1.0,
+    "top_k": 0,
+    "top_p": 1.0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+}
 # Settings that change what transformers generates and are not applied here. The first are off
 # when 0 or empty, and the others when 1.
 _UNAPPLIED_UNLESS_ZERO = (
@@ -30,30 +36,34 @@ _UNAPPLIED_UNLESS_ONE = ("num_beams", "typical_p", "guidance_scale", "encoder_re
 
 
 class GenerationConfig:
+    """A model's checked settings. One of the wrong type or range is refused by name and file."""
+
     def __init__(self, folder: Path) -> None:
-        """Refuses a setting of the wrong type or range, by its name and its file."""
         self._settings: dict[str, Any] = {}
-        self._files: dict[str, Path] = {}
+        self._source_files: dict[str, Path] = {}
         for path in folder / "config.json", folder / "generation_config.json":
             saved = read_settings(path) if path.exists() else {}
             settings = {name: value for name, value in saved.items() if value is not None}
             self._settings |= settings
-            self._files |= dict.fromkeys(settings, path)
-        self.sampling = {name: self._number(name, default) for name, default in SAMPLING.items()}
+            self._source_files |= dict.fromkeys(settings, path)
+        self.sampling = {
+            name: self._read_number(name, default) for name, default in DEFAULT_SAMPLING.items()
+        }
         if not isinstance(do_sample := self._settings.get("do_sample", True), bool):
-            raise self._refusal("do_sample", "true or false")
+            raise self._invalid_setting("do_sample", "true or false")
         if not do_sample and "temperature" not in self._settings:
             self.sampling["temperature"] = 0.0
-        self.eos_ids = self._eos_ids()
+        self.eos_ids = self._read_eos_ids()
 
     def check_eos_ids(self, tokenizer_size: int) -> None:
-        """Refuses an end token that neither the tokenizer nor the embedding has."""
-        rows = self._settings.get("vocab_size")
-        size = max(tokenizer_size, rows if isinstance(rows, int) else 0)
+        """Refuse an EOS token that neither the tokenizer nor the embedding has."""
+        embedding_rows = self._settings.get("vocab_size")
+        size = max(tokenizer_size, embedding_rows if isinstance(embedding_rows, int) else 0)
         if any(token >= size for token in self.eos_ids):
-            raise self._refusal("eos_token_id", f"within the vocabulary of {size}")
+            raise self._invalid_setting("eos_token_id", f"within the vocabulary of {size}")
 
     def log_unapplied(self) -> None:
+        """Warn about the settings that transformers would follow and this server does not."""
         names = [name for name in _UNAPPLIED_UNLESS_ZERO if self._settings.get(name)]
         names += [name for name in _UNAPPLIED_UNLESS_ONE if self._settings.get(name, 1) != 1]
         if self._settings.get("do_sample") is False and self.sampling["temperature"]:
@@ -61,23 +71,29 @@ class GenerationConfig:
         if names:
             log.warning("the model's generation settings %s are not applied", ", ".join(names))
 
-    def _number(self, name: str, default: float) -> float:
+    def _read_number(self, name: str, default: float) -> float:
         value, (low, high) = self._settings.get(name, default), RANGES[name]
-        whole = isinstance(default, int)
-        if type(value) not in (int, float) or not low <= value <= high or (whole and value % 1):
-            kind = "a whole number" if whole else "a number"
-            raise self._refusal(name, f"{kind} from {low} to {high}")
+        is_integer = isinstance(default, int)
+        if (
+            type(value) not in (int, float)
+            or not low <= value <= high
+            or (is_integer and value % 1)
+        ):
+            kind = "a whole number" if is_integer else "a number"
+            raise self._invalid_setting(name, f"{kind} from {low} to {high}")
         return type(default)(value)
 
-    def _eos_ids(self) -> frozenset[int]:
+    def _read_eos_ids(self) -> frozenset[int]:
         given = self._settings.get("eos_token_id", [])
         ids = given if isinstance(given, list) else [given]
         if not all(type(token) is int and 0 <= token < 2**31 for token in ids):
-            raise self._refusal("eos_token_id", "a token id or a list of token ids")
+            raise self._invalid_setting("eos_token_id", "a token id or a list of token ids")
         if len(set(ids)) >= MAX_STOP_TOKENS:  # The tokenizer may add its own.
-            raise self._refusal("eos_token_id", f"fewer than {MAX_STOP_TOKENS} token ids")
+            raise self._invalid_setting("eos_token_id", f"fewer than {MAX_STOP_TOKENS} token ids")
         return frozenset(ids)
 
-    def _refusal(self, name: str, expected: str) -> SetupError:
+    def _invalid_setting(self, name: str, expected: str) -> SetupError:
         value = json.dumps(self._settings[name])
-        return SetupError(f"{name} in {self._files[name]} must be {expected}, not {value:.80}")
+        return SetupError(
+            f"{name} in {self._source_files[name]} must be {expected}, not {value:.80}"
+        )

@@ -1,4 +1,4 @@
-"""A request's messages and tools as a chat template takes them, with nothing left out."""
+"""Converts a request's messages and tools to the variables of a chat template, losing nothing."""
 
 import base64
 import hashlib
@@ -16,143 +16,165 @@ _REASONING_NAMES = ("reasoning_content", "reasoning", "thinking")
 _MISTRAL_ID = re.compile(r"[a-zA-Z0-9]{9}")
 
 
-class Style(NamedTuple):
-    """The ways in which templates want past calls other than as transformers describes them."""
+class CallStyle(NamedTuple):
+    """How a template wants earlier tool calls to differ from transformers' documented form."""
 
-    one_call_a_turn: bool = False
+    one_call_per_message: bool = False
     null_content: bool = False
     arguments_as_text: bool = False
     nine_character_ids: bool = False
 
 
-STYLES = sorted((Style(*flags) for flags in product((False, True), repeat=4)), key=sum)
+# Every combination, the plainest first.
+CALL_STYLES = sorted((CallStyle(*flags) for flags in product((False, True), repeat=4)), key=sum)
 
 
 class ToolUse(NamedTuple):
-    """What a history holds that a template might drop."""
+    """The features of a history's tool calls and results that decide what a template shows."""
 
-    calls: bool
-    parallel_calls: bool
-    text_beside_calls: bool
-    broken_arguments: bool
-    results: bool
-    later_question: bool
+    has_calls: bool
+    has_parallel_calls: bool
+    has_text_beside_calls: bool
+    has_broken_arguments: bool
+    has_results: bool
+    has_later_user_message: bool
 
-    def sample(self) -> tuple[list[Message], list[str], list[str]]:
-        """A short history of this kind, and the words of its calls and of its results."""
+    def sample_history(self) -> tuple[list[Message], list[str], list[str]]:
+        """Return a short history of this kind, and the words in its calls and in its results."""
         calls, results, call_words, result_words = [], [], [], []
-        for number in range(1 + self.parallel_calls):
+        for number in range(1 + self.has_parallel_calls):
             call_id, name, value, result = (f"sample_{x}{number}" for x in ("id_", "f", "x", "y"))
-            arguments = value if self.broken_arguments else json.dumps({"key": value})
-            if self.calls:
+            arguments = value if self.has_broken_arguments else json.dumps({"key": value})
+            if self.has_calls:
                 calls.append(ToolCall(id=call_id, name=name, arguments=arguments))
                 call_words += [name, value]
-            if self.results:
+            if self.has_results:
                 results.append(Message(role="tool", tool_call_id=call_id, content=result))
                 result_words.append(result)
         question, answer = (Message(role=role, content="Hm.") for role in ("user", "assistant"))
-        text = answer.content if self.text_beside_calls or not calls else ""
+        text = answer.content if self.has_text_beside_calls or not calls else ""
         messages = [question, Message(role="assistant", content=text, tool_calls=calls), *results]
-        if self.later_question:
+        if self.has_later_user_message:
             messages += [answer, question] if results else [question]
         return messages, call_words, result_words
 
 
 class History:
+    """One request's messages and tools, which can be given to a template in any call style."""
+
     def __init__(
-        self, messages: Sequence[Message], tools: Sequence[Tool], mark: Callable[[str], str]
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool],
+        mark_model_text: Callable[[str], str],
     ) -> None:
-        """`mark` is applied to the text that the model itself wrote."""
-        self.numbers = StandIns()  # For those that a float would change.
-        self._messages, self._tools, self._mark = messages, tools, mark
-        self._callers = [message for message in messages if message.tool_calls]
-        if any(message.role != "assistant" for message in self._callers):
+        """`mark_model_text` is applied to the text that the model itself wrote."""
+        self.long_numbers = StandIns()  # Numbers that a float would change.
+        self._messages, self._tools, self._mark_model_text = messages, tools, mark_model_text
+        self._messages_with_calls = [message for message in messages if message.tool_calls]
+        if any(message.role != "assistant" for message in self._messages_with_calls):
             raise refused("messages", "may hold tool calls only in assistant turns")
-        texts = {call.arguments for message in self._callers for call in message.tool_calls}
-        self._arguments = {text: self._parse_arguments(text) for text in texts}
+        texts = {
+            call.arguments for message in self._messages_with_calls for call in message.tool_calls
+        }
+        self._parsed_arguments = {text: self._parse_arguments(text) for text in texts}
 
     def tool_use(self) -> ToolUse | None:
-        """None for a history without calls or results."""
-        since = list(dropwhile(lambda m: not m.tool_calls and m.role != "tool", self._messages))
-        if not since:
+        """Describe the history's calls and results, or return None if it has neither."""
+        from_first_use = list(
+            dropwhile(lambda m: not m.tool_calls and m.role != "tool", self._messages)
+        )
+        if not from_first_use:
             return None
         return ToolUse(
-            calls=bool(self._callers),
-            parallel_calls=any(len(message.tool_calls) > 1 for message in self._callers),
-            text_beside_calls=any(message.content for message in self._callers),
-            broken_arguments=any(isinstance(value, str) for value in self._arguments.values()),
-            results=any(message.role == "tool" for message in since),
-            later_question=any(message.role == "user" for message in since),
+            has_calls=bool(self._messages_with_calls),
+            has_parallel_calls=any(
+                len(message.tool_calls) > 1 for message in self._messages_with_calls
+            ),
+            has_text_beside_calls=any(message.content for message in self._messages_with_calls),
+            has_broken_arguments=any(
+                isinstance(value, str) for value in self._parsed_arguments.values()
+            ),
+            has_results=any(message.role == "tool" for message in from_first_use),
+            has_later_user_message=any(message.role == "user" for message in from_first_use),
         )
 
-    def variables(self, style: Style) -> dict[str, Any]:
+    def variables(self, style: CallStyle) -> dict[str, Any]:
         return {
-            "messages": [turn for each in self._messages for turn in self._turns(each, style)],
-            "tools": list(map(self._tool, self._tools)) or None,
+            "messages": [
+                converted
+                for each in self._messages
+                for converted in self._message_dicts(each, style)
+            ],
+            "tools": list(map(self._tool_dict, self._tools)) or None,
         }
 
-    def _turns(self, message: Message, style: Style) -> list[dict[str, Any]]:
-        turn: dict[str, Any] = {"role": message.role, "content": ""}
-        turn |= {field.name: value for field, value in message.ListFields()}
+    def _message_dicts(self, message: Message, style: CallStyle) -> list[dict[str, Any]]:
+        """Convert one message, which becomes several if each call needs its own."""
+        converted: dict[str, Any] = {"role": message.role, "content": ""}
+        converted |= {field.name: value for field, value in message.ListFields()}
         reasoning = message.reasoning_content
         if message.role == "developer":
-            turn["role"] = "system"
+            converted["role"] = "system"
         elif message.role == "assistant":
-            turn["content"], reasoning = self._mark(turn["content"]), self._mark(reasoning)
+            converted["content"], reasoning = (
+                self._mark_model_text(converted["content"]),
+                self._mark_model_text(reasoning),
+            )
         elif message.role == "tool" and style.nine_character_ids:
-            turn["tool_call_id"] = _nine_characters(message.tool_call_id)
+            converted["tool_call_id"] = _nine_character_id(message.tool_call_id)
         if reasoning:
-            turn |= dict.fromkeys(_REASONING_NAMES, reasoning)
+            converted |= dict.fromkeys(_REASONING_NAMES, reasoning)
         if not message.tool_calls:
-            return [turn]
-        calls = [self._call(call, style) for call in message.tool_calls]
-        first, *others = [[call] for call in calls] if style.one_call_a_turn else [calls]
+            return [converted]
+        calls = [self._call_dict(call, style) for call in message.tool_calls]
+        first, *others = [[call] for call in calls] if style.one_call_per_message else [calls]
         no_text = None if style.null_content else ""
         return [
-            turn | {"content": turn["content"] or no_text, "tool_calls": first},
+            converted | {"content": converted["content"] or no_text, "tool_calls": first},
             *({"role": "assistant", "content": no_text, "tool_calls": group} for group in others),
         ]
 
-    def _call(self, call: ToolCall, style: Style) -> dict[str, Any]:
+    def _call_dict(self, call: ToolCall, style: CallStyle) -> dict[str, Any]:
         text = call.arguments
-        arguments = (text or "{}") if style.arguments_as_text else self._arguments[text]
+        arguments = (text or "{}") if style.arguments_as_text else self._parsed_arguments[text]
         return {
-            "id": _nine_characters(call.id) if style.nine_character_ids else call.id,
+            "id": _nine_character_id(call.id) if style.nine_character_ids else call.id,
             "type": "function",
             "function": {"name": call.name, "arguments": arguments},
         }
 
     def _parse_arguments(self, text: str) -> dict[str, Any] | str:
-        """Most templates want an object, but a model's broken call must be able to stay."""
+        """Return an object, as most templates want, or the text of a model's broken call."""
         try:
-            return json_object("arguments", text or "{}", self.numbers.add)
+            return json_object("arguments", text or "{}", self.long_numbers.add)
         except ApiError:
             return text
 
-    def _tool(self, tool: Tool) -> dict[str, Any]:
+    def _tool_dict(self, tool: Tool) -> dict[str, Any]:
         fields = {
             "name": tool.name,
             "description": tool.description,
-            "parameters": json_object("tools", tool.parameters or "{}", self.numbers.add)
+            "parameters": json_object("tools", tool.parameters or "{}", self.long_numbers.add)
             or {"type": "object", "properties": {}},
             "strict": tool.strict,
         }
-        described = ["description"] if tool.HasField("description") else []
-        given = _Function(
-            {key: value for key, value in fields.items() if value or key in described}
+        kept_if_empty = ["description"] if tool.HasField("description") else []
+        function = _FunctionDict(
+            {key: value for key, value in fields.items() if value or key in kept_if_empty}
         )
-        return {"type": "function", "function": given}
+        return {"type": "function", "function": function}
 
 
-def _nine_characters(call_id: str) -> str:
-    """The same id for a call and its result, and on every turn, so that the prefix cache hits."""
+def _nine_character_id(call_id: str) -> str:
+    """Derive an id as Mistral wants it. It is the same in each request, for the prefix cache."""
     if _MISTRAL_ID.fullmatch(call_id):
         return call_id
     return base64.b32encode(hashlib.sha256(call_id.encode()).digest())[:9].decode()
 
 
-class _Function(dict[str, Any]):
-    """Printed without a description that the caller did not give, but a template may ask for it."""
+class _FunctionDict(dict[str, Any]):
+    """A tool whose missing description is not printed, but reads as an empty string."""
 
     def __missing__(self, key: str) -> str:
         if key != "description":

@@ -15,7 +15,9 @@ from longstride.tokenizer import has_tokenizer, load_tokenizer
 
 @dataclass(frozen=True)
 class ModelFiles:
-    sampling: dict[str, Any]
+    """The router's view of a model's folder, which is everything but the weights."""
+
+    sampling: dict[str, Any]  # the defaults, by the request's field
     eos_ids: frozenset[int]
     fingerprint: str  # of the tokenizer
     # Both are missing from a folder that holds only config.json, for random weights.
@@ -27,7 +29,7 @@ def load_model_files(config: Config) -> ModelFiles:
     # Slow to import, so it waits until the ports are bound.
     from longstride.hub import locate, tokenizer_fingerprint
 
-    source, variables = _template_options(config)
+    source, variables = _read_template_options(config)
     folder = locate(config.model, config.revision)
     generation, fingerprint = GenerationConfig(folder), tokenizer_fingerprint(folder)
     generation.log_unapplied()
@@ -45,10 +47,12 @@ def load_model_files(config: Config) -> ModelFiles:
         eos_ids |= {tokenizer.eos_token_id}
     if source is not None:
         tokenizer.chat_template = source
-    return ModelFiles(sampling, eos_ids, fingerprint, vocabulary, _template(tokenizer, variables))
+    return ModelFiles(
+        sampling, eos_ids, fingerprint, vocabulary, _build_template(tokenizer, variables)
+    )
 
 
-def _template(tokenizer: Any, variables: dict[str, Any]) -> ChatTemplate | None:
+def _build_template(tokenizer: Any, variables: dict[str, Any]) -> ChatTemplate | None:
     if not (source := tokenizer.chat_template):
         return None
     sources = source.values() if isinstance(source, dict) else [source]
@@ -57,7 +61,8 @@ def _template(tokenizer: Any, variables: dict[str, Any]) -> ChatTemplate | None:
     return ChatTemplate(tokenizer, variables)
 
 
-def _template_options(config: Config) -> tuple[str | None, dict[str, Any]]:
+def _read_template_options(config: Config) -> tuple[str | None, dict[str, Any]]:
+    """Return the source that --chat-template names, and the --chat-template-kwargs."""
     try:
         variables = json_object("--chat-template-kwargs", config.chat_template_kwargs or "{}")
     except ApiError as error:

@@ -1,4 +1,4 @@
-"""Text to token ids, and token ids to bytes."""
+"""Converts text to token ids at a bounded cost, and token ids to bytes."""
 
 import random
 from collections.abc import Sequence
@@ -10,53 +10,58 @@ from longstride.router.errors import too_long
 from longstride.v1.inference_pb2 import Logprob
 from longstride.v1.job_pb2 import Score
 
-LEAST_LOGPROB = -9999.0  # JSON has no infinity.
-# A text may have the larger of these many characters. Real text has 3 to 10 a token.
+MIN_LOGPROB = -9999.0  # JSON has no infinity.
+# The larger of these two limits applies to a text. Real text has 3 to 10 characters a token.
 MAX_CHARS, MAX_CHARS_PER_TOKEN = 2**21, 16
-# A long text's tokens are counted a piece at a time. A cut adds fewer tokens than the slack.
-_PIECE, _SLACK = 2**15, 64
-# An estimate tokenises `_SAMPLE` characters of every `_STRIDE`.
-_SAMPLE, _STRIDE = 2**7, 2**13
+# A long text's tokens are counted a piece at a time, and each cut may add a few tokens.
+_PIECE_CHARS, _MAX_TOKENS_PER_CUT = 2**15, 64
+# An estimate tokenizes `_SAMPLE_CHARS` characters of every `_STRIDE_CHARS`.
+_SAMPLE_CHARS, _STRIDE_CHARS = 2**7, 2**13
 
 
 class Vocabulary:
+    """A model's tokenizer, as the router uses it for prompts, output text and log-probabilities."""
+
     def __init__(self, backend: Tokenizer) -> None:
         self.backend = backend
         self.backend.no_truncation()
         self.backend.no_padding()
         added = self.backend.get_added_tokens_decoder()
-        self.special_ids = frozenset(id for id, token in added.items() if token.special)
-        self.added_ids = {token.content: id for id, token in added.items()}
+        self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        self.added_ids = {token.content: token_id for token_id, token in added.items()}
         # The tokenizer itself cannot spell a token that holds part of a character.
-        self._bytes = LLTokenizer(self.backend.to_str(), eos_token=0, slices=[])
-        self._longest_token = max(map(len, self.backend.get_vocab()))
-        self._spelt: dict[int, bytes] = {}
-        self._word = tokenize(backend, "a")
-        self._word_text = backend.decode(self._word, skip_special_tokens=False)
+        self._ll_tokenizer = LLTokenizer(self.backend.to_str(), eos_token=0, slices=[])
+        self._max_token_chars = max(map(len, self.backend.get_vocab()))
+        self._bytes_cache: dict[int, bytes] = {}
+        # A token is decoded after this word, so that it keeps its leading space.
+        self._prefix_ids = tokenize(backend, "a")
+        self._prefix_text = backend.decode(self._prefix_ids, skip_special_tokens=False)
         spaced = tokenize(backend, " a")
-        in_full = b"".join(map(self.token_bytes, spaced))
-        self.drops_first_space = backend.decode(spaced, False).encode() != in_full
+        with_space = b"".join(map(self.token_bytes, spaced))
+        self.drops_first_space = backend.decode(spaced, False).encode() != with_space
 
-    def encode(self, param: str, text: str, context: int, add_special: bool = False) -> list[int]:
-        """Text that is far from fitting in `context` tokens is refused before it is tokenised."""
-        most = min(context * self._longest_token, max_chars(context))
-        check_chars(param, len(text), most, context)
-        check_tokens(self.backend, param, text, context)
+    def encode(
+        self, param: str, text: str, max_model_len: int, add_special: bool = False
+    ) -> list[int]:
+        """Tokenize the request's field `param`, or refuse it early if it is far too long."""
+        limit = min(max_model_len * self._max_token_chars, max_chars(max_model_len))
+        check_num_chars(param, len(text), limit, max_model_len)
+        check_num_tokens(self.backend, param, text, max_model_len)
         return tokenize(self.backend, text, add_special)
 
     def token_bytes(self, token_id: int) -> bytes:
-        """As in the middle of a text. Empty for an id that only pads the model's embedding."""
-        if (data := self._spelt.get(token_id)) is None:
-            text = self.backend.decode([*self._word, token_id], skip_special_tokens=False)
-            data = text.removeprefix(self._word_text).encode()
+        """Return a token's bytes in mid-text, or none if its id only pads the embedding."""
+        if (data := self._bytes_cache.get(token_id)) is None:
+            text = self.backend.decode([*self._prefix_ids, token_id], skip_special_tokens=False)
+            data = text.removeprefix(self._prefix_text).encode()
             if "\ufffd" in text:
                 # llguidance drops the byte 0xFF, which is its own mark of a special token.
-                data = self._bytes.decode_bytes([token_id]) or b"\xff"
-            self._spelt[token_id] = data
+                data = self._ll_tokenizer.decode_bytes([token_id]) or b"\xff"
+            self._bytes_cache[token_id] = data
         return data
 
     def logprobs(self, token_ids: Sequence[int], scores: Sequence[Score]) -> list[Logprob]:
-        """One for each of `token_ids`; scores beyond them are dropped."""
+        """Return a Logprob for each of `token_ids`. Scores beyond them are dropped."""
         return [
             self._logprob(
                 token_id,
@@ -68,17 +73,17 @@ class Vocabulary:
 
     def _logprob(self, token_id: int, value: float, top: Sequence[Logprob] = ()) -> Logprob:
         token = self.token_bytes(token_id)
-        return Logprob(token_id=token_id, token=token, logprob=max(LEAST_LOGPROB, value), top=top)
+        return Logprob(token_id=token_id, token=token, logprob=max(MIN_LOGPROB, value), top=top)
 
 
-def max_chars(context: int) -> int:
-    return max(MAX_CHARS, MAX_CHARS_PER_TOKEN * context)
+def max_chars(max_model_len: int) -> int:
+    return max(MAX_CHARS, MAX_CHARS_PER_TOKEN * max_model_len)
 
 
-def check_chars(param: str, count: int, most: int, context: int) -> None:
-    if count > most:
-        problem = f"has {count} characters, more than the context allows: {most}"
-        raise too_long(param, problem, context)
+def check_num_chars(param: str, num_chars: int, limit: int, max_model_len: int) -> None:
+    if num_chars > limit:
+        problem = f"has {num_chars} characters, more than the context allows: {limit}"
+        raise too_long(param, problem, max_model_len)
 
 
 def tokenize(backend: Tokenizer, text: str, add_special: bool = False) -> list[int]:
@@ -87,22 +92,24 @@ def tokenize(backend: Tokenizer, text: str, add_special: bool = False) -> list[i
 
 
 def estimate_tokens(backend: Tokenizer, text: str) -> float:
-    """From a sample, taken at random so that no text can be made to look shorter than it is."""
-    starts = range(0, len(text), _STRIDE)
-    places = (start + random.randrange(min(_STRIDE, len(text) - start)) for start in starts)
-    sample = "".join(text[place : place + _SAMPLE] for place in places)
+    """Estimate a text's tokens from a sample, which is random so that no text can look shorter."""
+    starts = range(0, len(text), _STRIDE_CHARS)
+    offsets = (start + random.randrange(min(_STRIDE_CHARS, len(text) - start)) for start in starts)
+    sample = "".join(text[offset : offset + _SAMPLE_CHARS] for offset in offsets)
     return len(tokenize(backend, sample)) * len(text) / len(sample)
 
 
-def check_tokens(backend: Tokenizer, param: str, text: str, context: int) -> None:
-    """Refuses a text of many more than `context` tokens, having tokenised little more than those.
+def check_num_tokens(backend: Tokenizer, param: str, text: str, max_model_len: int) -> None:
+    """Refuse a text that is far longer than the context, tokenizing little more than fits.
 
-    The estimate spares a text that fits from being tokenised twice.
+    The estimate spares a text that fits from being tokenized twice.
     """
-    if len(text) <= _PIECE or estimate_tokens(backend, text) <= context:
+    if len(text) <= _PIECE_CHARS or estimate_tokens(backend, text) <= max_model_len:
         return
-    least = 0
-    for start in range(0, len(text), _PIECE):
-        least += len(tokenize(backend, text[start : start + _PIECE])) - _SLACK
-        if least > context:
-            raise too_long(param, f"has at least {least} tokens", context)
+    min_tokens = 0
+    for start in range(0, len(text), _PIECE_CHARS):
+        min_tokens += (
+            len(tokenize(backend, text[start : start + _PIECE_CHARS])) - _MAX_TOKENS_PER_CUT
+        )
+        if min_tokens > max_model_len:
+            raise too_long(param, f"has at least {min_tokens} tokens", max_model_len)
