@@ -52,7 +52,7 @@ def encode(text):
 
 
 def cuts(ids):
-    """Ways to cut `ids` into runs: whole, one by one, in threes, and in two at each boundary."""
+    """Return ways to cut `ids` into runs: whole, one by one, in threes, and in two anywhere."""
     edges = [[], range(1, len(ids)), range(1, len(ids), 3), *([i] for i in range(1, len(ids)))]
     return [[ids[a:b] for a, b in pairwise([0, *inner, len(ids)])] for inner in edges]
 
@@ -65,12 +65,13 @@ def wait_for(condition, seconds=30):
 
 
 def score(token, alternatives):
-    """A token scores -token/1000; the alternatives are the tokens from 300 on."""
+    """Give a token the logprob -token/1000. Its alternatives are the tokens from 300 on."""
     ids = range(300, 300 + alternatives)
     return Score(logprob=-token / 1000, top_token_ids=ids, top_logprobs=[-i / 1e4 for i in ids])
 
 
-def whole_jobs(message):
+def unpack_jobs(message):
+    """Yield each choice in a Submissions message with its complete Job, as a scheduler does."""
     for submission in message.submissions:
         for prompt in submission.prompts:
             for choice in prompt.choices:
@@ -89,8 +90,8 @@ def whole_jobs(message):
 class ScriptedScheduler(health_pb2_grpc.HealthServicer):
     """Answers each job with `runs`, one a message, cut as a target worker would cut them.
 
-    A job whose runs end before a stop token or max_tokens stays open. One that comes with
-    output gets the runs after it.
+    A job stays open if `runs` ends before a stop token or max_tokens. A job that is resumed with
+    some output gets only the tokens after that. Putting None in `outbox` closes the stream.
     """
 
     def __init__(self, model=MODEL, secrets=(), **replica):
@@ -106,11 +107,15 @@ class ScriptedScheduler(health_pb2_grpc.HealthServicer):
         self.replica = Replica(
             vocab_size=VOCAB, dtype="float32", drafter="dflash", **fields | replica
         )
-        self.health, self.thaw = health.HealthServicer(), threading.Event()
-        self.thaw.set()
-        self.received_bytes = 0
-        self.busy, self.submissions, self._guard = False, [], Guard(Keys(secrets))
-        self.runs, self.jobs, self.ids, self.cancelled, self.messages = [], [], [], [], 0
+        self.health = health.HealthServicer()
+        self.answers_checks = threading.Event()  # Clear this to freeze the health checks.
+        self.answers_checks.set()
+        self._guard = Guard(Keys(secrets))
+        self.runs = []
+        self.busy = False  # If True, every job is refused as if the queue were full.
+        # The rest records what the router has sent.
+        self.submissions, self.jobs, self.ids, self.cancelled = [], [], [], []
+        self.num_messages = self.received_bytes = 0
 
     def start(self):
         self.server = grpc.server(ThreadPoolExecutor(8), None, [self._guard], SERVER_OPTIONS)
@@ -124,7 +129,7 @@ class ScriptedScheduler(health_pb2_grpc.HealthServicer):
         self.server.stop(0).wait()
 
     def Check(self, request, context):
-        self.thaw.wait(30)
+        self.answers_checks.wait(30)
         return self.health.Check(request, context)
 
     def Scrape(self, request, context):
@@ -146,9 +151,9 @@ class ScriptedScheduler(health_pb2_grpc.HealthServicer):
     def _read(self, submissions):
         try:
             for message in submissions:
-                self.messages += 1
+                self.num_messages += 1
                 self.received_bytes += message.ByteSize()
-                for submission in whole_jobs(message):
+                for submission in unpack_jobs(message):
                     self.ids.append(submission.id)
                     self.jobs.append(submission.job)
                     self.submissions.append(submission)
@@ -185,21 +190,23 @@ class ScriptedScheduler(health_pb2_grpc.HealthServicer):
 
 @cache
 def event_loop():
-    """One for all routers, since grpc.aio wants one loop a process.
+    """Return the loop that all routers share, since grpc.aio wants one loop a process.
 
-    uvloop's, as in service. asyncio's leaves a connection open and unanswered if it comes just as
-    the server closes.
+    The loop is uvloop's, as in production. asyncio's own leaves a connection open and unanswered if
+    it comes just as the server closes.
     """
     loop = uvloop.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
     return loop
 
 
-def in_loop(coroutine):
+def run_in_loop(coroutine):
     return asyncio.run_coroutine_threadsafe(coroutine, event_loop())
 
 
 class Server:
+    """A router on free ports, with its scripted schedulers and a client for each API."""
+
     def __init__(self, model, settings, schedulers=None):
         self.schedulers = schedulers or [ScriptedScheduler(model)]
         self.scheduler = self.schedulers[0]
@@ -224,14 +231,15 @@ class Server:
             base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=30
         )
         self._drain, self._stop = asyncio.Event(), asyncio.Event()
-        self.task = in_loop(serve(self.config, self._drain, self._stop))
+        self.task = run_in_loop(serve(self.config, self._drain, self._stop))
 
     @property
     def job(self):
+        """The last job that the first scheduler received."""
         return self.scheduler.jobs[-1]
 
     def say(self, text):
-        """Makes `text` and an EOS the reply, in runs of three."""
+        """Make `text` and an EOS the reply, in runs of three."""
         self.scheduler.runs = cuts([*encode(text), EOS])[2]
 
     def chat(self, messages=HI, **options):
@@ -240,11 +248,16 @@ class Server:
     def complete(self, prompt="Hi", **options):
         return self.openai.completions.create(model="smol", prompt=prompt, **options)
 
-    def http(self, path, body=None, headers=None):
+    def open(self, path, body=None, headers=None):
+        """GET `path`, or POST `body` to it, and return the response before its body is read."""
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        request = urllib.request.Request(self.url + path, data, headers or {})
+        return urllib.request.urlopen(request, timeout=60, context=self._trust)
+
+    def http(self, path, body=None, headers=None):
+        """Return a response's status and text, and keep its headers. None means no connection."""
         try:
-            request = urllib.request.Request(self.url + path, data, headers or {})
-            with urllib.request.urlopen(request, timeout=60, context=self._trust) as reply:
+            with self.open(path, body, headers) as reply:
                 self.headers = reply.headers
                 return reply.status, reply.read().decode()
         except urllib.error.HTTPError as error:
@@ -272,12 +285,13 @@ class Server:
 
 
 def bare_model(folder):
-    """Settings for a model that is only a config.json."""
+    """Write a model that is only a config.json, and return the settings that serve it."""
     (folder / "config.json").write_text(json.dumps({"eos_token_id": EOS}))
     return {"model": folder, "random_weights": True}
 
 
-def fails(code, call, match=None):
+def assert_fails(code, call, match=None):
+    """Assert that `call` raises a RequestError with this gRPC status, and return the error."""
     with pytest.raises(RequestError, match=match) as caught:
         call()
     assert caught.value.code().name == code
@@ -286,6 +300,7 @@ def fails(code, call, match=None):
 
 @contextmanager
 def serving(model=MODEL, schedulers=None, **settings):
+    """Run a Server during the block. `settings` are fields of Config."""
     smol_tokenizer()  # Imports transformers here, not in two threads at once.
     server = Server(model, settings, schedulers)
     for scheduler in server.schedulers:

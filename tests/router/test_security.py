@@ -18,19 +18,13 @@ from longstride.supervisor.ports import free_port
 from tests.router.harness import (
     EOS,
     ScriptedScheduler,
-    bare_model,
-    fails,
-    in_loop,
+    assert_fails,
+    run_in_loop,
     serving,
     wait_for,
 )
 
 BODY = {"prompt": [1], "max_tokens": 1}
-
-
-@pytest.fixture
-def bare(tmp_path):
-    return bare_model(tmp_path)
 
 
 @pytest.fixture
@@ -49,19 +43,20 @@ def test_key_files(keys, tmp_path):
         assert "hush" not in str(caught.value)
 
 
-def test_keys_and_tls_guard_both_ports(bare, keys, tls, lines):
-    with serving(**bare, **tls, api_key_file=keys) as server:
+def test_keys_and_tls_guard_both_ports(no_tokenizer, keys, tls, log_lines):
+    with serving(**no_tokenizer, **tls, api_key_file=keys) as server:
         server.scheduler.runs = [[5]]
-        fails("UNAVAILABLE", server.client.model)  # It speaks no TLS.
+        assert_fails("UNAVAILABLE", server.client.model)  # It speaks no TLS.
         address, cert = server.client.address, tls["tls_cert_file"]
         for key in None, "first-ke", "first-keyy", "# Team A":
             with Client(address, api_key=key, tls=cert) as client:
-                fails("UNAUTHENTICATED", client.model)
-                assert fails("UNAUTHENTICATED", lambda: client.generate([1])).request_id
+                assert_fails("UNAUTHENTICATED", client.model)
+                error = assert_fails("UNAUTHENTICATED", lambda: client.generate([1]))
+                assert error.request_id
             headers = key and {"Authorization": f"Bearer {key}"}
             assert server.http("/v1/completions", BODY, headers)[0] == 401
             assert server.http("/v1/models", None, headers)[0] == 401
-        assert [line["outcome"] for line in lines()] == ["unauthorized"] * 16
+        assert [line["outcome"] for line in log_lines()] == ["unauthorized"] * 16
         assert not server.scheduler.jobs
         for key in "first-key", "second=":
             with Client(address, api_key=key, tls=cert) as client:
@@ -72,8 +67,8 @@ def test_keys_and_tls_guard_both_ports(bare, keys, tls, lines):
         assert {server.http(path)[0] for path in ("/health", "/live", "/metrics")} == {200}
 
 
-def test_bench_presents_its_key_over_tls(bare, keys, tls, capsys):
-    with serving(**bare, **tls, api_key_file=keys) as server:
+def test_bench_presents_its_key_over_tls(no_tokenizer, keys, tls, capsys):
+    with serving(**no_tokenizer, **tls, api_key_file=keys) as server:
         server.scheduler.runs = [[5], [6]]
         config = server.config
         bench = f"bench --port={config.port} --grpc-port={config.grpc_port} --input-tokens=2"
@@ -91,13 +86,13 @@ def test_bench_presents_its_key_over_tls(bare, keys, tls, capsys):
         ({"router_socket": "127.0.0.1:1"}, "takes unix:PATH"),
     ],
 )
-def test_unsafe_settings_stop_the_start(bare, settings, message):
+def test_unsafe_settings_stop_the_start(no_tokenizer, settings, message):
     async def start():
-        await serve(Config(str(bare["model"]), **ports, **settings), Event(), Event())
+        await serve(Config(str(no_tokenizer["model"]), **ports, **settings), Event(), Event())
 
     ports = {"port": free_port(), "grpc_port": free_port()}
     with pytest.raises(SetupError, match=message):
-        in_loop(start()).result(30)
+        run_in_loop(start()).result(30)
 
 
 def test_a_key_that_is_not_the_certificates_is_refused(tls):
@@ -105,20 +100,20 @@ def test_a_key_that_is_not_the_certificates_is_refused(tls):
         load_tls(Config("model", **tls | {"tls_key_file": tls["tls_cert_file"]}))
 
 
-def test_services_need_a_secret_beyond_loopback_and_the_router_presents_it(bare, keys):
+def test_services_need_a_secret_beyond_loopback_and_the_router_presents_it(no_tokenizer, keys):
     for address in "127.0.0.1:1", "[::1]:1", "localhost:1", "unix:/a:1":
         assert service_keys(Config("model"), address).accept("")
     for address in "0.0.0.0:1", "[::]:1", ":1", "localhost.example:1", "10.0.0.1:1":
         with pytest.raises(SetupError, match="needs --service-secret-file"):
             service_keys(Config("model"), address)
-    scheduler = ScriptedScheduler(bare["model"], secrets=["first-key"])
-    with serving(**bare, schedulers=[scheduler], service_secret_file=keys) as server:
+    scheduler = ScriptedScheduler(no_tokenizer["model"], secrets=["first-key"])
+    with serving(**no_tokenizer, schedulers=[scheduler], service_secret_file=keys) as server:
         scheduler.runs = [[5]]
         assert server.client.generate([1], max_tokens=1).token_ids == [5]
 
 
-def test_a_cache_salt_reaches_the_job_from_both_apis(bare):
-    with serving(**bare) as server:
+def test_a_cache_salt_reaches_the_job_from_both_apis(no_tokenizer):
+    with serving(**no_tokenizer) as server:
         server.scheduler.runs = [[5]]
         for salt in None, "a", "b":
             server.client.generate([1], max_tokens=1, cache_salt=salt)
@@ -128,17 +123,17 @@ def test_a_cache_salt_reaches_the_job_from_both_apis(bare):
         assert server.http("/v1/completions", BODY | {"cache_salt": "a" * 1025})[0] == 400
 
 
-def test_open_requests_are_limited(bare):
-    with serving(**bare, max_open_requests=1) as server:
+def test_open_requests_are_limited(no_tokenizer):
+    with serving(**no_tokenizer, max_open_requests=1) as server:
         server.scheduler.runs = [[5]]
         next(stream := server.client.stream([1]))
-        fails("RESOURCE_EXHAUSTED", lambda: server.client.generate([1]), "requests open")
+        assert_fails("RESOURCE_EXHAUSTED", lambda: server.client.generate([1]), "requests open")
         assert (server.http("/v1/completions", BODY)[0], server.http("/health")[0]) == (429, 200)
         stream.close()
         wait_for(lambda: server.http("/v1/completions", BODY)[0] == 200)
 
 
-def test_callers_that_neither_send_nor_read_lose_their_place(monkeypatch, lines):
+def test_callers_that_neither_send_nor_read_are_disconnected(monkeypatch, log_lines):
     def post(body, length):
         connection = socket.create_connection(("127.0.0.1", server.config.port))
         head = f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: {length}\r\n\r\n"
@@ -152,15 +147,15 @@ def test_callers_that_neither_send_nor_read_lose_their_place(monkeypatch, lines)
         for count, stream in enumerate([True, False], 1):
             body = json.dumps({"prompt": "a", "stream": stream, "n": 16, **options}).encode()
             with post(body, len(body)):
-                wait_for(lambda count=count: len(lines()) == count)
+                wait_for(lambda count=count: len(log_lines()) == count)
         monkeypatch.setattr(limits, "SEND_SECONDS", 0.1)
         with post(b"{", 99) as connection:
             assert b" 408 " in connection.recv(99)
-        assert [line["outcome"] for line in lines()] == ["cancelled"] * 3
+        assert [line["outcome"] for line in log_lines()] == ["cancelled"] * 3
         assert server.metric("open_requests") == 0
 
 
-def test_each_request_has_an_id_and_one_line_without_its_text(lines, caplog):
+def test_each_request_has_an_id_and_one_log_line_without_its_text(log_lines, caplog):
     with serving() as server:
         server.scheduler.runs = [[5], [6, EOS]]
         assert server.client.generate("hush", request_id="my-1").request_id == "my-1"
@@ -174,14 +169,14 @@ def test_each_request_has_an_id_and_one_line_without_its_text(lines, caplog):
         server.http("/v1/completions", {"prompt": "a", "hush": 1})
         ids.append(server.headers["X-Request-Id"])
         ids.append(
-            fails(
+            assert_fails(
                 "INVALID_ARGUMENT", lambda: server.client.generate("a", tool_choice="hush")
             ).request_id
         )
         assert "hush" not in caplog.text + server.http("/metrics")[1]
-    assert [line["request_id"] for line in lines()] == ids
-    assert [line["outcome"] for line in lines()] == ["ok"] * 3 + ["invalid"] * 2
-    assert (lines()[0]["completion_tokens"], lines()[0]["replicas"]) == (
+    assert [line["request_id"] for line in log_lines()] == ids
+    assert [line["outcome"] for line in log_lines()] == ["ok"] * 3 + ["invalid"] * 2
+    assert (log_lines()[0]["completion_tokens"], log_lines()[0]["replicas"]) == (
         3,
         [server.scheduler.address],
     )

@@ -21,9 +21,8 @@ from tests.router.harness import (
     HI,
     MODEL,
     Server,
-    bare_model,
+    assert_fails,
     encode,
-    fails,
     serving,
     wait_for,
 )
@@ -32,19 +31,14 @@ from tests.router.harness import (
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
 
-@pytest.fixture
-def bare(tmp_path):
-    return bare_model(tmp_path)
-
-
 def is_serving(server):
     with grpc.insecure_channel(server.client.address) as channel:
         serving = HealthStub(channel).Check(HealthCheckRequest()).status
     return serving == HealthCheckResponse.SERVING
 
 
-def test_without_a_tokenizer_only_token_ids_work(bare):
-    with serving(**bare, simulate_accept_length=4) as server:
+def test_without_a_tokenizer_only_token_ids_work(no_tokenizer):
+    with serving(**no_tokenizer, simulate_accept_length=4) as server:
         server.scheduler.runs = [[5], [6, EOS]]
         result = server.client.generate([1])
         assert (result.text, result.token_ids) == ("", [5, 6, EOS])
@@ -55,15 +49,15 @@ def test_without_a_tokenizer_only_token_ids_work(bare):
             server.client.generate("a")
 
 
-def test_losing_the_scheduler_fails_calls_until_it_is_back(bare):
-    with serving(**bare, failover_seconds=0) as server:
+def test_losing_the_scheduler_fails_calls_until_it_is_back(no_tokenizer):
+    with serving(**no_tokenizer, failover_seconds=0) as server:
         server.scheduler.runs = [[5]]
         stream = server.client.stream([1])
         next(stream)
         assert is_serving(server)
         server.scheduler.stop()
-        fails("UNAVAILABLE", lambda: next(stream))
-        fails("UNAVAILABLE", lambda: server.client.generate([1]))
+        assert_fails("UNAVAILABLE", lambda: next(stream))
+        assert_fails("UNAVAILABLE", lambda: server.client.generate([1]))
         assert not is_serving(server)
         assert (
             server.http("/health")[0] == server.http("/v1/completions", {"prompt": [1]})[0] == 503
@@ -73,28 +67,28 @@ def test_losing_the_scheduler_fails_calls_until_it_is_back(bare):
         assert server.client.generate([1], max_tokens=1).token_ids == [5]
 
 
-def test_draining_lets_calls_finish_and_stopping_ends_them(bare):
-    with serving(**bare) as server:
+def test_draining_lets_calls_finish_and_stopping_ends_them(no_tokenizer):
+    with serving(**no_tokenizer) as server:
         server.scheduler.runs = [[5]]
         finishing, endless = server.client.stream([1]), server.client.stream([1])
         next(finishing), next(endless)
         server.drain()
         wait_for(lambda: not is_serving(server))
-        fails("UNAVAILABLE", lambda: server.client.generate([1]))
+        assert_fails("UNAVAILABLE", lambda: server.client.generate([1]))
         assert (server.http("/health")[0], server.http("/live")[0]) == (503, 200)
         server.scheduler.send(server.scheduler.ids[0], Run(token_ids=[EOS], finish=FINISH_STOP))
         assert next(finishing).finish_reason == "stop"
         server.stop()
-        fails("UNAVAILABLE", lambda: next(endless))
+        assert_fails("UNAVAILABLE", lambda: next(endless))
         assert server.task.result(30) is None
 
 
-def test_draining_ends_at_its_deadline(bare):
-    with serving(**bare, drain_seconds=0.1) as server:
+def test_draining_ends_at_its_deadline(no_tokenizer):
+    with serving(**no_tokenizer, drain_seconds=0.1) as server:
         server.scheduler.runs = [[5]]
         next(endless := server.client.stream([1]))
         server.drain()
-        fails("UNAVAILABLE", lambda: next(endless), "shutting down")
+        assert_fails("UNAVAILABLE", lambda: next(endless), "shutting down")
         assert server.task.result(30) is None
 
 
@@ -107,22 +101,22 @@ def test_a_port_in_use_is_reported_before_the_model_is_read(tmp_path, option):
             server.task.result(30)
 
 
-def test_ipv6(bare):
+def test_ipv6(no_tokenizer):
     try:
         free_port("::1")
     except SetupError:
         pytest.skip("no IPv6 loopback")
-    with serving(**bare, host="::1") as server:
+    with serving(**no_tokenizer, host="::1") as server:
         assert server.client.model().name == "smol"
 
 
-def test_metrics(bare):
+def test_metrics(no_tokenizer):
     def read():
         families = text_string_to_metric_families(server.http("/metrics")[1])
         samples = [sample for family in families for sample in family.samples]
         return Counter({(s.name, *s.labels.values()): s.value for s in samples})
 
-    with serving(**bare) as server:  # Nothing answers at its draft worker's address.
+    with serving(**no_tokenizer) as server:  # Nothing answers at its draft worker's address.
         before = read()
         server.scheduler.runs = [[5], [6, 7, 8], [9]]
         server.client.generate([1], max_tokens=5)
@@ -139,11 +133,11 @@ def test_metrics(bare):
     assert 2 <= added["longstride_chunk_gap_seconds_count",] <= 4
 
 
-def test_defaults_come_from_the_generation_config(bare):
+def test_defaults_come_from_the_generation_config(no_tokenizer):
     settings = {"temperature": 0.5, "top_k": 20, "top_p": 0.75, "repetition_penalty": 1.25}
     text = json.dumps({**settings, "min_p": None, "eos_token_id": [7, 8]})
-    (bare["model"] / "generation_config.json").write_text(text, "utf-8-sig")
-    with serving(**bare) as server:
+    (no_tokenizer["model"] / "generation_config.json").write_text(text, "utf-8-sig")
+    with serving(**no_tokenizer) as server:
         server.scheduler.runs = [[5, 8, 6]]
         assert server.client.generate([1]).token_ids == [5, 8]
         assert {name: getattr(server.job, name) for name in settings} == settings
@@ -183,12 +177,12 @@ def test_bad_template_options(tmp_path, template, variables, message):
         pass
 
 
-def test_a_model_without_a_tokenizer_needs_random_weights(bare):
-    with pytest.raises(SetupError, match="no tokenizer"), serving(bare["model"]):
+def test_a_model_without_a_tokenizer_needs_random_weights(no_tokenizer):
+    with pytest.raises(SetupError, match="no tokenizer"), serving(no_tokenizer["model"]):
         pass
 
 
-def test_sentencepiece_spaces_and_byte_fallback(bare):
+def test_sentencepiece_spaces_and_byte_fallback(no_tokenizer):
     pieces = ["<unk>", "<s>", "</s>", "▁one", "▁two", "a", "<0xC3>", "<0xA9>", "<0xFF>"]
     backend = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, []))
     backend.decoder = decoders.Sequence(
@@ -199,8 +193,8 @@ def test_sentencepiece_spaces_and_byte_fallback(bare):
             decoders.Strip(" ", 1),
         ]
     )
-    PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(bare["model"])
-    with serving(bare["model"]) as server:
+    PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(no_tokenizer["model"])
+    with serving(no_tokenizer["model"]) as server:
         server.scheduler.runs = [[3, 6], [7, 4, EOS]]
         assert server.client.generate([3]).text == " oneé two"
         server.scheduler.runs = [[3, 6, 7, 8, 4, 4, EOS]]

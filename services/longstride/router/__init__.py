@@ -1,1 +1,1 @@
-"""The public APIs."""
+"""The router service, which serves the public APIs. Start reading at `router.py`."""

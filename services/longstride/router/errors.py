@@ -1,4 +1,4 @@
-"""The error that a caller of either API sees."""
+"""The error that a caller of any API sees, and a constructor for each common cause."""
 
 import logging
 import traceback
@@ -21,9 +21,9 @@ _HTTP_STATUS = {
     StatusCode.INTERNAL: 500,
     StatusCode.UNAVAILABLE: 503,
 }
-_OVERLOADED = "rate_limit_exceeded"
-# The only names that a log may hold: an unknown field's name is the caller's own text.
-_FIELDS = {
+_OVERLOADED_CODE = "rate_limit_exceeded"
+# Only these field names are logged, since an unknown field's name is the caller's own text.
+_LOGGABLE_FIELDS = {
     *GenerateRequest.DESCRIPTOR.fields_by_name,
     *("body", "model", "n", "stream", "stream_options", "echo", "max_completion_tokens"),
     *("response_format", "top_logprobs"),
@@ -31,9 +31,10 @@ _FIELDS = {
 
 
 class ApiError(Exception):
-    """`param` names the field at fault, and `code` is OpenAI's name for the error.
+    """A failure that is reported to the caller. Each API writes it in its own shape.
 
-    The message is for the caller, whom it may quote. `reason` is for the log, and never does.
+    `param` names the field at fault, and `code` is OpenAI's name for the error. The message goes
+    to the caller, and may quote the request. `reason` goes to the log, and never quotes it.
     """
 
     def __init__(
@@ -48,28 +49,32 @@ class ApiError(Exception):
         super().__init__(message[:600])  # gRPC drops a status of more than 8 KB.
         self.status, self.param, self.code = status, param and param[:200], code
         self.reason = reason or (code or status.name.lower()).replace("_", " ")
-        self.http_status = 429 if code == _OVERLOADED else _HTTP_STATUS[status]
+        self.http_status = 429 if code == _OVERLOADED_CODE else _HTTP_STATUS[status]
 
 
 def invalid(
     param: str, problem: str, code: str | None = None, *, reason: str = "is not valid"
 ) -> ApiError:
-    """`problem` may quote the caller. The log gets the field's name and `reason` instead."""
+    """Report a bad field. `problem` may quote the request, so the log gets `reason` instead."""
     field, nested, _ = param.partition(".")
-    reason = f"{'a part of ' if nested else ''}{field if field in _FIELDS else 'a field'} {reason}"
+    name = field if field in _LOGGABLE_FIELDS else "a field"
+    reason = f"{'a part of ' if nested else ''}{name} {reason}"
     message = f"{param[:200]} {problem}"
     return ApiError(StatusCode.INVALID_ARGUMENT, message, param, code, reason=reason)
 
 
 def refused(param: str, rule: str, given: object = None) -> ApiError:
-    """`rule` is logged, so it must be the server's own words. `given` is what broke it."""
+    """Report that a field's value, `given`, breaks `rule`. Only `rule` is logged.
+
+    So `rule` must not quote the request.
+    """
     if isinstance(given, str):
         given = repr(given[:100])
     return invalid(param, rule if given is None else f"{rule}, not {given}", reason=rule)
 
 
 def too_long(param: str, problem: str, context: int) -> ApiError:
-    """In OpenAI's words, which clients look for before they shorten a conversation."""
+    """Report a context overflow in OpenAI's words, which make clients shorten a conversation."""
     message = f"This model's maximum context length is {context} tokens. However, {param} {problem}"
     reason = f"{param} exceeds the context"
     code = "context_length_exceeded"
@@ -77,13 +82,13 @@ def too_long(param: str, problem: str, context: int) -> ApiError:
 
 
 def unavailable(message: str) -> ApiError:
-    """`message` is logged, so it must not quote the caller."""
+    """Report that no replica can serve. `message` is logged, so it must not quote the request."""
     return ApiError(StatusCode.UNAVAILABLE, message, reason=message)
 
 
 def overloaded(message: str) -> ApiError:
-    """`message` is logged, so it must not quote the caller."""
-    return ApiError(StatusCode.RESOURCE_EXHAUSTED, message, code=_OVERLOADED, reason=message)
+    """Report that a limit is reached. `message` is logged, so it must not quote the request."""
+    return ApiError(StatusCode.RESOURCE_EXHAUSTED, message, code=_OVERLOADED_CODE, reason=message)
 
 
 def unauthorized() -> ApiError:
@@ -93,7 +98,7 @@ def unauthorized() -> ApiError:
 
 
 def internal(error: Exception) -> ApiError:
-    """Logs a fault of the router's own, without its message, which could quote a prompt."""
+    """Log and report a bug in the router, without its message, which could quote a prompt."""
     frames = "".join(traceback.format_tb(error.__traceback__)).rstrip()
     logging.getLogger(__name__).error("a call failed with %s:\n%s", type(error).__name__, frames)
     reason = f"the router failed with {type(error).__name__}"
@@ -103,7 +108,7 @@ def internal(error: Exception) -> ApiError:
 def json_object(
     param: str, text: str | bytes, long_number: Callable[[Decimal], Any] = float
 ) -> dict[str, Any]:
-    """Parses a field that holds a JSON object. `long_number` is as in `json_text.loads`."""
+    """Parse a field that holds a JSON object. `long_number` is as in `json_text.loads`."""
     try:
         value = json_text.loads(text.encode() if isinstance(text, str) else text, long_number)
     except json_text.TooLarge as error:

@@ -9,15 +9,17 @@ from longstride.rpc import json_text
 from longstride.v1.inference_pb2 import GenerateRequest
 
 MAX_REQUEST_BYTES = 16 * 2**20
-# A request is refused if the open ones' bytes, with HEADROOM times its own, exceed MAX_HELD_BYTES.
-MAX_HELD_BYTES = 2**30
-HEADROOM = 48
-MAX_FIELDS = 2**17  # Of protobuf, at any depth.
+# A request is refused if the open requests' bytes, plus HEADROOM_FACTOR times its own,
+# exceed MAX_RESERVED_BYTES.
+MAX_RESERVED_BYTES = 2**30
+HEADROOM_FACTOR = 48
+MAX_PROTOBUF_FIELDS = 2**17  # Counted at every depth.
 MAX_TOKEN_IDS = json_text.MAX_VALUES
 MAX_BATCH_TEXT_BYTES = 8 * 2**20
-# Tokens and alternatives that a reply repeats from its request, over all its choices.
+# The most tokens and alternatives that a response may repeat from its request, over all choices.
 MAX_REPEATED_TOKENS = 2**22
-# Values in all the strings that hold JSON. Templates indent tools, which multiplies their size.
+# The most JSON values in a field's strings together. Tools get fewer, since templates indent them,
+# which multiplies their size.
 MAX_EMBEDDED_VALUES = 2**18
 MAX_TOOL_VALUES = 2**16
 MAX_TOOL_CALLS = 10_000
@@ -26,10 +28,10 @@ MAX_GRAMMAR_CHARS = 64 * 2**10
 MAX_STOP_CHARS = 256
 MAX_SALT_CHARS = 1024
 MAX_CHOICES = 1024
-# For a caller to send its body, and to read what is left once its output has ended.
-SEND_SECONDS = 60.0
-READ_SECONDS = 600.0
+SEND_SECONDS = 60.0  # The time that a caller has to send its body.
+READ_SECONDS = 600.0  # The time that it has to read what is left once its outputs have ended.
 
+# The lowest and the highest value of each numeric field.
 RANGES = {
     "max_tokens": (0, 2**31 - 1),
     "min_tokens": (0, 2**31 - 1),
@@ -43,7 +45,8 @@ RANGES = {
     "logprobs": (0, MAX_LOGPROBS),
     "prompt_logprobs": (0, MAX_LOGPROBS),
 }
-COUNTS = {
+# The most entries that each list or map may have.
+MAX_ENTRIES = {
     "messages": 10_000,
     "stop": 64,
     "stop_token_ids": MAX_STOP_TOKENS,
@@ -54,11 +57,11 @@ ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 def check_request(request: GenerateRequest, vocab_size: int) -> None:
-    """Makes every check that needs no tokenizer, and counts entries before it looks at them."""
+    """Make every check that needs no tokenizer. Entries are counted before they are looked at."""
     if sum(map(bool, (request.prompt, request.messages, request.token_ids))) != 1:
         raise refused("prompt", "must be given, and only once: as text, messages or token_ids")
-    for name, most in COUNTS.items():
-        check_count(name, len(getattr(request, name)), most)
+    for name, limit in MAX_ENTRIES.items():
+        check_count(name, len(getattr(request, name)), limit)
     for name, (low, high) in RANGES.items():
         if (value := getattr(request, name)) or (low > 0 and request.HasField(name)):
             _check_range(name, value, low, high)
@@ -73,15 +76,16 @@ def check_request(request: GenerateRequest, vocab_size: int) -> None:
     for message in request.messages:
         if message.role not in ROLES:
             raise refused("messages", f"have the roles {', '.join(ROLES)}", message.role)
-    if (calls := sum(len(message.tool_calls) for message in request.messages)) > MAX_TOOL_CALLS:
-        raise refused("messages", f"may hold at most {MAX_TOOL_CALLS} tool calls", calls)
+    num_calls = sum(len(message.tool_calls) for message in request.messages)
+    if num_calls > MAX_TOOL_CALLS:
+        raise refused("messages", f"may hold at most {MAX_TOOL_CALLS} tool calls", num_calls)
     _check_tools(request)
     _check_embedded_json(request)
 
 
-def check_count(name: str, count: int, most: int) -> None:
-    if count > most:
-        raise refused(name, f"may have at most {most} entries", count)
+def check_count(name: str, count: int, limit: int) -> None:
+    if count > limit:
+        raise refused(name, f"may have at most {limit} entries", count)
 
 
 def _check_range(name: str, value: float, low: float, high: float) -> None:
@@ -115,23 +119,29 @@ def _check_tools(request: GenerateRequest) -> None:
 
 
 def _check_embedded_json(request: GenerateRequest) -> None:
-    """Bounds the sum, since a request's strings of JSON are all parsed and held together."""
+    """Bound the total of the strings that hold JSON, since all are parsed and held together."""
     calls = (call for message in request.messages for call in message.tool_calls)
-    _check_values("tools", (tool.parameters for tool in request.tools), MAX_TOOL_VALUES)
+    _check_json_values("tools", (tool.parameters for tool in request.tools), MAX_TOOL_VALUES)
     arguments = (call.arguments for call in calls)
-    _check_values("messages", arguments, MAX_EMBEDDED_VALUES, may_be_text=True)
+    _check_json_values("messages", arguments, MAX_EMBEDDED_VALUES, may_be_text=True)
     for name in ("json_schema", "chat_template_kwargs"):
-        _check_values(name, [getattr(request, name)], MAX_EMBEDDED_VALUES)
+        _check_json_values(name, [getattr(request, name)], MAX_EMBEDDED_VALUES)
 
 
-def _check_values(name: str, texts: Iterable[str], most: int, may_be_text: bool = False) -> None:
-    """A model's broken call must not block its conversation: what is never parsed is text."""
-    values = 0
+def _check_json_values(
+    name: str, texts: Iterable[str], limit: int, may_be_text: bool = False
+) -> None:
+    """Refuse a field whose strings hold more than `limit` JSON values in all.
+
+    With `may_be_text`, a string that is too complex ever to be parsed passes as plain text, so that
+    a model's broken tool call does not block its conversation.
+    """
+    num_values = 0
     for text in filter(None, texts):
         try:
-            values += json_text.count_values(text.encode())
+            num_values += json_text.count_values(text.encode())
         except json_text.TooLarge as error:
             if not may_be_text:
                 raise refused(name, str(error)) from None
-        if values > most:
-            raise refused(name, f"may hold at most {most} JSON values")
+        if num_values > limit:
+            raise refused(name, f"may hold at most {limit} JSON values")

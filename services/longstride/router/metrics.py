@@ -15,7 +15,7 @@ SCRAPE_SECONDS = 2.0
 _BUCKETS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
 
 
-def _seconds(name: str, help: str) -> Histogram:
+def _seconds_histogram(name: str, help: str) -> Histogram:
     return Histogram(f"longstride_{name}_seconds", help, buckets=_BUCKETS, registry=REGISTRY)
 
 
@@ -23,10 +23,16 @@ REQUESTS = Counter(
     "longstride_requests", "Calls that have ended", ["api", "outcome"], registry=REGISTRY
 )
 OPEN_REQUESTS = Gauge("longstride_open_requests", "Calls in progress", registry=REGISTRY)
-DURATION = _seconds("request_duration", "From a successful call's arrival to its end")
-FIRST_TOKEN = _seconds("time_to_first_token", "From a call's arrival to an output's first token")
-PER_TOKEN = _seconds("time_per_output_token", "An output's mean time for a token after its first")
-CHUNK_GAP = _seconds("chunk_gap", "Between two rounds of an output, whatever their tokens")
+DURATION = _seconds_histogram("request_duration", "From a successful call's arrival to its end")
+FIRST_TOKEN = _seconds_histogram(
+    "time_to_first_token", "From a call's arrival to an output's first token"
+)
+PER_TOKEN = _seconds_histogram(
+    "time_per_output_token", "An output's mean time for a token after its first"
+)
+CHUNK_GAP = _seconds_histogram(
+    "chunk_gap", "Between two rounds of an output, whatever their tokens"
+)
 REPLICAS = Gauge("longstride_replicas", "Replicas that were found", ["state"], registry=REGISTRY)
 FAILOVERS = Counter(
     "longstride_failovers", "Times an output went on after losing its replica", registry=REGISTRY
@@ -34,7 +40,10 @@ FAILOVERS = Counter(
 
 
 async def metrics_page(config: Config) -> bytes:
-    """A service that does not answer in time is left out, as are many replicas."""
+    """Return the router's metrics, joined with those of each service that answers in time.
+
+    With `--replicas`, the page has only the router's own.
+    """
     if config.replicas:
         return generate_latest(REGISTRY)
     addresses = [config.scheduler_address, config.target_address]

@@ -1,4 +1,4 @@
-"""The certificate of both public ports."""
+"""Loads the TLS certificate that both public ports use."""
 
 import ssl
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from longstride.errors import SetupError
 
 @dataclass(frozen=True)
 class Tls:
-    """Without a certificate, both are None."""
+    """The certificate in the form that each port needs. Both are None if TLS is off."""
 
     http: ssl.SSLContext | None = None
     rpc: grpc.ServerCredentials | None = None

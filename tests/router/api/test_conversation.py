@@ -6,7 +6,8 @@ from decimal import Decimal
 import pytest
 from openai.types.chat import ParsedChatCompletionMessage
 
-from longstride.router.api.openai_requests import ChatBody, CompletionBody
+from longstride.router.api.openai_completions import CompletionBody
+from longstride.router.api.openai_requests import ChatBody
 from longstride.router.errors import ApiError, json_object
 from longstride.rpc.conversation import FieldError
 from longstride.rpc.messages import build_request
@@ -24,10 +25,10 @@ def in_python(messages=HI, **options):
     return build_request(messages, options)
 
 
-both = pytest.mark.parametrize("read", [over_http, in_python])
+http_and_python = pytest.mark.parametrize("read", [over_http, in_python])
 
 
-@both
+@http_and_python
 @pytest.mark.parametrize(
     "fields",
     [
@@ -60,7 +61,7 @@ def test_reasoning_however_it_is_spelled(read, fields):
     assert (message.reasoning_content, message.content) == ("a\nb", "Four.")
 
 
-@both
+@http_and_python
 def test_a_reply_can_be_sent_back_as_the_sdk_dumps_it(read):
     function = FUNCTION | {"parsed_arguments": {"a": 1}}
     call = {"id": "1", "type": "function", "index": 3, "function": function}
@@ -76,7 +77,7 @@ def test_langchains_notes_on_a_part_are_ignored():
     assert in_python([{"role": "user", "content": [part]}]) == in_python(HI)
 
 
-@both
+@http_and_python
 @pytest.mark.parametrize(
     ("fields", "path"),
     [
@@ -98,7 +99,7 @@ def test_what_a_message_cannot_keep_is_refused_by_name(read, fields, path):
         read([*HI, {"role": "assistant", **fields}])
 
 
-@both
+@http_and_python
 def test_a_tool_loses_no_field(read):
     tool = {"type": "function", "function": {"name": "f"}, "cache_control": {"type": "ephemeral"}}
     assert read(tools=[tool | {"strict": True}]).tools[0].strict
@@ -160,7 +161,7 @@ def test_numbers_and_flags_may_be_written_loosely_where_the_meaning_is_plain():
     assert not request.HasField("logprobs")
 
 
-@both
+@http_and_python
 def test_a_lone_surrogate_becomes_a_replacement_character(read):
     def request(text):
         call = {"id": text, "function": {"name": text, "arguments": {text: [text]}}}

@@ -1,3 +1,5 @@
+"""The gRPC API, and through it the request path that every API shares."""
+
 import asyncio
 import math
 
@@ -16,7 +18,7 @@ from tests.router.harness import (
     VOCAB,
     cuts,
     encode,
-    in_loop,
+    run_in_loop,
     serving,
     smol_tokenizer,
     wait_for,
@@ -225,13 +227,13 @@ def test_leaving_and_deadlines_reach_the_scheduler(server):
 @pytest.mark.parametrize(("invalid", "code"), [(True, "INVALID_ARGUMENT"), (False, "INTERNAL")])
 def test_a_failed_job_fails_only_its_call(server, invalid, code):
     server.scheduler.runs = [[100]]
-    doomed, other = server.client.stream("a"), server.client.stream("a")
-    next(doomed), next(other)
+    failing, other = server.client.stream("a"), server.client.stream("a")
+    next(failing), next(other)
     first, second = server.scheduler.ids[-2:]
     server.scheduler.send(first, Run(finish=FINISH_ERROR, error="NaN logits"), invalid=invalid)
     server.scheduler.send(second, Run(token_ids=[101]))
     with pytest.raises(RequestError, match="NaN logits") as caught:
-        next(doomed)
+        next(failing)
     assert caught.value.code().name == code
     assert next(other).token_ids == [101]
 
@@ -264,7 +266,7 @@ def test_async_client(server):
             await asyncio.to_thread(wait_for, lambda: scheduler.ids[-1] in scheduler.cancelled)
 
     server.say("All at once.")
-    in_loop(talk()).result()
+    run_in_loop(talk()).result()
 
 
 def test_model(server):

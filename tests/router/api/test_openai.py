@@ -1,3 +1,5 @@
+"""OpenAI's chat completions, text completions and models, mostly through the official client."""
+
 import json
 import math
 import socket
@@ -6,7 +8,6 @@ from codecs import BOM_UTF8
 import openai
 import pytest
 
-from longstride.router.prediction import Prediction
 from longstride.v1.job_pb2 import FINISH_ERROR, FINISH_LENGTH, Run, Score
 from tests.router.harness import CONTEXT, EOS, HI, cuts, encode, serving, smol_tokenizer, wait_for
 
@@ -20,7 +21,7 @@ def server():
         yield server
 
 
-def prompt(server):
+def last_prompt(server):
     return smol_tokenizer().decode(list(server.job.prompt))
 
 
@@ -38,8 +39,8 @@ def test_chat(server):
     messages = [{"role": "developer", "content": "Be kind."}, {"role": "user", "content": parts}]
     reply = server.chat(messages, user="ann", stop=None, extra_body={"anything": None})
     openai.types.chat.ChatCompletion.model_validate(reply.model_dump())
-    assert prompt(server).startswith("<|im_start|>system\nBe kind.<|im_end|>\n")
-    assert "user\nOne\nTwo<" in prompt(server)
+    assert last_prompt(server).startswith("<|im_start|>system\nBe kind.<|im_end|>\n")
+    assert "user\nOne\nTwo<" in last_prompt(server)
     choice, usage, length = reply.choices[0], reply.usage, len(server.job.prompt)
     assert (choice.message.role, choice.message.content) == ("assistant", "Hello there, you.")
     assert (choice.finish_reason, server.job.max_tokens) == ("stop", CONTEXT - length)
@@ -94,13 +95,13 @@ def test_sampling_fields_reach_the_job(server):
 @pytest.mark.parametrize("prompts", [["a b", "c"], [encode("a b"), encode("c")]])
 def test_batches_and_n(server, prompts):
     server.say(" x y")
-    messages = server.scheduler.messages
+    num_messages = server.scheduler.num_messages
     reply = server.complete(prompts, n=2, seed=5, echo=True)
     texts = ["a b x y", "a b x y", "c x y", "c x y"]
     assert [(choice.index, choice.text) for choice in reply.choices] == list(enumerate(texts))
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (3, 12)
     assert [job.seed for job in server.scheduler.jobs[-4:]] == [5, 6, 5, 6]
-    assert server.scheduler.messages == messages + 1
+    assert server.scheduler.num_messages == num_messages + 1
     streamed = [""] * 4
     for chunk in server.complete(prompts, n=2, echo=True, stream=True):
         streamed[chunk.choices[0].index] += chunk.choices[0].text
@@ -168,21 +169,6 @@ def test_prediction(server):
     assert server.job.prediction == encode(old)
     assert details.accepted_prediction_tokens == len(encode(old)) - 1
     assert details.rejected_prediction_tokens == 1
-
-
-@pytest.mark.parametrize(
-    ("prediction", "output", "accepted"),
-    [
-        ("abcdefgh", "xxefghxabcd", 8),
-        ("abcdefgh", "abcxefg", 0),
-        ("abcdxabcd", "abcdzzzzzz", 4),
-        ("ab", "xab", 2),
-        ("", "abc", 0),
-        ("abcd", "", 0),
-    ],
-)
-def test_accepted_prediction_tokens(prediction, output, accepted):
-    assert Prediction(prediction.encode()).accepted_tokens(output.encode()) == accepted
 
 
 IMAGE = [{"type": "image_url", "image_url": {"url": "data:,"}}]

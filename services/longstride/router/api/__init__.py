@@ -1,1 +1,1 @@
-"""The public APIs, one file for each protocol."""
+"""The public APIs, one file each. `base.py` has the interface of those that use HTTP."""

@@ -1,4 +1,7 @@
-"""The gRPC face of the router."""
+"""The gRPC API, `longstride.v1.Inference`, and the server that carries it.
+
+Its messages are the router's own, so it translates nothing and is not in the HTTP registry.
+"""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -10,17 +13,17 @@ from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from longstride.router import limits
-from longstride.router.api.wire import decode, decode_request
-from longstride.router.call import Call
-from longstride.router.descriptors import ConnectionLimit
+from longstride.router.api.protobuf_body import decode, decode_request
+from longstride.router.call import Call, CallSpec
+from longstride.router.connection_limit import ConnectionLimit
 from longstride.router.errors import ApiError, unauthorized
-from longstride.router.record import ID_HEADER, Record
+from longstride.router.request_log import ID_HEADER, RequestRecord
 from longstride.router.router import Router
 from longstride.rpc.channels import SERVER_OPTIONS
 from longstride.rpc.secret import AsyncGuard, Keys
 from longstride.v1.inference_pb2 import GenerateResponse, GetModelRequest, Model
 
-INFERENCE = "longstride.v1.Inference"
+SERVICE_NAME = "longstride.v1.Inference"
 _OPTIONS = {
     "grpc.max_receive_message_length": limits.MAX_REQUEST_BYTES,
     # By default gRPC cancels part of a burst of over 1,000 calls, before the router can answer.
@@ -30,22 +33,23 @@ _OPTIONS = {
 }
 
 
-def _record(router: Router, context: grpc.aio.ServicerContext) -> Record:
+def _new_record(router: Router, context: grpc.aio.ServicerContext) -> RequestRecord:
     given = dict(context.invocation_metadata()).get(ID_HEADER, "")
-    record = Record("grpc", given, router.config.request_log)
+    record = RequestRecord("grpc", given, router.config.request_log)
     context.set_trailing_metadata(((ID_HEADER, record.id),))
     return record
 
 
-async def _fail(
+async def _refuse(
     router: Router, error: ApiError, _: object, context: grpc.aio.ServicerContext
 ) -> None:
-    """Ends a call that was never admitted, with a count and a log line like any other."""
-    _record(router, context).fail(error)
+    """Count, log and end a request that failed without being admitted."""
+    _new_record(router, context).fail(error)
     await context.abort(error.status, str(error))
 
 
 async def _receive(context: grpc.aio.ServicerContext) -> bytes:
+    """Read the bytes of a request within the limits on its size and time."""
     try:
         async with asyncio.timeout(limits.SEND_SECONDS):
             data = await context.read()
@@ -59,10 +63,11 @@ async def _receive(context: grpc.aio.ServicerContext) -> bytes:
 
 
 async def _send(call: Call, request_id: str, context: grpc.aio.ServicerContext) -> None:
+    """Write a call's responses. The first has the id and all the prompt's log-probabilities."""
     first: GenerateResponse | None = GenerateResponse(request_id=request_id)
     async for responses in call.stream():
         for _, response in responses:
-            if first is not None:  # It gathers the prompt's log-probabilities, which come in parts.
+            if first is not None:  # The prompt's log-probabilities come in parts, before any token.
                 first.MergeFrom(response)
                 if not (first.token_ids or first.finish_reason):
                     continue
@@ -70,12 +75,12 @@ async def _send(call: Call, request_id: str, context: grpc.aio.ServicerContext) 
             await context.write(response)
 
 
-class _Inference:
+class _InferenceService:
     def __init__(self, router: Router, keys: Keys, connections: ConnectionLimit) -> None:
         self._router, self._keys, self._connections = router, keys, connections
 
     def handlers(self) -> grpc.GenericRpcHandler:
-        """Generate is served as if its requests streamed, to be admitted before it is read."""
+        """Return the handlers. Generate takes a stream, to be admitted before it is read."""
         methods = {
             "Generate": grpc.stream_stream_rpc_method_handler(
                 self._generate, None, GenerateResponse.SerializeToString
@@ -84,16 +89,17 @@ class _Inference:
                 self._get_model, GetModelRequest.FromString, Model.SerializeToString
             ),
         }
-        return grpc.method_handlers_generic_handler(INFERENCE, methods)
+        return grpc.method_handlers_generic_handler(SERVICE_NAME, methods)
 
     async def _generate(self, _: object, context: grpc.aio.ServicerContext) -> None:
         # gRPC cancels this task when the caller leaves or its deadline passes.
-        record = _record(self._router, context)
-        key = self._keys.identify(dict(context.invocation_metadata()).get("authorization", ""))
+        record = _new_record(self._router, context)
+        authorization = dict(context.invocation_metadata()).get("authorization", "")
+        key_digest = self._keys.identify(authorization)
         try:
-            with self._router.admit(record), self._connections.calling(context.peer()):
+            with self._router.admit(record), self._connections.running_call(context.peer()):
                 request = await self._router.parse(record, decode_request, await _receive(context))
-                async with self._router.call(record, key, request) as call:
+                async with self._router.call(record, key_digest, CallSpec(request)) as call:
                     await _send(call, record.id, context)
         except ApiError as error:
             await context.abort(error.status, str(error))
@@ -106,17 +112,17 @@ class _Inference:
         try:
             return self._router.model()
         except ApiError as error:
-            await _fail(self._router, error, request, context)
+            await _refuse(self._router, error, request, context)
             raise
 
 
-class _Decoding(grpc.aio.ServerInterceptor):
-    """Refuses unknown methods, and bad protobuf, which gRPC answers with UNKNOWN."""
+class _DecodingInterceptor(grpc.aio.ServerInterceptor):
+    """Refuses and logs unknown methods and bad protobuf. gRPC would give the latter UNKNOWN."""
 
     def __init__(self, router: Router) -> None:
         self._router = router
         unknown = ApiError(grpc.StatusCode.UNIMPLEMENTED, "no such method", reason="no such method")
-        self._unknown = grpc.stream_stream_rpc_method_handler(partial(_fail, router, unknown))
+        self._unknown = grpc.stream_stream_rpc_method_handler(partial(_refuse, router, unknown))
 
     async def intercept_service(self, proceed: Any, call: grpc.HandlerCallDetails) -> Any:
         handler = await proceed(call)
@@ -125,36 +131,44 @@ class _Decoding(grpc.aio.ServerInterceptor):
         if handler.request_deserializer is None:
             return handler
 
-        async def decoded(data: bytes, context: grpc.aio.ServicerContext) -> Any:
+        async def decode_or_refuse(data: bytes, context: grpc.aio.ServicerContext) -> Any:
             try:
                 return decode(handler.request_deserializer, data)
             except ApiError as error:
-                await _fail(self._router, error, data, context)
+                await _refuse(self._router, error, data, context)
 
-        async def one(data: bytes, context: grpc.aio.ServicerContext) -> Any:
+        async def unary_request(data: bytes, context: grpc.aio.ServicerContext) -> Any:
             method = handler.unary_unary or handler.unary_stream
-            return await method(await decoded(data, context), context)
+            return await method(await decode_or_refuse(data, context), context)
 
-        async def many(stream: AsyncIterator[bytes], context: grpc.aio.ServicerContext) -> None:
-            requests = (await decoded(data, context) async for data in stream)
+        async def streamed_requests(
+            stream: AsyncIterator[bytes], context: grpc.aio.ServicerContext
+        ) -> None:
+            requests = (await decode_or_refuse(data, context) async for data in stream)
             async for response in handler.stream_stream(requests, context):
                 await context.write(response)
 
         return handler._replace(
-            request_deserializer=None, unary_unary=one, unary_stream=one, stream_stream=many
+            request_deserializer=None,
+            unary_unary=unary_request,
+            unary_stream=unary_request,
+            stream_stream=streamed_requests,
         )
 
 
-def grpc_server(router: Router, keys: Keys, checks: health.aio.HealthServicer) -> grpc.aio.Server:
+def grpc_server(
+    router: Router, keys: Keys, health_service: health.aio.HealthServicer
+) -> grpc.aio.Server:
+    """Build the server, with health checks and reflection. The caller adds ports and starts it."""
     connections = ConnectionLimit("gRPC")
-    options = _OPTIONS | {"grpc.max_allowed_incoming_connections": connections.most}
-    guard = AsyncGuard(keys, partial(_fail, router, unauthorized()))
+    options = _OPTIONS | {"grpc.max_allowed_incoming_connections": connections.max_open}
+    guard = AsyncGuard(keys, partial(_refuse, router, unauthorized()))
     server = grpc.aio.server(
-        handlers=[_Inference(router, keys, connections).handlers()],
-        interceptors=[guard, _Decoding(router)],
+        handlers=[_InferenceService(router, keys, connections).handlers()],
+        interceptors=[guard, _DecodingInterceptor(router)],
         options=list((dict(SERVER_OPTIONS) | options).items()),
     )
-    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    services = [INFERENCE, health.SERVICE_NAME, reflection.SERVICE_NAME]
+    health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
+    services = [SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME]
     reflection.enable_server_reflection(services, server)
     return server

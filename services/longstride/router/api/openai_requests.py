@@ -1,212 +1,61 @@
-"""OpenAI's request bodies, and their translation into GenerateRequests."""
+"""OpenAI's chat completions: `POST /v1/chat/completions`."""
 
-from array import array
 from collections.abc import Sequence
-from decimal import Decimal
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Any
 
-from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
+from pydantic import Field
 
 from longstride.config import MAX_LOGPROBS
-from longstride.router.errors import ApiError, invalid, json_object, refused
-from longstride.router.limits import COUNTS, MAX_BATCH_TEXT_BYTES, MAX_CHOICES, check_count
-from longstride.rpc.conversation import FieldError, read_content, read_messages, read_tool
-from longstride.rpc.messages import build_request
-from longstride.v1.inference_pb2 import GenerateRequest
-
-# Fields that cannot change the output, and fields that do not at these values.
-_IGNORED = {
-    "user",
-    "metadata",
-    "store",
-    "service_tier",
-    "safety_identifier",
-    "prompt_cache_key",
-    "prompt_cache_retention",
-}
-_NEUTRAL = {
-    "best_of": 1,
-    "suffix": "",
-    "functions": [],
-    "modalities": ["text"],
-    "verbosity": "medium",
-}
-# As Python objects, these would take many times the body's size for as long as the call runs.
-_MOVED = {
-    "prompt",
-    "messages",
-    "tools",
-    "tool_choice",
-    "chat_template_kwargs",
-    "response_format",
-    "prediction",
-}
+from longstride.router.api.base import Json, PostRoute
+from longstride.router.api.json_body import Number
+from longstride.router.api.openai_base import (
+    LogprobLists,
+    OpenAiApi,
+    OpenAiBody,
+    OpenAiWriter,
+    token_text,
+    unsupported,
+)
+from longstride.router.call import CallSpec
+from longstride.router.errors import refused
+from longstride.router.jobs import Prepared
+from longstride.rpc.conversation import read_messages, read_tool
+from longstride.v1.inference_pb2 import GenerateRequest, GenerateResponse, Logprob, ToolCall
 
 
-class _Object(BaseModel):
-    """A null field counts as absent."""
+class ChatApi(OpenAiApi):
+    def routes(self) -> list[PostRoute]:
+        return [PostRoute("/v1/chat/completions", self._parse)]
 
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            return data
-        return {name: value for name, value in data.items() if value is not None}
-
-
-def _number(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("Input should be a number, not true or false")
-    return float(value) if isinstance(value, Decimal) else value  # 1e999999 is costly as an int.
+    def _parse(self, data: bytes) -> tuple[CallSpec, "ChatWriter"]:
+        body = ChatBody.parse(data)
+        self.check_model(body.model)
+        spec = CallSpec(body.request(), num_choices=body.n, stream=body.stream)
+        return spec, ChatWriter(body, self.model_name)
 
 
-def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
-
-
-def _false_as_absent(value: Any) -> Any:
-    return None if value is False else value
-
-
-_T = TypeVar("_T")
-Number = Annotated[_T, BeforeValidator(_number)]
-Int32 = Number[Annotated[int, Field(ge=-(2**31), lt=2**31)]]
-
-
-class _Schema(_Object):
-    schema_: dict[str, Any] = Field(alias="schema")
-
-
-class _ResponseFormat(_Object):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: _Schema | None = None
-
-
-class _Prediction(_Object):
-    type: Literal["content"] = "content"
-    content: Any
-
-
-class _StreamOptions(_Object):
-    include_usage: bool = False
-
-
-class _Options(_Object):
-    """The fields that GenerateRequest has under the same names. The router checks their ranges."""
-
-    max_tokens: Int32 | None = None
-    temperature: Number[float] | None = None
-    top_k: Int32 | None = None
-    top_p: Number[float] | None = None
-    min_p: Number[float] | None = None
-    seed: Number[Annotated[int, Field(ge=-(2**63), lt=2**63)]] | None = None
-    stop: Annotated[list[str], BeforeValidator(_as_list)] = []
-    stop_token_ids: list[Int32] = []
-    ignore_eos: bool = False
-    min_tokens: Int32 = 0
-    speculation: bool = True
-    frequency_penalty: Number[float] = 0
-    presence_penalty: Number[float] = 0
-    repetition_penalty: Number[float] | None = None
-    logit_bias: dict[Int32, Number[float]] = {}
-    regex: str | None = None
-    grammar: str | None = None
-    cache_salt: str | None = None
-
-
-class Body(_Options):
-    """What both endpoints take."""
-
-    model: str = Field("", max_length=1024)
-    n: Number[int] = Field(1, ge=1, le=128)
-    stream: bool = False
-    echo: bool = False
-    stream_options: _StreamOptions = _StreamOptions()
-    max_completion_tokens: Int32 | None = None
-    response_format: _ResponseFormat | None = None
-    prediction: _Prediction | None = None
-    _request: GenerateRequest
-    _more_prompts: Sequence[str | Sequence[int]] = ()
-
-    @classmethod
-    def parse(cls, data: bytes) -> Self:
-        """Moves all that is large into `request()` and `more_prompts()`, which are compact."""
-        fields = json_object("body", data, long_number=Decimal)
-        for name, most in COUNTS.items():  # First, since pydantic reports every bad entry.
-            if isinstance(fields.get(name), list | dict):
-                check_count(name, len(fields[name]), most)
-        for name, value in fields.items():
-            known = name in cls.__pydantic_fields__ or name in _IGNORED
-            if not known and value not in (None, _NEUTRAL.get(name)):
-                raise _unsupported(name)
-        try:
-            body = cls.model_validate(fields)
-            body._request = body._translate()
-        except ValidationError as errors:
-            error = errors.errors(include_input=False)[0]
-            param = ".".join(f"{key!s:.100}" for key in error["loc"])
-            problem = f"is not valid: {error['msg'].removeprefix('Value error, ')}"
-            raise invalid(param, problem, reason=f"is not valid: {error['type']}") from None
-        except FieldError as error:
-            raise refused(error.path, error.rule) from None
-        for name in _MOVED & body.model_fields_set:
-            setattr(body, name, None)
-        return body
-
-    def request(self) -> GenerateRequest:
-        return self._request
-
-    def more_prompts(self) -> Sequence[str | Sequence[int]]:
-        """A batch's prompts after the first, which is the request's own."""
-        return self._more_prompts
-
-    def _translate(self) -> GenerateRequest:
-        raise NotImplementedError
-
-    def _build(self, prompt: str | Sequence[int], **options: Any) -> GenerateRequest:
-        options |= {name: getattr(self, name) for name in _Options.model_fields}
-        if self.max_completion_tokens is not None:
-            options["max_tokens"] = self.max_completion_tokens
-        if self.prediction:
-            texts, _ = read_content(self.prediction.content, "prediction.content")
-            options["prediction"] = "".join(texts)
-        if wanted := self.response_format:
-            options["json_object"] = wanted.type == "json_object"
-            if wanted.type == "json_schema":
-                if wanted.json_schema is None:
-                    raise refused("response_format", "needs json_schema.schema")
-                options["json_schema"] = wanted.json_schema.schema_
-        try:
-            return build_request(prompt, options)
-        except FieldError:
-            raise
-        except ValueError as error:
-            raise invalid("response_format", f"conflicts with another field: {error}") from None
-
-
-class ChatBody(Body):
+class ChatBody(OpenAiBody):
     messages: list[Any] = Field(min_length=1)
     logprobs: bool = False
     top_logprobs: Number[int] = Field(0, ge=0, le=MAX_LOGPROBS)
-    tools: list[Any] = []
+    tools: list[Any] = Field(default_factory=list)
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
     def _translate(self) -> GenerateRequest:
         if self.top_logprobs and not self.logprobs:
             raise refused("top_logprobs", "needs logprobs to be true")
         if self.echo:
-            raise _unsupported("echo")
+            raise unsupported("echo")
         choice = self.tool_choice
-        request = self._build(
+        names_a_tool = not isinstance(choice, str)
+        request = self._build_request(
             "",
             logprobs=self.top_logprobs if self.logprobs else None,
             tools=self.tools,
-            tool_choice=choice if isinstance(choice, str) else None,
-            required_tool=None
-            if isinstance(choice, str)
-            else read_tool(choice, "tool_choice").name,
+            tool_choice=None if names_a_tool else choice,
+            required_tool=read_tool(choice, "tool_choice").name if names_a_tool else None,
             parallel_tool_calls=self.parallel_tool_calls,
             chat_template_kwargs=self.chat_template_kwargs or None,
         )
@@ -214,36 +63,56 @@ class ChatBody(Body):
         return request
 
 
-class CompletionBody(Body):
-    prompt: Any
-    logprobs: Annotated[Int32 | None, BeforeValidator(_false_as_absent)] = None
+class ChatWriter(OpenAiWriter):
+    def __init__(self, body: ChatBody, model_name: str) -> None:
+        object_name = "chat.completion.chunk" if body.stream else "chat.completion"
+        super().__init__(body, model_name, "chatcmpl", object_name)
+        self._body = body
 
-    def _translate(self) -> GenerateRequest:
-        given = self.prompt
-        single = not isinstance(given, list) or not given or not isinstance(given[0], str | list)
-        batch = [given] if single else given
-        if (count := len(batch) * self.n) > MAX_CHOICES:
-            raise refused("prompt", f"and n may ask for {MAX_CHOICES} choices", count)
-        first, *self._more_prompts = map(_prompt, batch)
-        texts = (text for text in batch if isinstance(text, str))
-        if len(batch) > 1 and sum(len(text.encode()) for text in texts) > MAX_BATCH_TEXT_BYTES:
-            raise refused(
-                "prompt", f"may have at most {MAX_BATCH_TEXT_BYTES} bytes of text in a batch"
-            )
-        scored = self.logprobs if self.echo else None
-        return self._build(first, logprobs=self.logprobs, prompt_logprobs=scored)
+    async def make_choices(self, prompts: Sequence[Prepared]) -> list["ChatChoice"]:
+        return [ChatChoice(self._body) for _ in range(self._body.n)]
+
+    def opening_events(self) -> bytes:
+        """Open each choice with an empty delta, in order, as OpenAI's client needs."""
+        return b"".join(self.events(index, GenerateResponse()) for index in range(self._body.n))
 
 
-def _unsupported(name: str) -> ApiError:
-    return invalid(name, "is not supported", "unsupported_parameter", reason="is not supported")
+class ChatChoice:
+    """Writes one choice of a chat completion, as one message or as a stream of deltas."""
+
+    def __init__(self, body: ChatBody) -> None:
+        self._body = body
+        self._role_sent = False
+
+    def content(self, response: GenerateResponse) -> Json:
+        message: Json = {"content": response.text}
+        if not self._role_sent:
+            message["role"], self._role_sent = "assistant", True
+        if response.reasoning_content:
+            message["reasoning_content"] = response.reasoning_content
+        if response.tool_calls:
+            message["tool_calls"] = [self._tool_call(call) for call in response.tool_calls]
+        if not response.text and (response.tool_calls or response.reasoning_content):
+            message["content"] = None
+        return {"delta" if self._body.stream else "message": message}
+
+    def logprobs(self, response: GenerateResponse) -> LogprobLists | None:
+        if not self._body.logprobs:
+            return None
+        return {"content": [_logprob_with_top(entry) for entry in response.logprobs]}
+
+    def _tool_call(self, call: ToolCall) -> Json:
+        part: Json = {"index": call.index} if self._body.stream else {}
+        part["function"] = {"arguments": call.arguments}
+        if call.id:  # Only a call's first part has its id and name.
+            part |= {"id": call.id, "type": "function"}
+            part["function"]["name"] = call.name
+        return part
 
 
-def _prompt(given: Any) -> str | Sequence[int]:
-    if isinstance(given, str):
-        return given
-    if not isinstance(given, list) or not set(map(type, given)) <= {int}:
-        raise refused("prompt", "must be text, token ids, or a list of either")
-    try:
-        return array("i", given)
-    except OverflowError:
-        raise refused("prompt", "has a token id outside the vocabulary") from None
+def _logprob(entry: Logprob) -> Json:
+    return {"token": token_text(entry), "logprob": entry.logprob, "bytes": list(entry.token)}
+
+
+def _logprob_with_top(entry: Logprob) -> Json:
+    return _logprob(entry) | {"top_logprobs": [_logprob(top) for top in entry.top]}

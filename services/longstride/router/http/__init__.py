@@ -1,1 +1,1 @@
-"""The HTTP server that the HTTP APIs share."""
+"""The HTTP server, which serves whichever APIs it is given and knows none of their formats."""

@@ -1,7 +1,7 @@
-"""The HTTP face of the router: OpenAI's API, health and metrics."""
+"""Routes HTTP requests to the APIs, and serves the health checks and the metrics."""
 
 import asyncio
-import time
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from typing import cast
@@ -10,202 +10,117 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from grpc import StatusCode
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
-from pydantic_core import to_json
 
 from longstride.router import limits
-from longstride.router.api.openai_requests import Body, ChatBody, CompletionBody
-from longstride.router.api.openai_responses import Completion, Json
-from longstride.router.call import Call
+from longstride.router.api.base import GetRoute, HttpApi, PostRoute, ResponseWriter
+from longstride.router.call import CallSpec
 from longstride.router.errors import ApiError, unauthorized
 from longstride.router.http.body import read_body
-from longstride.router.http.errors import error_body, error_response
 from longstride.router.http.port import Connection
+from longstride.router.http.responses import EVENT_STREAM, error_response, send_stream, send_whole
 from longstride.router.metrics import metrics_page
-from longstride.router.pacing import in_slices
-from longstride.router.record import ID_HEADER, Record
+from longstride.router.request_log import ID_HEADER, RequestRecord
 from longstride.router.router import Router
 from longstride.rpc.secret import Keys
 
-COMPLETION_MAX_TOKENS = 16  # OpenAI's default for /v1/completions.
-WHOLE_BYTES = 2**20  # A longer reply is sent while it is made, so it has no Content-Length.
-_OPEN_PATHS = ("/health", "/live", "/metrics")
-_EVENT_HEADERS = {
-    "Content-Type": "text/event-stream; charset=utf-8",
-    "Cache-Control": "no-cache",
-    "X-Accel-Buffering": "no",
-}
+_PROBE_PATHS = ("/health", "/live", "/metrics")  # These need no key, and are not logged.
 
 
-def http_app(router: Router, keys: Keys) -> web.Application:
-    api = _Api(router, keys)
-    app = web.Application(middlewares=[api.guard])
-    app.add_routes(
-        [
-            web.get("/health", api.health),
-            web.get("/live", api.live),
-            web.get("/metrics", api.metrics),
-            web.get("/v1/models", api.models),
-            web.get("/v1/models/{name:.+}", api.model),
-            web.post("/v1/chat/completions", api.chat),
-            web.post("/v1/completions", api.completions),
-        ]
-    )
-    return app
+class HttpServer:
+    """Builds `app`, the aiohttp application that serves `apis`. The first API is the default."""
 
-
-class _Api:
-    def __init__(self, router: Router, keys: Keys) -> None:
+    def __init__(self, router: Router, keys: Keys, apis: Sequence[HttpApi]) -> None:
+        self.app = web.Application(middlewares=[self._guard])
+        self.default_api = apis[0]
         self._router, self._keys = router, keys
-        self._name = router.config.model_name
-        self._created = int(time.time())
+        self._api_by_handler: dict[Handler, HttpApi] = {}
+        self.app.router.add_get("/health", self._health)
+        self.app.router.add_get("/live", self._live)
+        self.app.router.add_get("/metrics", self._metrics)
+        for api in apis:
+            for route in api.routes():
+                self._add_route(api, route)
+
+    def _add_route(self, api: HttpApi, route: GetRoute | PostRoute) -> None:
+        if isinstance(route, GetRoute):
+            added = self.app.router.add_get(route.path, partial(self._get, route))
+        else:
+            added = self.app.router.add_post(route.path, partial(self._post, api, route))
+        self._api_by_handler[added.handler] = api
 
     @web.middleware
-    async def guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        """Checks the key, and gives every error OpenAI's shape."""
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """Check the API key, and answer an ApiError in the shape of the route's API."""
         connection = _connection(request)
-        probe, key = request.path in _OPEN_PATHS, request.headers.get("Authorization", "")
+        api = self._api_by_handler.get(request.match_info.handler, self.default_api)
+        is_probe = request.path in _PROBE_PATHS
         try:
-            with connection.serving(request):
-                if not probe and not self._keys.accept(key):
+            with connection.handling(request):
+                if not is_probe and not self._keys.accept(api.authorization(request.headers)):
                     raise unauthorized()
                 return await handler(request)
         except ApiError as error:
-            return error_response(error) if probe else connection.refuse(request, error)
+            if is_probe:
+                return error_response(api, error)
+            return connection.refuse(request, api, error)
 
-    async def live(self, _: web.Request) -> web.Response:
+    async def _live(self, _: web.Request) -> web.Response:
         return web.json_response({"status": "ok"})
 
-    async def health(self, _: web.Request) -> web.Response:
+    async def _health(self, _: web.Request) -> web.Response:
         self._router.model()  # Raises the reason why requests cannot be served.
         return web.json_response({"status": "ok"})
 
-    async def metrics(self, _: web.Request) -> web.Response:
+    async def _metrics(self, _: web.Request) -> web.Response:
         page = await metrics_page(self._router.config)
         return web.Response(body=page, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
-    async def models(self, _: web.Request) -> web.Response:
-        return web.json_response({"object": "list", "data": [self._model()]})
+    async def _get(self, route: GetRoute, request: web.Request) -> web.Response:
+        return web.json_response(route.answer(request.match_info))
 
-    async def model(self, http: web.Request) -> web.Response:
-        self._check_model(http.match_info["name"])
-        return web.json_response(self._model())
-
-    async def chat(self, http: web.Request) -> web.StreamResponse:
-        return await self._generate(http, ChatBody, None)
-
-    async def completions(self, http: web.Request) -> web.StreamResponse:
-        return await self._generate(http, CompletionBody, COMPLETION_MAX_TOKENS)
-
-    def _model(self) -> Json:
-        return {
-            "id": self._name,
-            "object": "model",
-            "created": self._created,
-            "owned_by": "longstride",
-            "max_model_len": self._router.model().max_model_len,
-        }
-
-    def _check_model(self, name: str) -> None:
-        if name not in ("", self._name):
-            message = f"this server has only the model {self._name!r}, not {name!r}"
-            raise ApiError(StatusCode.NOT_FOUND, message, "model", "model_not_found")
-
-    async def _generate(
-        self, http: web.Request, kind: type[Body], default_max_tokens: int | None
+    async def _post(
+        self, api: HttpApi, route: PostRoute, request: web.Request
     ) -> web.StreamResponse:
-        connection = _connection(http)
-        record = connection.record(http)
-        reply = web.StreamResponse(headers={ID_HEADER: record.id})
+        """Take a request through the whole path that `router.py` describes."""
+        connection = _connection(request)
+        record = connection.new_record(request)
+        response = web.StreamResponse(headers={ID_HEADER: record.id})
         try:
-            with self._router.admit(record), connection.calling():
-                body = await self._body(http, kind, record)
-                self._check_model(body.model)
-                key = self._keys.identify(http.headers.get("Authorization", ""))
-                running = self._router.call(
-                    record,
-                    key,
-                    body.request(),
-                    body.more_prompts(),
-                    body.n,
-                    body.stream,
-                    default_max_tokens,
-                    body.echo,
-                )
-                async with running as call:
-                    completion = await self._completion(body, call, record.id)
-                    if body.stream:
-                        await _stream(http, reply, call, completion, body)
-                    else:
-                        await _whole(http, reply, call, completion)
+            with self._router.admit(record), connection.running_call():
+                spec, writer = await self._read_and_parse(request, route, record)
+                key_digest = self._keys.identify(api.authorization(request.headers))
+                async with self._router.call(record, key_digest, spec) as call:
+                    await writer.start(record.id, call.prompts)
+                    send = send_stream if spec.stream else send_whole
+                    await send(request, response, call, writer)
         except ApiError as error:
             if error.status == StatusCode.DEADLINE_EXCEEDED and record.call:
                 connection.abort()  # The caller does not read, so no error would reach it.
-            if not reply.prepared:
-                return error_response(error, record)
-            await _break_off(connection, reply, error)
+            if not response.prepared:
+                return error_response(api, error, record)
+            await _end_with_error(connection, response, writer, error)
         except ConnectionError:
-            connection.abort()  # The caller has left.
-        return reply
+            connection.abort()  # The caller has disconnected.
+        return response
 
-    async def _body(self, http: web.Request, kind: type[Body], record: Record) -> Body:
-        data = await read_body(http, partial(self._router.hold, record))
-        _connection(http).watch()
-        return await self._router.parse(record, kind.parse, data)
-
-    async def _completion(self, body: Body, call: Call, request_id: str) -> Completion:
-        arguments = body, self._name, [output.prepared for output in call.outputs], request_id
-        if body.echo:
-            return await asyncio.to_thread(Completion, *arguments)
-        return Completion(*arguments)
+    async def _read_and_parse(
+        self, request: web.Request, route: PostRoute, record: RequestRecord
+    ) -> tuple[CallSpec, ResponseWriter]:
+        data = await read_body(request, partial(self._router.reserve_bytes, record))
+        _connection(request).watch_for_disconnect()
+        return await self._router.parse(record, route.parse, data)
 
 
-def _connection(http: web.Request) -> Connection:
-    return cast(Connection, http.protocol)
+def _connection(request: web.Request) -> Connection:
+    return cast(Connection, request.protocol)
 
 
-async def _whole(
-    http: web.Request, reply: web.StreamResponse, call: Call, completion: Completion
+async def _end_with_error(
+    connection: Connection, response: web.StreamResponse, writer: ResponseWriter, error: ApiError
 ) -> None:
-    await call.finished()
-    outputs = ((output.read() for _ in range(len(output.unread))) for output in call.outputs)
-    reply.content_type, unsent = "application/json", bytearray()
-    async for parts in in_slices(completion.whole(outputs)):
-        unsent += b"".join(parts)
-        if len(unsent) > WHOLE_BYTES:
-            await reply.prepare(http)
-            await reply.write(unsent)
-            unsent = bytearray()
-    if not reply.prepared:
-        reply.content_length = len(unsent)
-        await reply.prepare(http)
-    await reply.write_eof(bytes(unsent))  # Here, so that the request is open until it is read.
-
-
-async def _stream(
-    http: web.Request, reply: web.StreamResponse, call: Call, completion: Completion, body: Body
-) -> None:
-    async for responses in call.stream():
-        if not reply.prepared:  # Not earlier, so that a job that fails at once gets its status.
-            reply.headers.update(_EVENT_HEADERS)
-            await reply.prepare(http)
-            await reply.write(b"".join(map(_event, completion.opening())))
-        if len(responses) == 1:  # As in most rounds, which slicing would only slow down.
-            await reply.write(_event(completion.chunk(*responses[0])))
-            continue
-        async for events in in_slices(_event(completion.chunk(*each)) for each in responses):
-            await reply.write(b"".join(events))
-    usage = _event(completion.usage_chunk()) if body.stream_options.include_usage else b""
-    await reply.write_eof(usage + b"data: [DONE]\n\n")
-
-
-async def _break_off(connection: Connection, reply: web.StreamResponse, error: ApiError) -> None:
-    """Ends a reply that has begun: a stream with an error event, any other without its end."""
-    if reply.content_type == "text/event-stream":
+    """End a response whose status has been sent: a stream with an error, any other by aborting."""
+    if response.content_type == EVENT_STREAM:
         with suppress(ConnectionError, TimeoutError):
             async with asyncio.timeout(limits.SEND_SECONDS):
-                return await reply.write_eof(_event(error_body(error)))
+                return await response.write_eof(writer.error_events(error))
     connection.abort()
-
-
-def _event(data: Json) -> bytes:
-    return b"data: %b\n\n" % to_json(data, ensure_ascii=True)  # Some readers split at U+2028.

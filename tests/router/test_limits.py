@@ -13,7 +13,7 @@ import pytest
 
 from longstride.client.inference import Client
 from longstride.router import limits
-from longstride.router.api import wire
+from longstride.router.api import protobuf_body
 from longstride.router.api.openai_requests import ChatBody
 from longstride.router.errors import ApiError
 from longstride.router.structured import grammars
@@ -37,14 +37,8 @@ def server():
 
 
 @pytest.fixture
-def lines(caplog):
-    caplog.set_level(logging.INFO, "longstride.requests")
-    return lambda: [json.loads(r.message) for r in caplog.records if r.name.endswith("requests")]
-
-
-@pytest.fixture
-def encoded(monkeypatch):
-    """The texts that have been given to the tokenizer."""
+def tokenized_texts(monkeypatch):
+    """Collect the texts that are given to the tokenizer."""
     texts, encode = [], Vocabulary.encode
 
     def spy(self, param, text, *rest, **options):
@@ -55,21 +49,22 @@ def encoded(monkeypatch):
     return texts
 
 
-def send(server, *messages, method=GENERATE):
-    """The name of the status, and the details, that these bytes get."""
+def send_grpc(server, *messages, method=GENERATE):
+    """Send raw messages over gRPC, and return the name of the status and its details."""
     call = server.client._channel.stream_stream(method)(iter(messages), timeout=60)
     with suppress(grpc.RpcError):
         list(call)
     return call.code().name, call.details()
 
 
-def refusal(server, path, body):
+def refusal_message(server, path, body):
+    """Post a body that must get a 400, and return the error's message."""
     status, text = server.http(path, body)
     assert status == 400, text
     return json.loads(text)["error"]["message"]
 
 
-def many(item, count):
+def json_array(item, count):
     return "[" + ",".join([item] * count) + "]"
 
 
@@ -92,7 +87,7 @@ def many(item, count):
     ids=range(12),
 )
 def test_a_heavy_body_is_refused_in_little_memory(field, item, count, message):
-    data = f'{{"messages": [1], "{field}": {many(item, count)}}}'.encode()
+    data = f'{{"messages": [1], "{field}": {json_array(item, count)}}}'.encode()
     tracemalloc.start()
     try:
         with pytest.raises(ApiError, match=message):
@@ -120,31 +115,31 @@ def test_brackets_and_digits_in_a_string_are_not_values():
 def test_heavy_protobuf_is_refused_before_it_is_decoded(monkeypatch, data):
     monkeypatch.setattr(GenerateRequest, "FromString", lambda _: pytest.fail("it was decoded"))
     with pytest.raises(ApiError, match=r"^body may hold at most"):
-        wire.decode_request(data)
+        protobuf_body.decode_request(data)
 
 
 def test_protobuf_of_the_largest_ordinary_shapes_is_decoded():
     turn = Message(role="tool", content="a", name="f", tool_calls=[ToolCall(id="1", name="f")])
     request = GenerateRequest(messages=[turn] * 10_000, token_ids=range(2**20), seed=-1, top_p=1)
-    assert wire.decode_request(request.SerializeToString()) == request
+    assert protobuf_body.decode_request(request.SerializeToString()) == request
 
 
-def test_strings_of_json_are_bounded_together(server, encoded):
-    heavy = f'{{"a": {many("[]", 20_000)}}}'
+def test_strings_of_json_are_bounded_together(server, tokenized_texts):
+    heavy = f'{{"a": {json_array("[]", 20_000)}}}'
     calls = [ToolCall(name="f", arguments=heavy)] * 20
     tools = [Tool(name=f"f{index}", parameters=heavy) for index in range(4)]
     for fields, message in [
         ({"tools": tools}, "tools may hold at most 65536"),
         ({"messages": [Message(role="assistant", tool_calls=calls)]}, "messages may hold at most"),
         ({"messages": [Message(role="user", tool_calls=[{}] * 10_001)]}, "messages may hold"),
-        ({"chat_template_kwargs": many("{}", 300_000)}, "chat_template_kwargs may hold"),
+        ({"chat_template_kwargs": json_array("{}", 300_000)}, "chat_template_kwargs may hold"),
         ({"json_schema": "[" * 300}, "json_schema may nest"),
     ]:
-        code, details = send(
+        code, details = send_grpc(
             server, GenerateRequest(**{"messages": HI} | fields).SerializeToString()
         )
         assert code == "INVALID_ARGUMENT" and details.startswith(message)
-    assert not encoded
+    assert not tokenized_texts
 
 
 def test_broken_or_half_encoded_history_does_not_block_a_conversation(server):
@@ -170,13 +165,13 @@ def test_a_long_number_reaches_the_prompt_whole(server):
     assert number in smol_tokenizer().decode(list(server.job.prompt))
 
 
-def test_sizes_are_checked_before_tokenising(server, encoded):
+def test_sizes_are_checked_before_tokenising(server, tokenized_texts):
     salted = {"prompt": ["a"] * 1024, "cache_salt": "a" * 2**20}
-    assert refusal(server, TEXT, salted).startswith("cache_salt may have")
-    assert "in a batch" in refusal(server, TEXT, {"prompt": ["a " * 750_000] * 8})
-    assert not encoded
-    assert TOO_LONG in refusal(server, TEXT, {"prompt": ["a"] * 1000 + ["a " * CONTEXT]})
-    assert len(encoded) == 1
+    assert refusal_message(server, TEXT, salted).startswith("cache_salt may have")
+    assert "in a batch" in refusal_message(server, TEXT, {"prompt": ["a " * 750_000] * 8})
+    assert not tokenized_texts
+    assert TOO_LONG in refusal_message(server, TEXT, {"prompt": ["a"] * 1000 + ["a " * CONTEXT]})
+    assert len(tokenized_texts) == 1
 
 
 @pytest.mark.parametrize(
@@ -189,22 +184,28 @@ def test_sizes_are_checked_before_tokenising(server, encoded):
     ],
     ids=range(4),
 )
-def test_a_batch_is_refused_with_little_of_it_tokenised(server, encoded, last, options, cause):
+def test_a_batch_is_refused_with_little_of_it_tokenised(
+    server, tokenized_texts, last, options, cause
+):
     fits = " something" * (CONTEXT // 4)
-    assert cause in refusal(server, TEXT, {"prompt": [fits] * 20 + [last]} | options)
-    assert len(encoded) <= 1
+    assert cause in refusal_message(server, TEXT, {"prompt": [fits] * 20 + [last]} | options)
+    assert len(tokenized_texts) <= 1
 
 
-def test_a_reply_may_repeat_only_so_much_of_its_request(server, monkeypatch):
+def test_a_response_may_repeat_only_so_much_of_its_request(server, monkeypatch):
     prompts, jobs = {"prompt": [[1] * 2000] * 8, "n": 128}, len(server.scheduler.jobs)
-    assert "echoed or scored" in refusal(server, TEXT, prompts | {"echo": True, "logprobs": 2})
+    assert "echoed or scored" in refusal_message(
+        server, TEXT, prompts | {"echo": True, "logprobs": 2}
+    )
     monkeypatch.setattr("longstride.router.jobs.MAX_REPEATED_TOKENS", 1000)
-    assert "echoed or scored" in refusal(server, TEXT, prompts | {"echo": True})
-    assert "times choices" in refusal(server, TEXT, prompts | {"prediction": {"content": "a"}})
+    assert "echoed or scored" in refusal_message(server, TEXT, prompts | {"echo": True})
+    assert "times choices" in refusal_message(
+        server, TEXT, prompts | {"prediction": {"content": "a"}}
+    )
     assert len(server.scheduler.jobs) == jobs
 
 
-def test_a_wide_call_is_served(server):
+def test_a_call_with_the_most_choices_is_served(server):
     body = {"prompt": [[token] * 2000 for token in range(8)], "n": 128}
     reply = json.loads(server.http(TEXT, body)[1])
     assert (len(reply["choices"]), reply["usage"]["prompt_tokens"]) == (1024, 16_000)
@@ -212,12 +213,16 @@ def test_a_wide_call_is_served(server):
 
 def test_every_prompt_that_is_too_long_says_so_in_openais_words(server):
     for prompt in "a " * CONTEXT, "a " * 3_000_000, [1] * CONTEXT:
-        assert TOO_LONG in refusal(server, TEXT, {"prompt": prompt})
-        assert TOO_LONG in send(server, build_request(prompt, {}).SerializeToString())[1]
+        assert TOO_LONG in refusal_message(server, TEXT, {"prompt": prompt})
+        assert TOO_LONG in send_grpc(server, build_request(prompt, {}).SerializeToString())[1]
     long = "a " * 2 * CONTEXT
-    assert TOO_LONG in refusal(server, CHAT, {"messages": [{"role": "user", "content": long}]})
-    assert TOO_LONG in refusal(server, CHAT, {"messages": HI, "max_tokens": CONTEXT})
-    assert TOO_LONG in refusal(server, CHAT, {"messages": HI, "prediction": {"content": long}})
+    assert TOO_LONG in refusal_message(
+        server, CHAT, {"messages": [{"role": "user", "content": long}]}
+    )
+    assert TOO_LONG in refusal_message(server, CHAT, {"messages": HI, "max_tokens": CONTEXT})
+    assert TOO_LONG in refusal_message(
+        server, CHAT, {"messages": HI, "prediction": {"content": long}}
+    )
 
 
 def test_large_requests_neither_hold_up_small_ones_nor_fill_memory(server, monkeypatch):
@@ -231,7 +236,9 @@ def test_large_requests_neither_hold_up_small_ones_nor_fill_memory(server, monke
         return encode(self, param, text, *rest, **options)
 
     monkeypatch.setattr(Vocabulary, "encode", slow)
-    monkeypatch.setattr(limits, "MAX_HELD_BYTES", int((limits.HEADROOM + 2.5) * len(large)))
+    monkeypatch.setattr(
+        limits, "MAX_RESERVED_BYTES", int((limits.HEADROOM_FACTOR + 2.5) * len(large))
+    )
     with ThreadPoolExecutor(6) as pool:
         calls = [pool.submit(server.http, TEXT, {"prompt": large}) for _ in range(6)]
         try:
@@ -266,20 +273,20 @@ def test_large_requests_neither_hold_up_small_ones_nor_fill_memory(server, monke
     ids=range(9),
 )
 def test_a_malformed_call_is_refused_logged_and_counted(
-    server, lines, caplog, method, messages, status
+    server, log_lines, caplog, method, messages, status
 ):
     count = server.metric(counter := 'requests_total{api="grpc",outcome="invalid"}')
-    assert send(server, *messages, method=method)[0] == status
-    wait_for(lines)
-    assert [line["status"] for line in lines()] == [status]
+    assert send_grpc(server, *messages, method=method)[0] == status
+    wait_for(log_lines)
+    assert [line["status"] for line in log_lines()] == [status]
     assert server.metric(counter) == count + 1
     assert not [entry for entry in caplog.records if entry.levelno >= logging.WARNING]
 
 
-def test_the_log_gives_the_cause_and_quotes_nothing(server, lines):
+def test_the_log_gives_the_cause_and_quotes_nothing(server, log_lines):
     for fields in {"hush": 1}, {"tool_choice": "hush"}, {"messages": [HI[0] | {"hush": 1}]}:
-        refusal(server, CHAT, {"messages": HI} | fields)
-    assert [line["reason"] for line in lines()] == [
+        refusal_message(server, CHAT, {"messages": HI} | fields)
+    assert [line["reason"] for line in log_lines()] == [
         "a field is not supported",
         "tool_choice must be auto, none or required",
         "a part of messages is not supported",
@@ -337,24 +344,29 @@ ODD_VALUES = [
     *("null", "true", "0", "-1", "1.5", "2147483648", "9" * 30, "9" * 400, "9" * 5000, "1e400"),
     *("1e-400", "1e99999999", "1e" + "9" * 30, "NaN", "[]", "{}", "[null]", "[[1]]", '{"": {}}'),
     *('""', '"a"', '"1e999"', '"\\ud83c"', '"\\u0000"', '{"\\udc00": 1}', '"{{ a }}"', '"{"'),
-    *(f'"{"é" * 50_000}"', f'{{"{"a" * 50_000}": 1}}', many("1", 20_000), many('"a"', 2000)),
+    *(
+        f'"{"é" * 50_000}"',
+        f'{{"{"a" * 50_000}": 1}}',
+        json_array("1", 20_000),
+        json_array('"a"', 2000),
+    ),
     *("[" * depth + "]" * depth for depth in (190, 5000)),
     *('{"text":' * depth + "1" + "}" * depth for depth in (190, 5000)),
 ]
 
 
-def places(value):
-    """Each container in `value`, with each of its keys."""
+def nested_keys(value):
+    """Yield (container, key) for every value nested in `value`."""
     for key in list(value) if isinstance(value, dict) else range(len(value)):
         yield value, key
         if isinstance(value[key], dict | list):
-            yield from places(value[key])
+            yield from nested_keys(value[key])
 
 
-def spoiled(body, rng):
-    """The JSON of `body`, with an odd value in one place."""
+def with_odd_value(body, rng):
+    """Return the JSON of `body` with one value, picked at random, replaced by an odd one."""
     body = json.loads(json.dumps(body))
-    container, key = rng.choice(list(places(body)))
+    container, key = rng.choice(list(nested_keys(body)))
     container[key] = "ODD"
     return json.dumps(body).replace('"ODD"', rng.choice(ODD_VALUES))
 
@@ -367,7 +379,7 @@ def test_odd_http_requests_get_only_clean_refusals(server):
         (CHAT, CONVERSATION | OPTIONS),
         (TEXT, batch | OPTIONS),
     ] * 200:
-        data = spoiled(body, rng)
+        data = with_odd_value(body, rng)
         status, text = server.http(path, data.encode())
         assert status in (200, 400, 404), data[:1000]
         assert status == 200 or len(json.loads(text)["error"]["message"]) <= 600
@@ -383,11 +395,13 @@ def test_odd_grpc_requests_get_only_clean_refusals(server):
             [request, *request.messages, request.tools[0], request.messages[1].tool_calls[0]]
         )
         strings = [field.name for field, value in message.ListFields() if isinstance(value, str)]
-        setattr(message, rng.choice(strings), rng.choice([*ODD_VALUES, spoiled(SCHEMA, rng)]))
+        setattr(
+            message, rng.choice(strings), rng.choice([*ODD_VALUES, with_odd_value(SCHEMA, rng)])
+        )
         data = bytearray(request.SerializeToString())
         for _ in range(rng.randrange(3)):  # Changes a field's type, number, length or value.
             data[rng.randrange(-60, 60)] = rng.randrange(256)
-        code, details = send(server, bytes(data))
+        code, details = send_grpc(server, bytes(data))
         assert code in ("OK", "INVALID_ARGUMENT"), (details, data[:1000])
         codes.add(code)
     assert len(codes) == 2

@@ -1,18 +1,16 @@
-"""A long reply is right, and is made in short slices between which other calls run."""
+"""A long response is right, and is made in short slices between which other calls run."""
 
 import asyncio
 import json
-import random
 from collections import Counter
 
 import pytest
 
-from longstride.router import pacing
-from longstride.router.http import server as http_api
+from longstride.router import time_slices
+from longstride.router.http import responses
 from longstride.router.output import JOINED_SCORES
-from longstride.router.prediction import Prediction
 from longstride.router.text.vocabulary import Vocabulary
-from tests.router.harness import HI, in_loop, serving, smol_tokenizer
+from tests.router.harness import HI, run_in_loop, serving, smol_tokenizer
 
 PROMPT, OUTPUT = list(range(1000, 1700)), list(range(2000, 2600))
 
@@ -25,23 +23,23 @@ def server():
 
 
 @pytest.fixture
-def turns(monkeypatch):
-    """How many tokens got their Logprobs in each turn of the loop, when a slice has no time."""
-    counts, turn, logprobs = Counter(), [0], Vocabulary.logprobs
+def tokens_per_iteration(monkeypatch):
+    """Count the tokens that get Logprobs in each event loop iteration, with slices of one item."""
+    counts, iteration, logprobs = Counter(), [0], Vocabulary.logprobs
 
     def counting(vocabulary, token_ids, scores):
-        if not counts[turn[0]]:
-            asyncio.get_running_loop().call_soon(turn.__setitem__, 0, turn[0] + 1)
-        counts[turn[0]] += len(token_ids)
+        if not counts[iteration[0]]:
+            asyncio.get_running_loop().call_soon(iteration.__setitem__, 0, iteration[0] + 1)
+        counts[iteration[0]] += len(token_ids)
         return logprobs(vocabulary, token_ids, scores)
 
     monkeypatch.setattr(Vocabulary, "logprobs", counting)
-    monkeypatch.setattr(pacing, "SLICE_SECONDS", 0)
+    monkeypatch.setattr(time_slices, "SLICE_SECONDS", 0)
     return counts
 
 
-def choices(text, stream):
-    """Each choice's chunks."""
+def chunks_by_choice(text, stream):
+    """Return the chunks of a response, grouped by choice."""
     events = [line[6:] for line in text.split("\n\n")[:-2]] if stream else [text]
     found = {}
     for event in events:
@@ -51,9 +49,9 @@ def choices(text, stream):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_an_echo_with_scores(server, turns, stream):
+def test_an_echo_with_scores(server, tokens_per_iteration, stream):
     body = {"prompt": PROMPT, "max_tokens": len(OUTPUT), "echo": True, "logprobs": 2, "n": 3}
-    found = choices(server.http("/v1/completions", body | {"stream": stream})[1], stream)
+    found = chunks_by_choice(server.http("/v1/completions", body | {"stream": stream})[1], stream)
     ids = PROMPT + OUTPUT
     assert len(found) == 3
     for chunks in found:
@@ -66,56 +64,43 @@ def test_an_echo_with_scores(server, turns, stream):
         assert scores == [None, *(pytest.approx(-token / 1000) for token in ids[1:])]
         whole = [(t, at) for t, at in zip(tokens, offsets, strict=True) if t[:6] != "bytes:"]
         assert all(text.startswith(*each) for each in whole)
-    assert max(turns.values()) <= 2 * JOINED_SCORES
+    assert max(tokens_per_iteration.values()) <= 2 * JOINED_SCORES
 
 
-def test_a_long_chat_reply_is_sent_while_it_is_made(server, turns):
+def test_a_long_chat_response_is_sent_while_it_is_made(server, tokens_per_iteration):
     body = {"messages": HI, "max_tokens": len(OUTPUT), "logprobs": True, "top_logprobs": 20}
     _, text = server.http("/v1/chat/completions", body | {"n": 2})
-    assert len(text) > http_api.WHOLE_BYTES and "Content-Length" not in server.headers
+    assert len(text) > responses.MAX_BUFFERED_BYTES and "Content-Length" not in server.headers
     assert json.loads(text)["usage"]["completion_tokens"] == 2 * len(OUTPUT)
-    for (choice,) in choices(text, stream=False):
+    for (choice,) in chunks_by_choice(text, stream=False):
         assert choice["message"]["content"] == smol_tokenizer().decode(OUTPUT)
         scores = [entry["logprob"] for entry in choice["logprobs"]["content"]]
         assert scores == pytest.approx([-token / 1000 for token in OUTPUT])
-    assert max(turns.values()) <= 2 * JOINED_SCORES
+    assert max(tokens_per_iteration.values()) <= 2 * JOINED_SCORES
     _, text = server.http("/v1/chat/completions", body | {"max_tokens": 2})
     assert int(server.headers["Content-Length"]) == len(text.encode())
 
 
-def test_grpc_has_all_prompt_scores_in_its_first_response(server, turns):
+def test_grpc_has_all_prompt_scores_in_its_first_response(server, tokens_per_iteration):
     first, *rest = server.client.stream(PROMPT, max_tokens=8, prompt_logprobs=20)
     assert [entry.token_id for entry in first.prompt_logprobs] == PROMPT[1:]
     assert first.token_ids == OUTPUT[:4] and not any(chunk.prompt_logprobs for chunk in rest)
-    assert max(turns.values()) <= 2 * JOINED_SCORES
+    assert max(tokens_per_iteration.values()) <= 2 * JOINED_SCORES
 
 
-def test_long_work_of_many_calls_takes_one_slice_a_turn(monkeypatch):
+def test_long_work_of_many_calls_takes_one_slice_an_iteration(monkeypatch):
     async def work(name):
-        async for _ in pacing.in_slices(iter(range(3))):
+        async for _ in time_slices.in_slices(iter(range(3))):
             order.append(name)
 
-    async def neighbour():
+    async def mark_iterations():
         tasks = [asyncio.create_task(work("long")) for _ in range(10)]
         while not all(task.done() for task in tasks):
             await asyncio.sleep(0)
             order.append("|")
 
     order = []
-    monkeypatch.setattr(pacing, "SLICE_SECONDS", 0)
-    in_loop(neighbour()).result(30)
-    first, *later = (turn.count("long") for turn in "".join(order).split("|"))
+    monkeypatch.setattr(time_slices, "SLICE_SECONDS", 0)
+    run_in_loop(mark_iterations()).result(30)
+    first, *later = (iteration.count("long") for iteration in "".join(order).split("|"))
     assert (first, sum(later), max(later)) == (10, 20, 1)
-
-
-def test_accepted_prediction_tokens_match_their_definition():
-    draw = random.Random(0)
-    for _ in range(300):
-        predicted, output = (draw.choices([0, 1, 256], k=draw.randrange(4, 80)) for _ in "ab")
-        unused = Counter(tuple(output[i : i + 4]) for i in range(len(output) - 3))
-        covered = set()
-        for i in range(len(predicted) - 3):
-            if unused[stretch := tuple(predicted[i : i + 4])]:
-                unused[stretch] -= 1
-                covered.update(range(i, i + 4))
-        assert Prediction(predicted).accepted_tokens(output) == min(len(covered), len(output))

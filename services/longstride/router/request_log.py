@@ -21,7 +21,7 @@ from longstride.router.errors import ApiError, internal
 log = logging.getLogger("longstride.requests")
 
 ID_HEADER = "x-request-id"
-_OUTCOMES = {
+_OUTCOME_BY_STATUS = {
     200: "ok",
     **dict.fromkeys((400, 404, 405, 413, 417), "invalid"),
     401: "unauthorized",
@@ -31,21 +31,23 @@ _OUTCOMES = {
     503: "unavailable",
 }
 # Prometheus misses the first increase of a series that does not start at zero.
-for _labels in product(("grpc", "http"), ("error", *_OUTCOMES.values())):
+for _labels in product(("grpc", "http"), ("error", *_OUTCOME_BY_STATUS.values())):
     metrics.REQUESTS.labels(*_labels)
 
 
-class Record:
-    def __init__(self, api: str, given_id: str, logged: bool) -> None:
+class RequestRecord:
+    """The id and the outcome of one request. `api` is "http" or "grpc"."""
+
+    def __init__(self, api: str, given_id: str, log_enabled: bool) -> None:
         well_formed = re.fullmatch(r"[A-Za-z0-9_-]{1,128}", given_id)
         self.id = given_id if well_formed else secrets.token_hex(16)
-        self.arrival = time.monotonic()
-        self.call: Call | None = None
-        self._api, self._logged = api, logged
+        self.arrival_time = time.monotonic()
+        self.call: Call | None = None  # Set once the request has jobs.
+        self._api, self._log_enabled = api, log_enabled
 
     @contextmanager
     def tracking(self) -> Iterator[None]:
-        """Reports how the block ends. A fault of the router's own leaves as an ApiError."""
+        """Count and log how the block ends. An unexpected exception becomes an ApiError."""
         try:
             yield
         except ApiError as error:
@@ -57,24 +59,25 @@ class Record:
         except Exception as error:
             self.fail(fault := internal(error))
             raise fault from error
-        metrics.DURATION.observe(time.monotonic() - self.arrival)
+        metrics.DURATION.observe(time.monotonic() - self.arrival_time)
         self._end(200, StatusCode.OK, None)
 
     def fail(self, error: ApiError) -> None:
-        """Reports a request that is refused outside `tracking`."""
+        """Count and log a failure. Call this only for a request refused outside `tracking`."""
         self._end(error.http_status, error.status, error.reason)
 
     def _end(self, http_status: int, grpc_status: StatusCode, reason: str | None) -> None:
-        outcome = _OUTCOMES.get(http_status, "error")
+        outcome = _OUTCOME_BY_STATUS.get(http_status, "error")
         metrics.REQUESTS.labels(self._api, outcome).inc()
-        if self._logged:
+        if self._log_enabled:
             status = http_status if self._api == "http" else grpc_status.name
             log.info("%s", json.dumps(self._summary(outcome, status, reason)))
 
     def _summary(self, outcome: str, status: int | str, reason: str | None) -> dict[str, object]:
-        """Holds none of the caller's text, and so no error message, which may quote it."""
-        outputs, places = (self.call.outputs, self.call.placements) if self.call else ([], [])
-        waits = [output.first_token_at - self.arrival for output in outputs if output.token_ids]
+        """Build the log line. It has none of the caller's text, which error messages may quote."""
+        outputs = self.call.outputs if self.call else []
+        placements = self.call.placements if self.call else []
+        ttfts = [each.first_token_at - self.arrival_time for each in outputs if each.token_ids]
         return {
             "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
             "request_id": self.id,
@@ -82,12 +85,12 @@ class Record:
             "outcome": outcome,
             "status": status,
             "reason": reason,
-            "seconds": round(time.monotonic() - self.arrival, 4),
-            "first_token_seconds": round(min(waits), 4) if waits else None,
+            "seconds": round(time.monotonic() - self.arrival_time, 4),
+            "first_token_seconds": round(min(ttfts), 4) if ttfts else None,
             "choices": len(outputs),
             "prompt_tokens": sum(len(output.prepared.prompt) for output in outputs),
             "cached_tokens": sum(output.cached for output in outputs),
             "completion_tokens": sum(len(output.token_ids) for output in outputs),
-            "replicas": sorted({place.stream.address for place in places if place.stream}),
-            "replicas_lost": sum(place.losses for place in places),
+            "replicas": sorted({each.stream.address for each in placements if each.stream}),
+            "replicas_lost": sum(each.num_losses for each in placements),
         }

@@ -1,0 +1,51 @@
+"""Pydantic types and checks for reading any API's JSON body at a bounded cost."""
+
+from decimal import Decimal
+from typing import Annotated, Any, Self, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
+
+from longstride.router.errors import invalid, json_object
+from longstride.router.limits import MAX_ENTRIES, check_count
+
+
+def read_fields(data: bytes) -> dict[str, Any]:
+    """Parse a body into its top-level fields, keeping long numbers exact as Decimals."""
+    fields = json_object("body", data, long_number=Decimal)
+    for name, limit in MAX_ENTRIES.items():  # Before pydantic, which reports every bad entry.
+        if isinstance(fields.get(name), list | dict):
+            check_count(name, len(fields[name]), limit)
+    return fields
+
+
+class JsonObject(BaseModel):
+    """A JSON object in which a null field counts as absent."""
+
+    @classmethod
+    def from_fields(cls, fields: dict[str, Any]) -> Self:
+        """Validate the fields, or raise an ApiError that names the first bad one."""
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as errors:
+            error = errors.errors(include_input=False)[0]
+            param = ".".join(f"{key!s:.100}" for key in error["loc"])
+            problem = f"is not valid: {error['msg'].removeprefix('Value error, ')}"
+            raise invalid(param, problem, reason=f"is not valid: {error['type']}") from None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {name: value for name, value in data.items() if value is not None}
+
+
+def _as_number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("Input should be a number, not true or false")
+    return float(value) if isinstance(value, Decimal) else value  # 1e999999 is costly as an int.
+
+
+_T = TypeVar("_T")
+Number = Annotated[_T, BeforeValidator(_as_number)]
+Int32 = Number[Annotated[int, Field(ge=-(2**31), lt=2**31)]]

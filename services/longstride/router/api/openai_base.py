@@ -1,0 +1,347 @@
+"""What OpenAI's chat and text completions share, and OpenAI's `/v1/models`."""
+
+import time
+from abc import abstractmethod
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import groupby
+from typing import Annotated, Any, Literal, Protocol, Self
+
+from grpc import StatusCode
+from pydantic import BeforeValidator, Field
+from pydantic_core import to_json
+
+from longstride.router.api.base import GetRoute, HttpApi, Json, ResponseWriter, sse_event
+from longstride.router.api.json_body import Int32, JsonObject, Number, read_fields
+from longstride.router.errors import ApiError, invalid, refused
+from longstride.router.jobs import Prepared, RawPrompt
+from longstride.router.router import Router
+from longstride.rpc.conversation import FieldError, read_content
+from longstride.rpc.messages import build_request
+from longstride.v1.inference_pb2 import GenerateRequest, GenerateResponse, Logprob, Usage
+
+LogprobLists = dict[str, list[Any]]  # A choice's `logprobs`: each list has an item for each token.
+
+# These fields cannot change the output.
+_IGNORED_FIELDS = {
+    "user",
+    "metadata",
+    "store",
+    "service_tier",
+    "safety_identifier",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+}
+# These fields are not supported, but are accepted with the value that changes nothing.
+_NEUTRAL_VALUES = {
+    "best_of": 1,
+    "suffix": "",
+    "functions": [],
+    "modalities": ["text"],
+    "verbosity": "medium",
+}
+# These fields are dropped once they are in the GenerateRequest. As Python objects, they would take
+# many times the body's size for as long as the call runs.
+_LARGE_FIELDS = {
+    "prompt",
+    "messages",
+    "tools",
+    "tool_choice",
+    "chat_template_kwargs",
+    "response_format",
+    "prediction",
+}
+
+
+class OpenAiApi(HttpApi):
+    """Gives an API OpenAI's key header, error shape and check of the model's name."""
+
+    def authorization(self, headers: Mapping[str, str]) -> str:
+        return headers.get("Authorization", "")
+
+    def error_body(self, error: ApiError) -> Json:
+        return _error_body(error)
+
+    def check_model(self, name: str) -> None:
+        if name not in ("", self.model_name):
+            message = f"this server has only the model {self.model_name!r}, not {name!r}"
+            raise ApiError(StatusCode.NOT_FOUND, message, "model", "model_not_found")
+
+
+class ModelsApi(OpenAiApi):
+    """Lists the one model that is served."""
+
+    def __init__(self, router: Router) -> None:
+        super().__init__(router)
+        self._created = int(time.time())
+
+    def routes(self) -> list[GetRoute]:
+        return [GetRoute("/v1/models", self._list), GetRoute("/v1/models/{name:.+}", self._get)]
+
+    def _list(self, _: Mapping[str, str]) -> Json:
+        return {"object": "list", "data": [self._model()]}
+
+    def _get(self, variables: Mapping[str, str]) -> Json:
+        self.check_model(variables["name"])
+        return self._model()
+
+    def _model(self) -> Json:
+        return {
+            "id": self.model_name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "longstride",
+            "max_model_len": self.router.model().max_model_len,
+        }
+
+
+class _Schema(JsonObject):
+    schema_: dict[str, Any] = Field(alias="schema")
+
+
+class _ResponseFormat(JsonObject):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _Schema | None = None
+
+
+class _Prediction(JsonObject):
+    type: Literal["content"] = "content"
+    content: Any
+
+
+class _StreamOptions(JsonObject):
+    include_usage: bool = False
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+class _GenerateOptions(JsonObject):
+    """The fields that GenerateRequest has under the same names. The router checks their ranges."""
+
+    max_tokens: Int32 | None = None
+    temperature: Number[float] | None = None
+    top_k: Int32 | None = None
+    top_p: Number[float] | None = None
+    min_p: Number[float] | None = None
+    seed: Number[Annotated[int, Field(ge=-(2**63), lt=2**63)]] | None = None
+    stop: Annotated[list[str], BeforeValidator(_as_list)] = Field(default_factory=list)
+    stop_token_ids: list[Int32] = Field(default_factory=list)
+    ignore_eos: bool = False
+    min_tokens: Int32 = 0
+    speculation: bool = True
+    frequency_penalty: Number[float] = 0
+    presence_penalty: Number[float] = 0
+    repetition_penalty: Number[float] | None = None
+    logit_bias: dict[Int32, Number[float]] = Field(default_factory=dict)
+    regex: str | None = None
+    grammar: str | None = None
+    cache_salt: str | None = None
+
+
+class OpenAiBody(_GenerateOptions):
+    """The fields that the request bodies of chat and text completions share."""
+
+    model: str = Field("", max_length=1024)
+    n: Number[int] = Field(1, ge=1, le=128)
+    stream: bool = False
+    echo: bool = False
+    stream_options: _StreamOptions = _StreamOptions()
+    max_completion_tokens: Int32 | None = None
+    response_format: _ResponseFormat | None = None
+    prediction: _Prediction | None = None
+    _request: GenerateRequest
+
+    @classmethod
+    def parse(cls, data: bytes) -> Self:
+        """Validate a body and translate it. Afterwards its large fields are only in `request()`."""
+        fields = read_fields(data)
+        for name, value in fields.items():
+            known = name in cls.__pydantic_fields__ or name in _IGNORED_FIELDS
+            if not known and value not in (None, _NEUTRAL_VALUES.get(name)):
+                raise unsupported(name)
+        body = cls.from_fields(fields)
+        try:
+            body._request = body._translate()
+        except FieldError as error:
+            raise refused(error.path, error.rule) from None
+        for name in _LARGE_FIELDS & body.model_fields_set:
+            setattr(body, name, None)
+        return body
+
+    def request(self) -> GenerateRequest:
+        return self._request
+
+    @abstractmethod
+    def _translate(self) -> GenerateRequest:
+        """Pass the prompt and the subclass's own fields to `_build_request`."""
+
+    def _build_request(self, prompt: RawPrompt, **options: Any) -> GenerateRequest:
+        """Make a GenerateRequest from `prompt`, `options` and the shared fields."""
+        options |= {name: getattr(self, name) for name in _GenerateOptions.model_fields}
+        if self.max_completion_tokens is not None:
+            options["max_tokens"] = self.max_completion_tokens
+        if self.prediction:
+            texts, _ = read_content(self.prediction.content, "prediction.content")
+            options["prediction"] = "".join(texts)
+        if wanted := self.response_format:
+            options["json_object"] = wanted.type == "json_object"
+            if wanted.type == "json_schema":
+                if wanted.json_schema is None:
+                    raise refused("response_format", "needs json_schema.schema")
+                options["json_schema"] = wanted.json_schema.schema_
+        try:
+            return build_request(prompt, options)
+        except FieldError:
+            raise
+        except ValueError as error:
+            raise invalid("response_format", f"conflicts with another field: {error}") from None
+
+
+class Choice(Protocol):
+    """Writes one entry of `choices`. Each method sees each part of the output once, in order."""
+
+    def content(self, response: GenerateResponse) -> Json:
+        """Return the field that holds the output: `message`, `delta` or `text`."""
+
+    def logprobs(self, response: GenerateResponse) -> LogprobLists | None:
+        """Return the `logprobs` field, or None if the request did not ask for it."""
+
+
+class OpenAiWriter(ResponseWriter):
+    """Writes what surrounds the choices, in one whole object or in chunks that share an id."""
+
+    def __init__(self, body: OpenAiBody, model_name: str, id_prefix: str, object_name: str) -> None:
+        self._num_choices, self._include_usage = body.n, body.stream_options.include_usage
+        self._model_name, self._id_prefix, self._object_name = model_name, id_prefix, object_name
+        self._header: Json = {}  # The fields that every chunk repeats.
+        self._choices: Sequence[Choice] = ()
+        self._usages: dict[int, Usage] = {}  # Finished outputs only, by index.
+
+    @abstractmethod
+    async def make_choices(self, prompts: Sequence[Prepared]) -> Sequence[Choice]:
+        """Return `n` choices for each prompt."""
+
+    async def start(self, request_id: str, prompts: Sequence[Prepared]) -> None:
+        self._choices = await self.make_choices(prompts)
+        self._header = {
+            "id": f"{self._id_prefix}-{request_id}",
+            "object": self._object_name,
+            "created": int(time.time()),
+            "model": self._model_name,
+        }
+
+    def opening_events(self) -> bytes:
+        return b""
+
+    def events(self, index: int, response: GenerateResponse) -> bytes:
+        choice = self._choice_fields(index, response)
+        choice["logprobs"] = self._choices[index].logprobs(response)
+        return sse_event({**self._header, "choices": [choice]})
+
+    def closing_events(self) -> bytes:
+        done = b"data: [DONE]\n\n"
+        if not self._include_usage:
+            return done
+        return sse_event({**self._header, "choices": [], "usage": self._usage()}) + done
+
+    def error_events(self, error: ApiError) -> bytes:
+        return sse_event(_error_body(error))
+
+    def whole(self, outputs: Iterable[Iterable[GenerateResponse]]) -> Iterator[bytes]:
+        yield _unclosed_json(self._header) + b',"choices":['
+        for index, responses in enumerate(outputs):
+            if index:
+                yield b","
+            yield from self._whole_choice(index, responses)
+        yield b'],"usage":%b}' % to_json(self._usage())
+
+    def _whole_choice(self, index: int, responses: Iterable[GenerateResponse]) -> Iterator[bytes]:
+        """Yield one choice's JSON. Its log-probabilities can be huge, so they come in pieces."""
+        seen = []
+        # For each list in `logprobs`, the pieces of JSON that go between its brackets.
+        lists: dict[str, list[bytes]] = defaultdict(list)
+        for response in responses:
+            seen.append(response)
+            for name, items in (self._choices[index].logprobs(response) or {}).items():
+                pieces = lists[name]
+                if items:
+                    pieces.append((b"," if pieces else b"") + to_json(items)[1:-1])
+            yield b""  # There is nothing to send yet, but other calls may run.
+        yield _unclosed_json(self._choice_fields(index, _merge(seen))) + b',"logprobs":'
+        for number, (name, pieces) in enumerate(lists.items()):
+            yield b"%b%b:[" % (b"," if number else b"{", to_json(name))
+            yield from pieces
+            yield b"]"
+        yield b"}}" if lists else b"null}"
+
+    def _choice_fields(self, index: int, response: GenerateResponse) -> Json:
+        """Return every field of a choice but `logprobs`, and keep its usage if it has finished."""
+        choice = self._choices[index].content(response)
+        choice["index"], choice["finish_reason"] = index, response.finish_reason or None
+        if response.finish_reason:
+            self._usages[index] = response.usage
+        return choice
+
+    def _usage(self) -> Json:
+        """Sum the usage of all outputs. A prompt counts once, however many choices it has."""
+        usages = self._usages.values()
+        prompts = [usage for index, usage in self._usages.items() if index % self._num_choices == 0]
+        prompt_tokens = sum(usage.prompt_tokens for usage in prompts)
+        completion_tokens = sum(usage.completion_tokens for usage in usages)
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": _sum_fields(prompts, "cached_tokens"),
+            "completion_tokens_details": _sum_fields(
+                usages, "accepted_prediction_tokens", "rejected_prediction_tokens"
+            ),
+            "speculation": _sum_fields(
+                [usage.speculation for usage in usages], "rounds", "drafted", "accepted"
+            ),
+        }
+
+
+def unsupported(name: str) -> ApiError:
+    return invalid(name, "is not supported", "unsupported_parameter", reason="is not supported")
+
+
+def token_text(entry: Logprob) -> str:
+    """Return a token as text, or as OpenAI's `bytes:` escapes if it is not whole UTF-8."""
+    try:
+        return entry.token.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in entry.token)
+
+
+def _error_body(error: ApiError) -> Json:
+    kind = "invalid_request_error" if error.http_status < 500 else "server_error"
+    details = {"message": str(error), "type": kind, "param": error.param, "code": error.code}
+    return {"error": details}
+
+
+def _unclosed_json(fields: Json) -> bytes:
+    """Encode an object without its closing brace, so that more fields can follow."""
+    return to_json(fields)[:-1]
+
+
+def _merge(responses: Sequence[GenerateResponse]) -> GenerateResponse:
+    """Merge the parts of a finished output, leaving out its token ids and log-probabilities."""
+    merged = GenerateResponse(
+        text="".join(response.text for response in responses),
+        reasoning_content="".join(response.reasoning_content for response in responses),
+        finish_reason=responses[-1].finish_reason,
+        usage=responses[-1].usage,
+    )
+    parts = (part for response in responses for part in response.tool_calls)
+    for index, group in groupby(parts, lambda part: part.index):
+        call = list(group)
+        arguments = "".join(part.arguments for part in call)
+        merged.tool_calls.add(index=index, id=call[0].id, name=call[0].name, arguments=arguments)
+    return merged
+
+
+def _sum_fields(messages: Collection[object], *names: str) -> Json:
+    return {name: sum(getattr(message, name) for message in messages) for name in names}

@@ -1,0 +1,1 @@
+"""Finds the replicas, sends them jobs, and moves a job to another replica when one is lost."""
