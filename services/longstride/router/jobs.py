@@ -81,9 +81,8 @@ def prepare(
         if request.messages:
             prompt, reply_layout = _encode_conversation(request, files, max_model_len)
         elif isinstance(given, str):
-            prompt = _require_vocabulary(files, "prompt").encode(
-                "prompt", given, max_model_len, add_special=True
-            )
+            vocabulary = _require_vocabulary(files, "prompt")
+            prompt = vocabulary.encode("prompt", given, max_model_len, add_special=True)
         else:
             prompt = given
         max_tokens = _resolve_max_tokens(request, len(prompt), max_model_len, default_max_tokens)
@@ -124,10 +123,9 @@ def _order_for_early_refusal(
         if not (prompt and isinstance(prompt, str) and files.vocabulary):
             return 0, 0  # Checking such a prompt needs no tokenizer.
         size, backend = len(prompt.encode()), files.vocabulary.backend
-        far_too_long = (
-            size > max_model_len and estimate_tokens(backend, prompt) > 1.25 * max_model_len
-        )
-        return 1 if far_too_long else 2, -size
+        if size > max_model_len and estimate_tokens(backend, prompt) > 1.25 * max_model_len:
+            return 1, -size  # It is almost surely too long.
+        return 2, -size
 
     entries = list(enumerate(prompts))
     return sorted(entries, key=sort_key) if len(entries) > 1 else entries
@@ -183,9 +181,8 @@ def _resolve_max_tokens(
     if request.HasField("max_tokens"):
         max_tokens = request.max_tokens
     else:
-        max_tokens = max(
-            min(default or max_model_len, max_model_len - num_prompt_tokens), request.min_tokens
-        )
+        room = max_model_len - num_prompt_tokens
+        max_tokens = max(min(default or max_model_len, room), request.min_tokens)
     if request.min_tokens > max_tokens:
         raise refused("min_tokens", f"must be at most max_tokens, {max_tokens}", request.min_tokens)
     max_tokens = max(max_tokens, 1)
@@ -220,10 +217,8 @@ def _resolve_stop_token_ids(
 
 
 def _encode_prediction(request: GenerateRequest, files: ModelFiles, replica: Replica) -> list[int]:
-    max_model_len = replica.max_model_len
-    ids = _require_vocabulary(files, "prediction").encode(
-        "prediction", request.prediction, max_model_len
-    )
+    vocabulary, max_model_len = _require_vocabulary(files, "prediction"), replica.max_model_len
+    ids = vocabulary.encode("prediction", request.prediction, max_model_len)
     if len(ids) > max_model_len:
         raise too_long("prediction", f"has {len(ids)} tokens", max_model_len)
     check_ids("prediction", ids, replica.vocab_size)

@@ -1,6 +1,8 @@
 """A reply format for tests, whose calls are not JSON.
 
-[ponder]...[/ponder][call]weather city=Oslo days=2 [/call]
+A reply looks like this:
+
+    [ponder]...[/ponder][call]weather city=Oslo days=2 [/call]
 """
 
 import json

@@ -1,9 +1,11 @@
 """The Hermes format, used by Qwen2.5, Qwen3 and SmolLM3.
 
-<think>...</think>
-<tool_call>
-{"name": "weather", "arguments": {"city": "Oslo"}}
-</tool_call>
+A reply looks like this:
+
+    <think>...</think>
+    <tool_call>
+    {"name": "weather", "arguments": {"city": "Oslo"}}
+    </tool_call>
 """
 
 from longstride.router.formats.base import ReasoningMarkers, ReplyFormat

@@ -1,6 +1,8 @@
 """The Llama 3 format, in which calls are bare JSON objects at the start of the answer.
 
-{"name": "weather", "parameters": {"city": "Oslo"}}; {"name": "clock", "parameters": {}}
+A reply looks like this:
+
+    {"name": "weather", "parameters": {"city": "Oslo"}}; {"name": "clock", "parameters": {}}
 """
 
 from longstride.router.formats.base import ReplyFormat

@@ -38,11 +38,9 @@ def to_lark(text: str, added_ids: dict[str, int], include_schema: Callable[[Sche
             if token not in added_ids:
                 raise GrammarError(f"the model has no token {token}")
             return f"<[{added_ids[token]}]>"
-        return (
-            _translate_json_directive(token, include_schema)
-            if token.startswith("%json") and kind
-            else token
-        )
+        if kind == "directive" and token.startswith("%json"):
+            return _translate_json_directive(token, include_schema)
+        return token
 
     return "".join(starmap(translate, tokens))
 

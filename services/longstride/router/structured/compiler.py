@@ -31,10 +31,8 @@ class Compiler:
 
     def __init__(self, cache_bytes: int = CACHE_BYTES) -> None:
         # Every grammar has a short try first, so those that need longer wait only for each other.
-        self._quick_queue, self._slow_queue = (
-            _CompileQueue(4, cpu_seconds=0.1),
-            _CompileQueue(2, cpu_seconds=0.75),
-        )
+        self._quick_queue = _CompileQueue(4, cpu_seconds=0.1)
+        self._slow_queue = _CompileQueue(2, cpu_seconds=0.75)
         self._process: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         self._lock = threading.Lock()
         self._compiling: WeakValueDictionary[bytes, asyncio.Lock] = WeakValueDictionary()

@@ -1,7 +1,7 @@
 """Writes the rules for JSON arrays, objects and unions, given the symbols for what they hold.
 
-Each class has two methods. `required_symbols` lists, for each way to match, the symbols that must
-be satisfiable. `write` defines the rule, leaving out the symbols that no value satisfies.
+For each of the three, `required_symbols` lists the symbols that each way of matching needs, and
+`write` defines the rule, leaving out the symbols that no value satisfies.
 """
 
 from collections import defaultdict
@@ -73,11 +73,9 @@ class ArrayRule:
             positional = self.prefix[:max_count] or [self.item]
             rest = CLOSE_ARRAY
             if max_count is None or max_count > len(positional):
-                counts = (
-                    max(self.min_count - len(positional), 0),
-                    max_count - len(positional) if max_count else "",
-                )
-                rest = f"({COMMA} {self.item}){{{counts[0]},{counts[1]}}} {rest}"
+                low = max(self.min_count - len(positional), 0)
+                high = max_count - len(positional) if max_count else ""
+                rest = f"({COMMA} {self.item}){{{low},{high}}} {rest}"
             for index in range(len(positional) - 1, 0, -1):
                 rest = f"{COMMA} {positional[index]} {rest}"
                 if index >= self.min_count:
@@ -141,9 +139,8 @@ class _MemberRules:
 
     def __init__(self, rule: ObjectRule, optional: list[Member], unlisted: list[Member]) -> None:
         required, self._unlisted = rule.required, unlisted
-        count_width = (
-            max(rule.min_count, rule.max_count or 0).bit_length() if optional or unlisted else 0
-        )
+        min_count, max_count = rule.min_count, rule.max_count
+        count_width = max(min_count, max_count or 0).bit_length() if optional or unlisted else 0
         num_flags = PARAMETER_BITS - count_width
         if len(required) > num_flags:
             num_flags -= len(required).bit_length()
@@ -162,16 +159,9 @@ class _MemberRules:
             f"is_ones([0:{len(self._required)}])" if self._required else _TRUE,
             f"eq({self._order_bits}, {len(self._ordered)})" if self._ordered else _TRUE,
         )
-        self._below_max = (
-            f"lt({self._count_bits}, {rule.max_count})"
-            if self._count_bits and rule.max_count
-            else _TRUE
-        )
-        has_min = (
-            f"ge({self._count_bits}, {rule.min_count})"
-            if self._count_bits and rule.min_count
-            else _TRUE
-        )
+        count = self._count_bits
+        self._below_max = f"lt({count}, {max_count})" if count and max_count else _TRUE
+        has_min = f"ge({count}, {min_count})" if count and min_count else _TRUE
         self._may_close = _and(self._has_required, has_min)
         self._allows_unlisted = self._has_required if rule.required_first else _TRUE
         self._has_optional_left = (
@@ -192,7 +182,7 @@ class _MemberRules:
         tracked, after = f"{name}s", f"{name}a"
         count_member = f"{name}t" if self._count_bits else after
         tracked_options = self._tracked_alternatives(after, count_member)
-        left = self._has_optional_left
+        may_add = self._has_optional_left
         if self._count_bits:
             # Without a condition, llguidance would take the rule for an alias and lose the count.
             always = f"ge({self._count_bits}, 0)"
@@ -201,9 +191,9 @@ class _MemberRules:
                 tracked_options.append(
                     _when(f"{rules.rule(*pairs)} {count_member}::_", self._below_max, when)
                 )
-            left, repeatable = _TRUE if repeatable else left, []
+            may_add, repeatable = _TRUE if repeatable else may_add, []
         rules.define(f"{tracked}::_", *tracked_options)
-        may_continue = f"or(not({self._has_required}), {_and(self._below_max, left)})"
+        may_continue = f"or(not({self._has_required}), {_and(self._below_max, may_add)})"
         close = _when(CLOSE_OBJECT, self._may_close)
         tracked_or_close = _when(f"{COMMA} {tracked}::_", may_continue), close
         if not repeatable:
@@ -220,24 +210,19 @@ class _MemberRules:
         rules.define(f"{after}::_", f"{COMMA} {member}::_", close)
         return f"{member}::0"
 
-    def _tracked_alternatives(self, after: str, count_member: str) -> list[str]:
+    def _tracked_alternatives(self, after: str, count: str) -> list[str]:
+        """Return an alternative for each tracked member. Optional ones pass the rule `count`."""
         required = [
             _when(f"{_pair(member)} {after}::set_bit({bit})", f"bit_clear({bit})")
             for bit, member in enumerate(self._required)
         ]
+        order = self._order_bits
         ordered = [
-            _when(
-                f"{_pair(member)} {after}::incr({self._order_bits})",
-                f"eq({self._order_bits}, {index})",
-            )
+            _when(f"{_pair(member)} {after}::incr({order})", f"eq({order}, {index})")
             for index, member in enumerate(self._ordered)
         ]
         optional = [
-            _when(
-                f"{_pair(member)} {count_member}::set_bit({bit})",
-                f"bit_clear({bit})",
-                self._below_max,
-            )
+            _when(f"{_pair(member)} {count}::set_bit({bit})", f"bit_clear({bit})", self._below_max)
             for bit, member in enumerate(self._optional, len(self._required))
         ]
         return required + ordered + optional

@@ -93,9 +93,8 @@ class _SchemaCompiler:
             dict.fromkeys(option for case in cases for option in self._alternatives(case))
         )
         if cases and not options and not self._document.strict:
-            options = [
-                self._symbol_for_schemas([])
-            ]  # A contradiction must not cost the model its argument.
+            # A tool's schema that contradicts itself allows any value, so no argument is lost.
+            options = [self._symbol_for_schemas([])]
         self._depth -= 1
         if options and not any(option in self._containers for option in options):
             name = options[0] if len(options) == 1 else self._rules.rule(*options)
@@ -125,9 +124,8 @@ class _SchemaCompiler:
         for name, build in ("array", self._array_rule), ("object", self._object_rule):
             if name in types:
                 fixed = constants_of(name)
-                for each in (
-                    [case] if fixed is None else [_restrict_to_value(case, v) for v in fixed]
-                ):
+                cases = [case] if fixed is None else [_restrict_to_value(case, v) for v in fixed]
+                for each in cases:
                     self._containers[symbol := self._rules.new_name(name)] = build(each)
                     options.append(symbol)
         return options
@@ -140,9 +138,8 @@ class _SchemaCompiler:
         length = max(map(len, case.values("prefixItems")), default=0)
         if max_count is not None and max_count < min_count:
             return ArrayRule([], self._symbol_for_schemas([False]), min_count, None)
-        return ArrayRule(
-            [item(index) for index in range(length)], item(length), min_count, max_count
-        )
+        prefix = [item(index) for index in range(length)]
+        return ArrayRule(prefix, item(length), min_count, max_count)
 
     def _object_rule(self, case: Case) -> ObjectRule:
         patterns = list(case.names("patternProperties"))

@@ -18,10 +18,8 @@ def one_of_may_overlap(document: SchemaDocument, cases: list[Case]) -> bool:
     for a, b in _pairs_to_compare(document, [case for case in cases if case.one_of_choices]):
         document.count_steps(1)
         taken = dict(a.one_of_choices)
-        from_same_one_of = any(
-            taken.get(one_of, index) != index for one_of, index in b.one_of_choices
-        )
-        if from_same_one_of and not _are_disjoint(document, a, b, _MAX_SEARCH_DEPTH):
+        exclusive = any(taken.get(one_of, index) != index for one_of, index in b.one_of_choices)
+        if exclusive and not _are_disjoint(document, a, b, _MAX_SEARCH_DEPTH):
             return True
     return False
 

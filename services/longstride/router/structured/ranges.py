@@ -55,9 +55,8 @@ class NumberRange:
         return self.step is None or bool(re.fullmatch(r"10*|1/10+|1/\d{1,3}", str(self.step)))
 
     def without_step(self) -> "NumberRange":
-        return NumberRange(
-            self.low, self.high, Fraction(1) if self.is_integer else None, self.is_integer
-        )
+        step = Fraction(1) if self.is_integer else None
+        return NumberRange(self.low, self.high, step, self.is_integer)
 
     def terminal(self, any_mantissa: bool) -> str:
         """Return the body of a terminal for the numbers in the range.
@@ -125,11 +124,8 @@ def _above(bound: Bound, comparison: _Comparison) -> str:
 
 
 def _below(bound: Bound, comparison: _Comparison) -> str:
-    return (
-        f"~({comparison.at_least})"
-        if bound.exclusive
-        else f"(~({comparison.at_least}) | {comparison.equal})"
-    )
+    less = f"~({comparison.at_least})"
+    return less if bound.exclusive else f"({less} | {comparison.equal})"
 
 
 def _compare_plain(value: Decimal) -> _Comparison:
@@ -149,9 +145,8 @@ def _compare_plain(value: Decimal) -> _Comparison:
     ]
     for index, char in enumerate(text):
         if char not in ".9":
-            options.append(
-                starting_with(f"{_digits_regex(text[:index])}[{int(char) + 1}-9]", index + 1)
-            )
+            larger_digit = f"{_digits_regex(text[:index])}[{int(char) + 1}-9]"
+            options.append(starting_with(larger_digit, index + 1))
     equal = _digits_regex(text) + "0*" if fraction else _digits_regex(whole) + r"(\.0+)?"
     return _Comparison(f"/{'|'.join(options)}/", f"/{equal}/")
 

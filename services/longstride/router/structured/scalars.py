@@ -28,7 +28,7 @@ _LLGUIDANCE_OPTIONS = {"whitespace_flexible": False, "json_allowed_escapes": 'nr
 
 
 def count_range(case: Case, noun: str) -> tuple[int, int | None]:
-    """Return the range that min`noun` and max`noun` allow, such as minItems and maxItems."""
+    """Return the bounds of a count: those of minItems and maxItems if `noun` is "Items"."""
     min_count = min(max(case.values(f"min{noun}"), default=0), UNBOUNDED)
     max_count = min(case.values(f"max{noun}"), default=UNBOUNDED)
     return int(min_count), int(max_count) if max_count < UNBOUNDED else None

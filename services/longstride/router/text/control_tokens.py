@@ -41,19 +41,19 @@ class ControlTokens:
         self._marked_token = re.compile(f"{MARK}({self.mark.pattern.pattern})")
         # The same tokenizer, sharing its model, but with a secret name for each special token.
         # A prompt is encoded whole, since SentencePiece treats the start of a text specially.
-        self._renamed_tokenizer = Tokenizer(backend.model)
-        self._renamed_tokenizer.normalizer = backend.normalizer
-        self._renamed_tokenizer.pre_tokenizer = backend.pre_tokenizer
+        self._renamed = Tokenizer(backend.model)
+        self._renamed.normalizer = backend.normalizer
+        self._renamed.pre_tokenizer = backend.pre_tokenizer
         secret = secrets.token_hex(12)
         self._secret_names = {
             token_id: f"<{secret}{token_id}>" if token.special else token.content
             for token_id, token in added.items()
         }
-        self._renamed_tokenizer.add_tokens(
+        self._renamed.add_tokens(
             [_rename(added[token_id], name) for token_id, name in self._secret_names.items()]
         )
         self._real_ids = {
-            self._renamed_tokenizer.token_to_id(name): token_id
+            self._renamed.token_to_id(name): token_id
             for token_id, name in self._secret_names.items()
         }
         # The base vocabulary may hold a special token too, and its merges reach it from plain text.
@@ -75,15 +75,11 @@ class ControlTokens:
         if found == [self.ids[token] for token in self._marked_token.findall(marked)]:
             return ids
         text = self._insert_secret_names(marked, vocabulary)
-        check_num_tokens(self._renamed_tokenizer, "prompt", text, max_model_len)
+        check_num_tokens(self._renamed, "prompt", text, max_model_len)
         ids = []
-        for token_id in tokenize(self._renamed_tokenizer, text):
+        for token_id in tokenize(self._renamed, text):
             if token := self._in_base_vocabulary.get(token_id):
-                ids += (
-                    piece.id
-                    for char in token
-                    for piece in self._renamed_tokenizer.model.tokenize(char)
-                )
+                ids += (piece.id for char in token for piece in self._renamed.model.tokenize(char))
             else:
                 ids.append(self._real_ids.get(token_id, token_id))
         return ids
@@ -91,9 +87,8 @@ class ControlTokens:
     def _insert_secret_names(self, marked: str, vocabulary: Vocabulary) -> str:
         """Put its secret name in place of each marked token that the tokenizer reads as one."""
         first, *parts = marked.split(MARK)
-        encoding = vocabulary.backend.encode_batch(
-            [remove_marks(marked)], add_special_tokens=False
-        )[0]
+        text = remove_marks(marked)
+        (encoding,) = vocabulary.backend.encode_batch([text], add_special_tokens=False)
         spans = zip(encoding.ids, encoding.offsets, strict=True)
         pieces, position = [first], len(first)
         token_id, (start, end) = -1, (0, 0)  # The token that holds the character at `position`.
@@ -101,12 +96,10 @@ class ControlTokens:
             while part and end <= position:
                 token_id, (start, end) = next(spans, (-1, (position, position + 1)))
             token = self.mark.pattern.match(part)
-            is_one_token = token and self.ids[token[0]] == token_id and start <= position
-            pieces.append(
-                self._secret_names[token_id] + part[token.end() :]
-                if token and is_one_token
-                else part
-            )
+            if token and self.ids[token[0]] == token_id and start <= position:
+                pieces.append(self._secret_names[token_id] + part[token.end() :])
+            else:
+                pieces.append(part)
             position += len(part)
         return "".join(pieces)
 

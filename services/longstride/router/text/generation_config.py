@@ -74,11 +74,8 @@ class GenerationConfig:
     def _read_number(self, name: str, default: float) -> float:
         value, (low, high) = self._settings.get(name, default), RANGES[name]
         is_integer = isinstance(default, int)
-        if (
-            type(value) not in (int, float)
-            or not low <= value <= high
-            or (is_integer and value % 1)
-        ):
+        in_range = type(value) in (int, float) and low <= value <= high
+        if not in_range or (is_integer and value % 1):
             kind = "a whole number" if is_integer else "a number"
             raise self._invalid_setting(name, f"{kind} from {low} to {high}")
         return type(default)(value)

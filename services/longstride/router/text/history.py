@@ -71,12 +71,10 @@ class History:
         """`mark_model_text` is applied to the text that the model itself wrote."""
         self.long_numbers = StandIns()  # Numbers that a float would change.
         self._messages, self._tools, self._mark_model_text = messages, tools, mark_model_text
-        self._messages_with_calls = [message for message in messages if message.tool_calls]
-        if any(message.role != "assistant" for message in self._messages_with_calls):
+        self._with_calls = [message for message in messages if message.tool_calls]
+        if any(message.role != "assistant" for message in self._with_calls):
             raise refused("messages", "may hold tool calls only in assistant turns")
-        texts = {
-            call.arguments for message in self._messages_with_calls for call in message.tool_calls
-        }
+        texts = {call.arguments for message in self._with_calls for call in message.tool_calls}
         self._parsed_arguments = {text: self._parse_arguments(text) for text in texts}
 
     def tool_use(self) -> ToolUse | None:
@@ -87,11 +85,9 @@ class History:
         if not from_first_use:
             return None
         return ToolUse(
-            has_calls=bool(self._messages_with_calls),
-            has_parallel_calls=any(
-                len(message.tool_calls) > 1 for message in self._messages_with_calls
-            ),
-            has_text_beside_calls=any(message.content for message in self._messages_with_calls),
+            has_calls=bool(self._with_calls),
+            has_parallel_calls=any(len(message.tool_calls) > 1 for message in self._with_calls),
+            has_text_beside_calls=any(message.content for message in self._with_calls),
             has_broken_arguments=any(
                 isinstance(value, str) for value in self._parsed_arguments.values()
             ),
@@ -100,14 +96,8 @@ class History:
         )
 
     def variables(self, style: CallStyle) -> dict[str, Any]:
-        return {
-            "messages": [
-                converted
-                for each in self._messages
-                for converted in self._message_dicts(each, style)
-            ],
-            "tools": list(map(self._tool_dict, self._tools)) or None,
-        }
+        messages = [item for each in self._messages for item in self._message_dicts(each, style)]
+        return {"messages": messages, "tools": list(map(self._tool_dict, self._tools)) or None}
 
     def _message_dicts(self, message: Message, style: CallStyle) -> list[dict[str, Any]]:
         """Convert one message, which becomes several if each call needs its own."""
@@ -117,10 +107,8 @@ class History:
         if message.role == "developer":
             converted["role"] = "system"
         elif message.role == "assistant":
-            converted["content"], reasoning = (
-                self._mark_model_text(converted["content"]),
-                self._mark_model_text(reasoning),
-            )
+            converted["content"] = self._mark_model_text(converted["content"])
+            reasoning = self._mark_model_text(reasoning)
         elif message.role == "tool" and style.nine_character_ids:
             converted["tool_call_id"] = _nine_character_id(message.tool_call_id)
         if reasoning:

@@ -139,7 +139,7 @@ def _tojson(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    """transformers' filter, within the budget: indents make deep JSON hundreds of times longer."""
+    """Act as transformers' filter, but within the budget: indents can make JSON far longer."""
     encoder = json.JSONEncoder(
         ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )

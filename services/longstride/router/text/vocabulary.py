@@ -106,10 +106,9 @@ def check_num_tokens(backend: Tokenizer, param: str, text: str, max_model_len: i
     """
     if len(text) <= _PIECE_CHARS or estimate_tokens(backend, text) <= max_model_len:
         return
-    min_tokens = 0
+    lower_bound = 0
     for start in range(0, len(text), _PIECE_CHARS):
-        min_tokens += (
-            len(tokenize(backend, text[start : start + _PIECE_CHARS])) - _MAX_TOKENS_PER_CUT
-        )
-        if min_tokens > max_model_len:
-            raise too_long(param, f"has at least {min_tokens} tokens", max_model_len)
+        piece = text[start : start + _PIECE_CHARS]
+        lower_bound += len(tokenize(backend, piece)) - _MAX_TOKENS_PER_CUT
+        if lower_bound > max_model_len:
+            raise too_long(param, f"has at least {lower_bound} tokens", max_model_len)
