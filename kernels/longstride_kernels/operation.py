@@ -7,12 +7,13 @@ import torch
 
 P = ParamSpec("P")
 R = TypeVar("R")
-# Empty at the start of a pass. Twins keep in it what is the same for every layer.
+# A cache that lasts for one forward pass. The torch references keep in it what every layer would
+# otherwise compute again, such as attention masks. The kernels ignore it.
 Memo = dict[object, Any]
 
 
 class Operation(Generic[P, R]):
-    """Runs the kernel on a GPU, and the reference on a CPU or wherever gradients are on.
+    """Runs the kernel on a GPU, and the reference on a CPU or wherever gradients are enabled.
 
     The first argument, a tensor or a table of tensors, gives the device.
     """
@@ -23,5 +24,5 @@ class Operation(Generic[P, R]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         first: Any = args[0]
         on_gpu = (first[0] if isinstance(first, tuple) else first).is_cuda
-        chosen = self.kernel if on_gpu and not torch.is_grad_enabled() else self.reference
-        return chosen(*args, **kwargs)
+        function = self.kernel if on_gpu and not torch.is_grad_enabled() else self.reference
+        return function(*args, **kwargs)

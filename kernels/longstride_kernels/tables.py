@@ -1,8 +1,28 @@
-"""The device tables that operations read and write. Kernels receive them as tuples of pointers.
+"""The device tables that a round works on, in the order in which it fills them.
 
-Shapes use: R slots (future indices, plus a spare one for padding), E entries (a power of two),
-N nodes in a tree (a power of two), T rows in a pass, L rows with logits. Node 0 of a tree is its
-root. Tensors are contiguous and int32 unless noted.
+    Requests    every running request: tokens, pages and sampling settings
+    Entries     the round's plan, with one entry for each request that takes part
+    Lattice     a drafter's candidate tokens
+    Proposals   the trees that the draft worker grew from the lattice
+    Trees       the target's validated copy of those trees
+    Batch       the tokens of one forward pass, and the keys that each attends to
+    Accepted    the tokens that the target accepted
+
+Each table is a NamedTuple of tensors, which a Triton kernel receives as a tuple of pointers.
+Offsets and counts stay on the device, so one CUDA graph fits any mix of requests. Tensors are
+contiguous and int32 unless noted. Shapes throughout this package use these letters:
+
+    R   rows of the FutureMap: one for each future index, and a spare one for unused entries
+    B   entries in a batch, padded to a power of two
+    N   nodes in a tree, padded to a power of two
+    T   tokens in a forward pass; a *row* of the pass is one token
+    L   rows with logits: one for each node of each tree
+    V   the size of the vocabulary
+
+A *future index* is a request's row of `Requests`, and a *slot* is a token's place in the KV pool.
+An entry runs a *chunk* of tokens that are already known, then its *drafts*. The chunk is a part of
+the prompt or, while decoding, the last emitted token. The chunk's last token is the *root*, node 0
+of the entry's tree, and the drafts are nodes 1 and up. Plain decoding is a tree of one node.
 """
 
 from typing import NamedTuple
@@ -11,24 +31,24 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-MAX_RUN = 32  # the most tokens that a round can emit for one request
-BRANCHES = 16  # children of a lattice state
-STOP, LENGTH, FAILED = 1, 2, 3  # values of Runs.finish, as in the Finish message
+MAX_RUN = 32  # The most tokens that one round can emit for one request.
+BRANCHES = 16  # The candidate tokens in each state of a lattice.
+FINISH_STOP, FINISH_LENGTH, FINISH_ERROR = 1, 2, 3  # As in job.proto. 0 means not finished.
 
 
 class Requests(NamedTuple):
-    """The FutureMap: what the device knows about each running request."""
+    """The FutureMap's tensors: what the device knows about each running request."""
 
-    tokens: Tensor  # [R, token_stride] prompt, then output
-    page_table: Tensor  # [R, page_stride]
+    tokens: Tensor  # [R, token_stride] the prompt, then the output
+    page_table: Tensor  # [R, page_stride] the request's pages, in order of position
     stop_tokens: Tensor  # [R, a power of two] padded with -1
-    seq_lens: Tensor  # [R] positions that have KV
-    num_tokens: Tensor  # [R] tokens known; length + 1 while decoding
-    finished: Tensor  # [R] sticky
-    max_lens: Tensor  # [R] the most tokens, prompt included
-    top_k: Tensor  # [R]
-    seed_low: Tensor  # [R]
-    seed_high: Tensor  # [R]
+    seq_lens: Tensor  # [R] positions whose KV is committed
+    num_tokens: Tensor  # [R] known tokens, prompt included; seq_lens + 1 while decoding
+    finished: Tensor  # [R] nonzero once the request has finished; later rounds skip it
+    max_lens: Tensor  # [R] the limit on num_tokens
+    top_k: Tensor  # [R] 0 keeps every token
+    seed_low: Tensor  # [R] the low 32 bits of the sampling seed
+    seed_high: Tensor  # [R] the high 32 bits
     temperature: Tensor  # [R] float32; 0 is greedy
     top_p: Tensor  # [R] float32
     min_p: Tensor  # [R] float32
@@ -36,108 +56,165 @@ class Requests(NamedTuple):
     page_stride: int
     page_size: int
 
-    def kv_slots(self, slot: int, positions: Tensor) -> Tensor:
-        """Where a request's positions lie in the KV pool."""
-        page = self.page_table[slot, positions // self.page_size]
-        return page * self.page_size + positions % self.page_size
+    def kv_slots(self, future_index: int, positions: Tensor) -> Tensor:
+        """Return the slots that hold one request's `positions`, in the shape of `positions`."""
+        pages = self.page_table[future_index, positions // self.page_size]
+        return pages * self.page_size + positions % self.page_size
 
 
 class Entries(NamedTuple):
-    """The plan of the current round. Unused entries have the spare slot and a chunk of 0."""
+    """The scheduler's plan for the current round.
 
-    future_indices: Tensor  # [E]
-    chunk_lens: Tensor  # [E] known tokens to run
-    num_drafts: Tensor  # [E] the most draft nodes
-    round: Tensor  # [1]
-    min_score: Tensor  # [1] float32; the log of the plan's min_probability
+    Entries that may have drafts come first. Unused entries have the spare future index and an
+    empty chunk.
+    """
+
+    future_indices: Tensor  # [B]
+    chunk_lens: Tensor  # [B] known tokens to run
+    num_drafts: Tensor  # [B] the most drafts that the entry's tree may have
+    round: Tensor  # [1] the round's number
+    min_score: Tensor  # [1] float32; a draft's path must exceed this log-probability
 
 
 class Lattice(NamedTuple):
-    """A drafter's candidates. Each state lists the tokens that may follow it, best first."""
+    """A drafter's candidates, as a graph from which each entry's tree is grown.
 
-    tokens: Tensor  # [entries, states, BRANCHES]; -1 where the logits were not finite
-    scores: Tensor  # float32 log-probabilities, the same shape
-    successors: Tensor  # the state after each token, or -1
+    Each state lists the tokens that may come next, best first, and the state that each leads to.
+    `num_trees` covers the first entries of the batch, which are the ones that may have drafts.
+    """
+
+    tokens: Tensor  # [num_trees, num_states, BRANCHES] -1 where there is no candidate
+    scores: Tensor  # [num_trees, num_states, BRANCHES] float32; the token's log-probability
+    successors: Tensor  # [num_trees, num_states, BRANCHES] the state after the token, or -1
 
 
 class Proposals(NamedTuple):
     """The trees as the draft worker wrote them. The target trusts none of it."""
 
-    rounds: Tensor  # [E]
-    positions: Tensor  # [E] the root's position
-    num_drafts: Tensor  # [E] nodes after the root
-    tokens: Tensor  # [E, N]
-    parents: Tensor  # [E, N]
+    rounds: Tensor  # [B] the round that the tree was drafted for
+    positions: Tensor  # [B] the position of the tree's root
+    num_drafts: Tensor  # [B] nodes after the root
+    tokens: Tensor  # [B, N] unused at node 0
+    parents: Tensor  # [B, N] unused at node 0
 
 
 class Trees(NamedTuple):
-    """The target's checked copy of the trees, and where their nodes lie in the pass."""
+    """The target's validated copy of the trees, and where their nodes lie in the forward pass.
 
-    starts: Tensor  # [E] position of the chunk's first token
-    chunk_lens: Tensor  # [E] 0 for a finished request; the chunk's last token is the root
-    num_drafts: Tensor  # [E]
-    tokens: Tensor  # [E, N]
-    parents: Tensor  # [E, N]
-    depths: Tensor  # [E, N]
-    ancestry: Tensor  # [E, N, N] int8: 1 + the steps from a node up to a non-root ancestor, else 0
-    node_counts: Tensor  # [E] rows of logits
-    first_nodes: Tensor  # [E] the root's row of logits; the drafts follow
-    node_rows: Tensor  # [L] the pass's row behind each row of logits
+    `validate_trees` fills the fields down to `ancestry`, and `prepare_inputs` fills the rest. Only
+    an entry whose chunk is a single token has drafts. A parent always comes before its children,
+    but nodes are not sorted by depth, and no path has more than MAX_RUN nodes. Values past an
+    entry's last node are left over from earlier rounds.
+
+    Between the forward pass and `accept`, a grammar that lacks a mask may lower `num_drafts`, or
+    take the root off `chunk_lens`. `Batch` still describes the rows that were run.
+    """
+
+    starts: Tensor  # [B] the position of the chunk's first token
+    chunk_lens: Tensor  # [B] as planned, or 0 if the request has finished since
+    num_drafts: Tensor  # [B] 0 if the proposal was invalid
+    tokens: Tensor  # [B, N] unused at node 0: the root's token is in `Requests`
+    parents: Tensor  # [B, N] unused at node 0
+    depths: Tensor  # [B, N] 0 for the root
+    # [B, N, N] int8. [b, i, j] is 1 if draft j is node i, 2 if it is i's parent, and so on, and 0
+    # if it is not on i's path. The root's row and column are 0. Undefined without drafts.
+    ancestry: Tensor
+    node_counts: Tensor  # [B] the entry's rows of logits: 1 + num_drafts, or 0 without a chunk
+    first_nodes: Tensor  # [B] node i has row first_nodes + i of the logits
+    node_rows: Tensor  # [L] the row of the forward pass that gives these logits
     node_entries: Tensor  # [L]
     node_future_indices: Tensor  # [L] -1 for padding
-    node_positions: Tensor  # [L] position of the token to choose
+    node_positions: Tensor  # [L] the position of the token that these logits choose
 
 
 class Batch(NamedTuple):
-    """The rows of one pass, packed entry by entry, and what each attends to.
+    """The rows of one forward pass, and the keys that each row attends to.
 
-    A row sees its request's pages up to its own position, then the entry's scratch under `mask`.
+    Rows are packed entry after entry, and those from `query_lens.sum()` on are padding. An entry
+    whose `query_lens` is 0 takes no part. A row attends to its request's pages, up to its own
+    position and below `paged_lens`, and then to the entry's *scratch* under `mask`. The scratch is
+    a range of slots past the pool's pages, which holds the K and V of drafts for one round.
+
+    `prepare_inputs` lays out an entry as its chunk in order of position, then its drafts in order
+    of node. The chunk has `query_lens - scratch_lens` rows and ends at position `paged_lens - 1`.
+    It may start at any position, since it can follow an earlier chunk or a cached prefix. If there
+    are drafts, the entry's row i is node i, and the scratch's key j is node j + 1.
+
+    While a drafter proposes, its batch has no chunk. The entry's rows are then the last
+    `query_lens` keys of the scratch, and any keys before them are drafts from shallower depths.
+
+    A pass cannot know which of its rows will be kept, not even the chunk's: see `Accepted`.
+    Writing K and V to pages early is safe because `Requests.seq_lens` says which are valid.
     """
 
-    future_indices: Tensor  # [E]
-    query_starts: Tensor  # [E]
-    query_lens: Tensor  # [E]
-    paged_lens: Tensor  # [E], or as far as entries have rows: positions held in pages
-    scratch_starts: Tensor  # [E] a slot of the KV pool
-    scratch_lens: Tensor  # [E]
-    # [entries, rows, scratch] int8, strided. 0 hides a key. Otherwise its magnitude is 1 + the
-    # distance between the two positions, and it is negative for a key that comes later.
+    future_indices: Tensor  # [B]
+    query_starts: Tensor  # [B] the entry's first row
+    query_lens: Tensor  # [B] the entry's number of rows
+    # [B] positions in pages, this pass's chunk included. May stop after the last entry with rows.
+    paged_lens: Tensor
+    scratch_starts: Tensor  # [B] the slot of the scratch's first key
+    scratch_lens: Tensor  # [B] keys in the scratch, this pass's included
+    # [entries, rows, keys] int8, at least as large as the entries with a scratch need, and
+    # contiguous only in `keys`. 0 hides a scratch key from a row. Otherwise the magnitude is 1 plus
+    # the distance between their positions, which sliding windows read. It is negative for a key
+    # that comes after the row, which only non-causal attention sees.
     mask: Tensor
-    tokens: Tensor  # [T]
-    positions: Tensor  # [T]
-    slot_mapping: Tensor  # [T] where the row's K and V go; -1 for padding
+    tokens: Tensor  # [T] filled only by `prepare_inputs`; 0 for padding
+    positions: Tensor  # [T] a draft's is the root's position plus its depth; 0 for padding
+    slot_mapping: Tensor  # [T] the slot for the row's K and V; -1 for padding
 
 
 class Accepted(NamedTuple):
-    """What a round decided."""
+    """What the target decided in a round. Both workers apply it to their own `Requests`.
 
-    num_committed: Tensor  # [E] positions that gained KV
-    num_emitted: Tensor  # [E]
-    num_drafts: Tensor  # [E]
-    finish: Tensor  # [E]
-    tokens: Tensor  # [E, MAX_RUN]
+    An entry's *run* is the tokens that it emits: its accepted drafts, then the target's own choice
+    after the last of them. The run's last token has no KV yet, and is the next round's root.
+
+    The rows to commit are the first `Trees.chunk_lens` of the entry's chunk, then the drafts
+    `paths[entry, 1:num_emitted]`. `paths` [B, MAX_RUN] is the target's list of accepted nodes,
+    root first, which `accept` writes beside this table. A cache must drop all other rows:
+
+        the entry                         num_committed                  num_emitted
+        reaches its last known token      chunk_len + num_emitted - 1    1 to MAX_RUN
+        stops short of that token         chunk_len                      0
+        fails, has finished or is unused  0                              0
+
+    An entry stops short in the middle of a prompt, and when a grammar holds its root back. A later
+    round then runs that root again. After a streak, the draft worker gets a single table whose
+    runs cover all of the streak's rounds.
+    """
+
+    num_committed: Tensor  # [B] positions that gained KV; added to `Requests.seq_lens`
+    num_emitted: Tensor  # [B] tokens in the run; added to `Requests.num_tokens`
+    num_drafts: Tensor  # [B] drafts that were verified, accepted or not
+    finish: Tensor  # [B] FINISH_STOP, FINISH_LENGTH, FINISH_ERROR or 0
+    tokens: Tensor  # [B, MAX_RUN] the run; undefined past num_emitted
 
 
-def active(counts: Tensor) -> list[tuple[int, int]]:
-    """For references: (entry, count) wherever the count is positive."""
-    return [(entry, count) for entry, count in enumerate(counts.tolist()) if count > 0]
+def positive_counts(counts: Tensor) -> list[tuple[int, int]]:
+    """Return (index, count) for each positive value in a vector. The torch references use this."""
+    return [(index, count) for index, count in enumerate(counts.tolist()) if count > 0]
 
 
 @triton.jit
-def locate(sizes, index):
-    """Where `index` falls when groups of `sizes` are laid end to end: (group, offset in it)."""
-    before = tl.cumsum(sizes, 0) <= index
-    return tl.sum(before.to(tl.int32)), index - tl.sum(tl.where(before, sizes, 0))
+def find_segment(lengths, index):
+    """Return (segment, offset in it) for `index`, where segments of `lengths` lie end to end.
+
+    An index past the last segment gives the number of segments.
+    """
+    ends_before = tl.cumsum(lengths, 0) <= index
+    return tl.sum(ends_before.to(tl.int32)), index - tl.sum(tl.where(ends_before, lengths, 0))
 
 
 @triton.jit
-def kv_slot(requests, slot, position, mask):
-    """`Requests.kv_slots` for kernels."""
-    row = requests.page_table + slot * requests.page_stride
-    page = tl.load(row + position // requests.page_size, mask, other=0)
-    return page * requests.page_size + position % requests.page_size
+def load_kv_slots(requests, future_index, positions, mask):
+    """Return the slots that hold one request's `positions`, as `Requests.kv_slots` does."""
+    pages_ptr = requests.page_table + future_index * requests.page_stride
+    pages = tl.load(pages_ptr + positions // requests.page_size, mask=mask, other=0)
+    return pages * requests.page_size + positions % requests.page_size
 
 
 @triton.jit
-def token_row(requests, slot):
-    return requests.tokens + slot.to(tl.int64) * requests.token_stride
+def request_tokens_ptr(requests, future_index):
+    """Return a pointer to one request's row of `Requests.tokens`."""
+    return requests.tokens + future_index.to(tl.int64) * requests.token_stride

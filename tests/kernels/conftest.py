@@ -26,7 +26,7 @@ def interpreter():
 
 @pytest.fixture
 def run_kernel(device, request):
-    """Calls a launcher as if on its CPU arguments: in the interpreter, or on the GPU."""
+    """Runs a launcher in the interpreter or on the GPU, and copies its writes back to `args`."""
 
     def run(launcher, *args):
         data = dump((launcher, args))

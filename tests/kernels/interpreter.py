@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 
 def dump(value):
-    """Unlike `Tensor.to`, saving and loading keeps strides, offsets and shared storage."""
+    """Serialize `value`. Unlike `Tensor.to`, this keeps strides, offsets and shared storage."""
     buffer = io.BytesIO()
     torch.save(value, buffer)
     return buffer.getvalue()
@@ -46,10 +46,10 @@ def _check_bounds():
     """Make it an error to load or store outside the storage of a kernel's arguments."""
     from triton.runtime.interpreter import GridExecutor, InterpreterBuilder
 
-    edges = []
+    edges = []  # The sorted start and end addresses of the running kernel's storages.
     execute = GridExecutor.__call__
 
-    def noting_edges(self, *args, **kwargs):
+    def execute_with_edges(self, *args, **kwargs):
         described = [getattr(leaf, "base", leaf) for leaf in tree_leaves((args, kwargs))]
         storages = [tensor.untyped_storage() for tensor in tensors(described)]
         spans = {(s.data_ptr(), s.data_ptr() + s.nbytes()) for s in storages}
@@ -65,6 +65,6 @@ def _check_bounds():
 
         return method
 
-    GridExecutor.__call__ = noting_edges
+    GridExecutor.__call__ = execute_with_edges
     InterpreterBuilder.create_masked_load = checked(InterpreterBuilder.create_masked_load, 0)
     InterpreterBuilder.create_masked_store = checked(InterpreterBuilder.create_masked_store, 1)

@@ -1,6 +1,8 @@
 """Compiles, without a GPU, whatever each operation launches for Qwen3-8B and Qwen3-30B-A3B."""
 
 import functools
+import importlib
+import pkgutil
 import re
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,41 +16,67 @@ from triton.backends.nvidia.driver import make_launcher
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
+import longstride_kernels
 from longstride.config import MAX_LOGIT_BIAS, MAX_LOGPROBS, MAX_TREE_NODES
 from longstride_kernels.attention.rope import QKNorm
 from longstride_kernels.elementwise.combine import SplitK
 from longstride_kernels.gemm.fp8 import Fp8Tensor
 from longstride_kernels.moe.route import Routes
+from longstride_kernels.operation import Operation
 from longstride_kernels.pdl import pdl_options
 from longstride_kernels.sampling.logit_bias import Biases
 from longstride_kernels.sampling.penalties import Penalties
 from longstride_kernels.speculation.expand_frontier import Frontier
 from longstride_kernels.tables import BRANCHES, MAX_RUN
-from tests.kernels import tables as kernel_tables
-from tests.kernels.tables import full, operations
+from tests.kernels.builders import (
+    empty_accepted,
+    empty_batch,
+    empty_guesses,
+    empty_lattice,
+    empty_proposals,
+    empty_trees,
+    full,
+    make_entries,
+    make_requests,
+)
 
 SHARED_KB = {80: 163, 89: 99, 90: 227}  # the most shared memory that a block can have
-MULTIPROCESSORS = {80: 108, 89: 142, 90: 132}
-LAYERS, HIDDEN, INNER, HEADS, KV_HEADS, DIM, VOCAB = 36, 4096, 12288, 32, 8, 128, 151936
-ENTRIES, SLOTS, ROWS, PREFILL_ROWS = 256, 272, 64, 4096
-EXPERTS, TOP, MOE_HIDDEN, MOE_INNER = 128, 8, 2048, 768
+NUM_SMS = {80: 108, 89: 142, 90: 132}
+NUM_LAYERS, HIDDEN, INTERMEDIATE, VOCAB_SIZE = 36, 4096, 12288, 151936
+NUM_HEADS, NUM_KV_HEADS, HEAD_DIM = 32, 8, 128
+NUM_ENTRIES, NUM_REQUESTS, NUM_TOKENS, PREFILL_TOKENS = 256, 272, 64, 4096
+NUM_EXPERTS, TOP_K, MOE_HIDDEN, MOE_INTERMEDIATE = 128, 8, 2048, 768
+
+
+def operations():
+    """Return every Operation in the package, by name."""
+    names = [
+        module.name
+        for module in pkgutil.walk_packages(longstride_kernels.__path__, "longstride_kernels.")
+    ]
+    modules = [importlib.import_module(name) for name in names]
+    return {n: v for m in modules for n, v in vars(m).items() if isinstance(v, Operation)}
 
 
 def empty(*shape, dtype=torch.bfloat16):
-    """Nothing touches its memory."""
+    """Return a tensor whose memory is never touched, so that its size costs nothing."""
     return torch.empty(shape, dtype=dtype)
 
 
 def fp8(*shape, group=0):
-    groups = shape[-1] // group if group else 1
-    scales = empty(*shape[:-2], groups, shape[-2], dtype=torch.float32).mT
+    num_groups = shape[-1] // group if group else 1
+    scales = empty(*shape[:-2], num_groups, shape[-2], dtype=torch.float32).mT
     return Fp8Tensor(empty(*shape, dtype=torch.uint8), scales, group, torch.bfloat16)
 
 
-def experts(rows, gated, group=None):
-    routes = Routes(full(EXPERTS), full(EXPERTS, rows), empty(rows, TOP, dtype=torch.float32))
-    x = (rows, MOE_HIDDEN) if gated else (rows * TOP, MOE_INNER)
-    weight = EXPERTS, 2 * MOE_INNER if gated else MOE_HIDDEN, x[1]
+def expert_args(num_tokens, gated, group=None):
+    routes = Routes(
+        full(NUM_EXPERTS),
+        full(NUM_EXPERTS, num_tokens),
+        empty(num_tokens, TOP_K, dtype=torch.float32),
+    )
+    x = (num_tokens, MOE_HIDDEN) if gated else (num_tokens * TOP_K, MOE_INTERMEDIATE)
+    weight = NUM_EXPERTS, 2 * MOE_INTERMEDIATE if gated else MOE_HIDDEN, x[1]
     if group is None:
         return empty(*x), empty(*weight), routes, gated
     return fp8(*x), fp8(*weight, group=group), routes, gated
@@ -56,98 +84,139 @@ def experts(rows, gated, group=None):
 
 @functools.cache
 def calls():
-    """For each operation, the arguments of the calls that the workers make."""
-    requests = kernel_tables.make_requests(SLOTS, context=1024)
-    entries = kernel_tables.make_entries([], [], size=ENTRIES)
-    proposals = kernel_tables.empty_proposals(ENTRIES, MAX_TREE_NODES)
-    trees = kernel_tables.empty_trees(ROWS, ENTRIES, MAX_TREE_NODES)
-    batch = kernel_tables.empty_batch(entries.future_indices, ROWS, trees.ancestry[:, :, 1:])
-    runs, paths = kernel_tables.empty_runs(ENTRIES), full(ENTRIES, MAX_RUN)
-    lattice, guesses = kernel_tables.empty_lattice(8, 47), kernel_tables.empty_guesses(SLOTS)
-    hidden, features, pool = empty(ROWS, HIDDEN), empty(ROWS, 5 * HIDDEN), (2, 64, KV_HEADS)
+    """Return, for each operation, the arguments of the calls that the workers make."""
+    requests = make_requests(NUM_REQUESTS, max_len=1024)
+    entries = make_entries([], [], size=NUM_ENTRIES)
+    proposals = empty_proposals(NUM_ENTRIES, MAX_TREE_NODES)
+    trees = empty_trees(NUM_TOKENS, NUM_ENTRIES, MAX_TREE_NODES)
+    batch = empty_batch(entries.future_indices, NUM_TOKENS, trees.ancestry[:, :, 1:])
+    accepted, paths = empty_accepted(NUM_ENTRIES), full(NUM_ENTRIES, MAX_RUN)
+    lattice, guesses = empty_lattice(8, 47), empty_guesses(NUM_REQUESTS)
+    hidden, features = empty(NUM_TOKENS, HIDDEN), empty(NUM_TOKENS, 5 * HIDDEN)
+    kv_shape = 2, 64, NUM_KV_HEADS
     floats = functools.partial(empty, dtype=torch.float32)
-    logits, column, norms = floats(ROWS, VOCAB), full(ROWS), QKNorm(empty(DIM), empty(DIM), 1e-6)
-    biases = Biases(full(SLOTS, MAX_LOGIT_BIAS), floats(SLOTS, MAX_LOGIT_BIAS), full(SLOTS))
-    penalties = Penalties(full(SLOTS), *floats(3, SLOTS))
+    logits, per_row = floats(NUM_TOKENS, VOCAB_SIZE), full(NUM_TOKENS)
+    qk_norm = QKNorm(empty(HEAD_DIM), empty(HEAD_DIM), 1e-6)
+    biases = Biases(
+        full(NUM_REQUESTS, MAX_LOGIT_BIAS), floats(NUM_REQUESTS, MAX_LOGIT_BIAS), full(NUM_REQUESTS)
+    )
+    penalties = Penalties(full(NUM_REQUESTS), *floats(3, NUM_REQUESTS))
 
-    def attention(rows=ROWS, dim=DIM, dtype=torch.bfloat16, window=0, causal=True):
-        q, planes = empty(rows, HEADS, dim, dtype=dtype), empty(*pool, dim, dtype=dtype)
-        return q, planes, batch, requests, window, causal
+    def attention_args(
+        num_tokens=NUM_TOKENS, head_dim=HEAD_DIM, dtype=torch.bfloat16, window=0, causal=True
+    ):
+        q = empty(num_tokens, NUM_HEADS, head_dim, dtype=dtype)
+        kv_cache = empty(*kv_shape, head_dim, dtype=dtype)
+        return q, kv_cache, batch, requests, window, causal
 
-    def expansion(nodes, width, features):
-        ancestry = empty(8, nodes, 17, dtype=torch.int8)
-        frontier = Frontier(full(8, nodes), floats(8, nodes), ancestry, features)
-        return lattice, frontier, full(8 * nodes, BRANCHES), floats(8 * nodes, BRANCHES), width
+    def frontier_args(num_nodes, width, features):
+        ancestry = empty(8, num_nodes, 17, dtype=torch.int8)
+        frontier = Frontier(full(8, num_nodes), floats(8, num_nodes), ancestry, features)
+        tokens, scores = full(8 * num_nodes, BRANCHES), floats(8 * num_nodes, BRANCHES)
+        return lattice, frontier, tokens, scores, width
 
     return {
-        "accept": [(requests, entries, trees, column, runs, paths, 0, column)],
+        "accept": [
+            (requests, entries, trees, per_row, accepted, paths, simulated_len, lossy_flags)
+            for simulated_len, lossy_flags in [(0, None), (0, per_row), (1, None), (3, None)]
+        ],
         "apply_logit_bias": [(logits, requests, trees, biases)],
         "add_rms_norm": [
             (hidden, None, empty(HIDDEN), 1e-6),
-            (SplitK(empty(ROWS, 2, HIDDEN)), hidden, empty(HIDDEN), 1e-6, True),
+            (SplitK(empty(NUM_TOKENS, 2, HIDDEN)), hidden, empty(HIDDEN), 1e-6, True),
         ],
-        "advance": [(requests, entries, runs)],
+        "advance": [(requests, entries, accepted)],
         "paged_attention": [
-            *(attention(rows) for rows in (ROWS, 256, PREFILL_ROWS)),
-            attention(dim=64, window=2048, causal=False),
-            attention(dim=256),
-            attention(dtype=torch.float32),
+            *(attention_args(num_tokens) for num_tokens in (NUM_TOKENS, 256, PREFILL_TOKENS)),
+            attention_args(head_dim=64, window=2048, causal=False),
+            attention_args(head_dim=256),
+            attention_args(dtype=torch.float32),
         ],
         "gumbel_topk": [
-            (logits, requests, column, column, 1),
-            (logits, requests, column, column, triton.next_power_of_2(MAX_LOGPROBS)),
-            (empty(ROWS, VOCAB), requests, column, column, BRANCHES, full(VOCAB)),
+            (logits, requests, per_row, per_row, 1),
+            (logits, requests, per_row, per_row, triton.next_power_of_2(MAX_LOGPROBS)),
+            (empty(NUM_TOKENS, VOCAB_SIZE), requests, per_row, per_row, BRANCHES, full(VOCAB_SIZE)),
         ],
-        "combine": [(empty(ROWS, TOP, MOE_HIDDEN), torch.bfloat16, floats(ROWS, TOP), True)],
-        "commit_kv": [(empty(LAYERS, *pool, DIM), requests, batch, runs, paths, 8)],
-        "expand_frontier": [expansion(1, 8, empty(8, 1, HIDDEN)), expansion(16, 16, None)],
-        "expert_linear": [experts(1, True), experts(PREFILL_ROWS, False), experts(128, True, 128)],
-        "apply_bitmask": [(logits, trees, full(4, 2 + VOCAB // 32))],
+        "combine": [
+            (empty(NUM_TOKENS, TOP_K, MOE_HIDDEN), torch.bfloat16, floats(NUM_TOKENS, TOP_K), True)
+        ],
+        "commit_kv": [
+            (empty(NUM_LAYERS, *kv_shape, HEAD_DIM), requests, batch, accepted, paths, 8)
+        ],
+        "expand_frontier": [frontier_args(1, 8, empty(8, 1, HIDDEN)), frontier_args(16, 16, None)],
+        "expert_linear": [
+            expert_args(1, True),
+            expert_args(PREFILL_TOKENS, False),
+            expert_args(128, True, 128),
+        ],
+        "apply_bitmask": [(logits, trees, full(4, 2 + VOCAB_SIZE // 32))],
         "merge_suffix": [(lattice, entries, guesses, 15)],
         "grow_trees": [(lattice, requests, entries, proposals, 15, BRANCHES, MAX_RUN)],
         "prepare_inputs": [
-            (requests, batch, trees.starts, trees.chunk_lens, ROWS, given, 48)
-            for given in (trees, None)
+            (requests, batch, trees.starts, trees.chunk_lens, NUM_TOKENS, maybe_trees, 48)
+            for maybe_trees in (trees, None)
         ],
         "match_suffixes": [(requests, entries, guesses, 8, 512)],
-        "gather_hidden": [(features, batch, trees, runs, paths, features)],
-        "lossy_accept": [(logits, requests, trees, column, 0.5, 0.5)],
-        "apply_penalties": [(logits, requests, entries, trees, penalties, full(8, VOCAB))],
+        "gather_hidden": [(features, batch, trees, accepted, paths, features)],
+        "lossy_accept": [(logits, requests, trees, per_row, 0.5, 0.5)],
+        "apply_penalties": [(logits, requests, entries, trees, penalties, full(8, VOCAB_SIZE))],
         "gemm": [
-            (empty(16, INNER), empty(HIDDEN, INNER), None, "parts"),
-            (empty(ROWS, HIDDEN), empty((HEADS + 2 * KV_HEADS) * DIM, HIDDEN), None, "heads"),
-            *((empty(rows, HIDDEN), empty(2 * INNER, HIDDEN), None, "gated") for rows in (1, 128)),
-            (fp8(1, INNER), fp8(HIDDEN, INNER, group=128), empty(HIDDEN)),
-            (fp8(PREFILL_ROWS, HIDDEN), fp8(2 * INNER, HIDDEN), None, "gated"),
-            (fp8(PREFILL_ROWS, INNER), fp8(HIDDEN, INNER, group=128), None, "parts"),
+            (empty(16, INTERMEDIATE), empty(HIDDEN, INTERMEDIATE), None, "parts"),
+            (
+                empty(NUM_TOKENS, HIDDEN),
+                empty((NUM_HEADS + 2 * NUM_KV_HEADS) * HEAD_DIM, HIDDEN),
+                None,
+                "heads",
+            ),
+            *(
+                (empty(num_tokens, HIDDEN), empty(2 * INTERMEDIATE, HIDDEN), None, "gated")
+                for num_tokens in (1, 128)
+            ),
+            (fp8(1, INTERMEDIATE), fp8(HIDDEN, INTERMEDIATE, group=128), empty(HIDDEN)),
+            (fp8(PREFILL_TOKENS, HIDDEN), fp8(2 * INTERMEDIATE, HIDDEN), None, "gated"),
+            (
+                fp8(PREFILL_TOKENS, INTERMEDIATE),
+                fp8(HIDDEN, INTERMEDIATE, group=128),
+                None,
+                "parts",
+            ),
         ],
-        "quantize_rows": [(empty(ROWS, INNER),)],
+        "quantize_rows": [(empty(NUM_TOKENS, INTERMEDIATE),)],
         "rope_and_store": [
-            (empty(ROWS, heads * DIM), empty(*pool, DIM), batch, floats(1024, DIM), norms)
-            for heads in (HEADS + 2 * KV_HEADS, 2 * KV_HEADS)
+            (
+                empty(NUM_TOKENS, num_heads * HEAD_DIM),
+                empty(*kv_shape, HEAD_DIM),
+                batch,
+                floats(1024, HEAD_DIM),
+                qk_norm,
+            )
+            for num_heads in (NUM_HEADS + 2 * NUM_KV_HEADS, 2 * NUM_KV_HEADS)
         ],
-        "route": [(empty(rows, EXPERTS), TOP, full(rows)) for rows in (1, PREFILL_ROWS)],
-        "silu_mul": [(empty(ROWS, 2 * INNER),)],
-        "validate_trees": [(requests, entries, proposals, trees, VOCAB, MAX_RUN)],
-        "apply_top_k_top_p": [(logits, requests, column)],
+        "route": [
+            (empty(num_tokens, NUM_EXPERTS), TOP_K, full(num_tokens))
+            for num_tokens in (1, PREFILL_TOKENS)
+        ],
+        "silu_mul": [(empty(NUM_TOKENS, 2 * INTERMEDIATE),)],
+        "validate_trees": [(requests, entries, proposals, trees, VOCAB_SIZE, MAX_RUN)],
+        "apply_top_k_top_p": [(logits, requests, per_row)],
     }
 
 
 def pretend_card(monkeypatch, capability):
-    """Returns a function that makes a CPU tensor tell launchers that it is on such a card."""
+    """Return a function that makes a CPU tensor tell launchers that it is on such a card."""
 
     class OnCard(torch.Tensor):
         # Launchers cache what they learn about a device, so each card has its own index.
         device, is_cuda = torch.device("cuda", capability), True
 
-    card = SimpleNamespace(multi_processor_count=MULTIPROCESSORS[capability])
+    card = SimpleNamespace(multi_processor_count=NUM_SMS[capability])
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: divmod(capability, 10))
     return lambda tensor: tensor.as_subclass(OnCard)
 
 
 def compile_launch(function, target, args, kwargs):
-    """What `JITFunction.run` does before it needs a driver."""
+    """Compile a launch as `JITFunction.run` does, up to the point where it needs a driver."""
     backend = make_backend(target)
     bind = create_function_from_signature(function.signature, function.params, backend)
     options, *source = function._pack_args(backend, kwargs, *bind(*args, **kwargs))
@@ -181,4 +250,4 @@ def test_a_newer_card_with_little_shared_memory_gets_the_tiles_of_sm89(monkeypat
 
 def test_every_operation_is_compared_with_its_reference():
     source = "".join(path.read_text() for path in Path(__file__).parent.rglob("test_*.py"))
-    assert set(operations()) <= set(re.findall(r"\b(?:compare|call)\(\s*(\w+),", source))
+    assert set(operations()) <= set(re.findall(r"\bcompare\(\s*(\w+),", source))

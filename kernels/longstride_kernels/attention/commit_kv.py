@@ -1,6 +1,8 @@
-"""Copies the K and V of the accepted drafts from the scratch to their requests' pages.
+"""`commit_kv` copies the K and V of the accepted drafts from the scratch to their requests' pages.
 
-`pool` is [layers, 2, slots, kv_heads, d]. Only the first `count` entries can have drafts.
+kv_cache    [num_layers, 2, num_slots, num_kv_heads, head_dim] the whole KV pool
+paths       [B, MAX_RUN] each entry's accepted nodes, as `accept` wrote them
+num_trees   the number of entries, from the first, that can have drafts
 """
 
 import torch
@@ -9,51 +11,52 @@ import triton.language as tl
 from torch import Tensor
 
 from longstride_kernels.operation import Operation
-from longstride_kernels.tables import Accepted, Batch, Requests, active, kv_slot
+from longstride_kernels.tables import Accepted, Batch, Requests, load_kv_slots, positive_counts
 
 
 def _reference(
-    pool: Tensor, requests: Requests, batch: Batch, runs: Accepted, paths: Tensor, count: int
-) -> None:
-    for entry, accepted in active(runs.num_emitted[:count] - 1):
-        positions = batch.paged_lens[entry] + torch.arange(accepted)
-        sources = batch.scratch_starts[entry] + paths[entry, 1 : accepted + 1] - 1
-        pool[:, :, requests.kv_slots(int(batch.future_indices[entry]), positions)] = pool[
-            :, :, sources
-        ]
+    kv_cache: Tensor, requests: Requests, batch: Batch, accepted: Accepted, paths: Tensor,
+    num_trees: int,
+) -> None:  # fmt: skip
+    for entry, num_accepted in positive_counts(accepted.num_emitted[:num_trees] - 1):
+        positions = batch.paged_lens[entry] + torch.arange(num_accepted)
+        src_slots = batch.scratch_starts[entry] + paths[entry, 1 : num_accepted + 1] - 1
+        dst_slots = requests.kv_slots(int(batch.future_indices[entry]), positions)
+        kv_cache[:, :, dst_slots] = kv_cache[:, :, src_slots]
 
 
-@triton.jit(do_not_specialize=["slots"])
-def _commit(
-    pool, requests, batch, runs, paths, slots,
-    WIDTH: tl.constexpr, MAX_RUN: tl.constexpr, STEPS: tl.constexpr, BLOCK: tl.constexpr,
+@triton.jit(do_not_specialize=["num_slots"])
+def _commit_kv_kernel(
+    kv_cache_ptr, requests, batch, accepted, paths_ptr, num_slots,
+    SLOT_SIZE: tl.constexpr, MAX_RUN: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
+    """Each program copies one layer's K or V for one entry, BLOCK_M drafts at a time."""
     entry = tl.program_id(1)
-    emitted = tl.load(runs.num_emitted + entry)
-    plane = pool + tl.program_id(0).to(tl.int64) * slots * WIDTH
-    column = tl.arange(0, BLOCK)[None, :]
-    for first in range(1, emitted, STEPS):
-        step = first + tl.arange(0, STEPS)
-        accepted = step < emitted
-        node = tl.load(paths + entry * MAX_RUN + step, accepted, other=1)
-        source = (tl.load(batch.scratch_starts + entry) + node - 1).to(tl.int64)
-        position = tl.load(batch.paged_lens + entry) + step - 1
-        target = kv_slot(requests, tl.load(batch.future_indices + entry), position, accepted).to(
-            tl.int64
-        )
-        inside = accepted[:, None] & (column < WIDTH)
-        moved = tl.load(plane + source[:, None] * WIDTH + column, inside)
-        tl.store(plane + target[:, None] * WIDTH + column, moved, inside)
+    num_emitted = tl.load(accepted.num_emitted + entry)
+    cache_ptr = kv_cache_ptr + tl.program_id(0).to(tl.int64) * num_slots * SLOT_SIZE
+    offs_d = tl.arange(0, BLOCK_D)[None, :]
+    for start in range(1, num_emitted, BLOCK_M):
+        depths = start + tl.arange(0, BLOCK_M)
+        on_path = depths < num_emitted
+        nodes = tl.load(paths_ptr + entry * MAX_RUN + depths, mask=on_path, other=1)
+        src_slots = (tl.load(batch.scratch_starts + entry) + nodes - 1).to(tl.int64)
+        positions = tl.load(batch.paged_lens + entry) + depths - 1
+        future_index = tl.load(batch.future_indices + entry)
+        dst_slots = load_kv_slots(requests, future_index, positions, on_path).to(tl.int64)
+        mask = on_path[:, None] & (offs_d < SLOT_SIZE)
+        kv = tl.load(cache_ptr + src_slots[:, None] * SLOT_SIZE + offs_d, mask=mask)
+        tl.store(cache_ptr + dst_slots[:, None] * SLOT_SIZE + offs_d, kv, mask=mask)
 
 
 def _launch(
-    pool: Tensor, requests: Requests, batch: Batch, runs: Accepted, paths: Tensor, count: int
-) -> None:
-    layers, _, slots, kv_heads, dim = pool.shape
-    width = kv_heads * dim
-    _commit[(2 * layers, count)](
-        pool, requests, batch, runs, paths, slots,
-        width, paths.shape[1], 4, triton.next_power_of_2(width),
+    kv_cache: Tensor, requests: Requests, batch: Batch, accepted: Accepted, paths: Tensor,
+    num_trees: int,
+) -> None:  # fmt: skip
+    num_layers, _, num_slots, num_kv_heads, head_dim = kv_cache.shape
+    slot_size = num_kv_heads * head_dim
+    _commit_kv_kernel[(2 * num_layers, num_trees)](
+        kv_cache, requests, batch, accepted, paths, num_slots, SLOT_SIZE=slot_size,
+        MAX_RUN=paths.shape[1], BLOCK_M=4, BLOCK_D=triton.next_power_of_2(slot_size),
     )  # fmt: skip
 
 

@@ -1,12 +1,16 @@
-"""Attention over a request's pages, then its scratch: prefill, decoding and trees in one kernel.
+"""`paged_attention` attends over each request's pages and then its scratch, as `Batch` describes.
 
-`q` is [T, heads, d] and `pool` is one layer's [2, slots, kv_heads, d]. A row sees keys at distances
-below `window`, if that is not 0. Padding rows of the result are undefined.
+    q          [T, num_heads, head_dim] contiguous
+    kv_cache   [2, num_slots, num_kv_heads, head_dim] one layer of the KV pool
+    window     a row sees only keys at distances below this; 0 for no sliding window
+    causal     False also shows a row the scratch keys that `Batch.mask` marks as later
+    returns    [T, num_heads, head_dim], undefined for padding rows
 
-The work is cut into tiles: query rows of one entry, with all the heads that share a KV head. When
-there are too few tiles to fill the GPU, each is split over its context, the more the longer that
-is, and a second kernel merges the parts. Tiles and splits are worked out on the device, so one CUDA
-graph fits any batch.
+One FlashAttention kernel serves prefill, decoding and trees. A *tile* is BLOCK_M queries of one
+entry, in which the query heads that share a KV head are packed together. When there are too few
+tiles to fill the GPU, each is split over its keys as in Flash-Decoding, with more splits for a
+longer context, and a second kernel merges the splits. Tiles and splits are worked out on the
+device, so one CUDA graph fits any batch.
 """
 
 import functools
@@ -21,294 +25,357 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from longstride_kernels.operation import Memo, Operation
-from longstride_kernels.pdl import follow, pdl_options
-from longstride_kernels.tables import MAX_RUN, Batch, Requests, active, locate
+from longstride_kernels.pdl import pdl_launch_and_wait, pdl_options
+from longstride_kernels.tables import MAX_RUN, Batch, Requests, find_segment, positive_counts
 
-MAX_SPLITS = tl.constexpr(32)
-_LEAST_SHARE = tl.constexpr(64)  # keys that are worth a split
-
-
-class View(NamedTuple):
-    """For the reference: what one entry's rows see."""
-
-    first_row: int
-    rows: int
-    slots: Tensor  # of its keys, the scratch last
-    scratch: int
-    fold: int  # heads that run as rows of one, and so read their keys once
-    bias: Tensor  # [rows * fold, keys]: 0 or -inf
+_MAX_SPLITS = tl.constexpr(32)
+_MIN_KEYS_PER_SPLIT = tl.constexpr(64)
+# An index and a number of splits share one integer: index * _PACK + num_splits.
+_PACK = tl.constexpr(64)
+_LOG2_E = 1.4426950408889634
 
 
-def _views(
-    q: Tensor, group: int, batch: Batch, requests: Requests, window: int, causal: bool
-) -> Iterator[View]:
-    for entry, count in active(batch.query_lens):
-        first, scratch = int(batch.query_starts[entry]), int(batch.scratch_lens[entry])
-        rows, paged = slice(first, first + count), int(batch.paged_lens[entry])
-        oldest = int(batch.positions[rows].min()) - window + 1 if window else 0
-        key_positions = torch.arange(min(max(oldest, 0), paged), paged)
+class _EntryMetadata(NamedTuple):
+    """The rows, keys and mask of one entry, which the reference reuses for every layer."""
+
+    query_start: int
+    query_len: int
+    slots: Tensor  # [num_keys] the keys in pages, then those in the scratch
+    scratch_len: int
+    packed_heads: int  # query heads that run as rows of one head, and so read their keys once
+    attn_mask: Tensor  # [query_len * packed_heads, num_keys] 0 or -inf
+
+
+def _entry_metadata(
+    q: Tensor, queries_per_kv: int, batch: Batch, requests: Requests, window: int, causal: bool
+) -> Iterator[_EntryMetadata]:
+    for entry, query_len in positive_counts(batch.query_lens):
+        query_start, scratch_len = int(batch.query_starts[entry]), int(batch.scratch_lens[entry])
+        positions = batch.positions[query_start : query_start + query_len]
+        paged_len = int(batch.paged_lens[entry])
+        window_start = int(positions.min()) - window + 1 if window else 0
+        key_positions = torch.arange(min(max(window_start, 0), paged_len), paged_len)
         slots = requests.kv_slots(int(batch.future_indices[entry]), key_positions)
-        steps = batch.positions[rows, None] - key_positions + 1
-        visible = steps > 0
-        if scratch:
-            slots = torch.cat([slots, batch.scratch_starts[entry] + torch.arange(scratch)])
-            mask = batch.mask[entry, :count, :scratch]
-            steps = torch.cat([steps, mask.abs()], dim=1)
+        distances = positions[:, None] - key_positions + 1  # Counted from 1, as in `Batch.mask`.
+        visible = distances > 0
+        if scratch_len:
+            slots = torch.cat([slots, batch.scratch_starts[entry] + torch.arange(scratch_len)])
+            mask = batch.mask[entry, :query_len, :scratch_len]
+            distances = torch.cat([distances, mask.abs()], dim=1)
             visible = torch.cat([visible, mask > 0 if causal else mask != 0], dim=1)
         if window:
-            visible &= steps <= window
-        fold = group if count <= MAX_RUN else 1
+            visible &= distances <= window
+        packed_heads = queries_per_kv if query_len <= MAX_RUN else 1
         dtype = torch.promote_types(q.dtype, torch.float32)
-        bias = torch.full(visible.shape, -torch.inf, dtype=dtype).masked_fill_(visible, 0)
-        yield View(first, count, slots, scratch, fold, bias.repeat_interleave(fold, 0))
+        attn_mask = torch.full(visible.shape, -torch.inf, dtype=dtype).masked_fill_(visible, 0)
+        attn_mask = attn_mask.repeat_interleave(packed_heads, 0)
+        yield _EntryMetadata(query_start, query_len, slots, scratch_len, packed_heads, attn_mask)
 
 
 def _reference(
-    q: Tensor, pool: Tensor, batch: Batch, requests: Requests, window: int, causal: bool,
+    q: Tensor, kv_cache: Tensor, batch: Batch, requests: Requests, window: int, causal: bool,
     memo: Memo | None = None,
 ) -> Tensor:  # fmt: skip
-    (rows, heads, dim), memo = q.shape, {} if memo is None else memo
+    num_tokens, num_heads, head_dim = q.shape
+    memo = {} if memo is None else memo
     if (window, causal) not in memo:
-        group = heads // pool.shape[2]
-        memo[window, causal] = list(_views(q, group, batch, requests, window, causal))
-    out = q.new_zeros(rows, heads, dim)
-    for first, count, slots, scratch, fold, bias in memo[window, causal]:
-        kv, folded = pool.index_select(1, slots), (rows, heads // fold, fold, dim)
-        if scratch:
-            kv.narrow(1, -scratch, scratch).nan_to_num_(0, 0, 0)
-        query = q.view(folded).narrow(0, first, count).transpose(0, 1)
-        query = query.reshape(1, -1, count * fold, dim)
-        if count * fold == 1:  # torch's 16-bit attention is at half speed for a single row.
-            query, kv = query.type_as(bias), kv.type_as(bias)
+        queries_per_kv = num_heads // kv_cache.shape[2]
+        metadata = _entry_metadata(q, queries_per_kv, batch, requests, window, causal)
+        memo[window, causal] = list(metadata)
+    out = q.new_zeros(num_tokens, num_heads, head_dim)
+    for query_start, query_len, slots, scratch_len, packed_heads, attn_mask in memo[window, causal]:
+        kv = kv_cache.index_select(1, slots)
+        if scratch_len:
+            kv.narrow(1, -scratch_len, scratch_len).nan_to_num_(0, 0, 0)
+        packed_shape = num_tokens, num_heads // packed_heads, packed_heads, head_dim
+        query = q.view(packed_shape).narrow(0, query_start, query_len).transpose(0, 1)
+        query = query.reshape(1, -1, query_len * packed_heads, head_dim)
+        if query_len * packed_heads == 1:  # torch's 16-bit attention is at half speed for one row.
+            query, kv = query.type_as(attn_mask), kv.type_as(attn_mask)
         k, v = kv.transpose(1, 2).chunk(2)
-        mixed = F.scaled_dot_product_attention(query, k, v, bias, enable_gqa=True)
-        mixed = mixed.view(-1, count, fold, dim).transpose(0, 1)
-        out.view(folded).narrow(0, first, count).copy_(mixed)
+        result = F.scaled_dot_product_attention(query, k, v, attn_mask, enable_gqa=True)
+        result = result.view(-1, query_len, packed_heads, head_dim).transpose(0, 1)
+        out.view(packed_shape).narrow(0, query_start, query_len).copy_(result)
     return out
 
 
 @triton.jit
-def _absorb_block(state, query, keys, values, cells, loaded, visible, SCALE: tl.constexpr):
-    """One step of online softmax, in base 2."""
-    top, total, mixed = state
-    k = tl.load(keys + cells, loaded, other=0)
-    v = tl.load(values + cells, loaded, other=0)
-    scores = tl.dot(query, tl.trans(k), input_precision="ieee")
+def _attend_block(state, q, k_ptr, v_ptr, kv_offsets, kv_mask, visible, QK_SCALE: tl.constexpr):
+    """Add one block of keys to the online softmax, in base 2, and return the new (m_i, l_i, acc).
+
+    `visible` [BLOCK_M, BLOCK_N] is the attention mask, or None if every query sees every key.
+    """
+    m_i, l_i, acc = state
+    k = tl.load(k_ptr + kv_offsets, mask=kv_mask, other=0)
+    v = tl.load(v_ptr + kv_offsets, mask=kv_mask, other=0)
+    qk = tl.dot(q, tl.trans(k), input_precision="ieee")
     if visible is not None:
-        scores = tl.where(visible, scores, -float("inf"))
-    new_top = tl.maximum(top, tl.max(scores, 1) * SCALE)
-    weights = tl.exp2(scores * SCALE - new_top[:, None])
-    fade = tl.exp2(top - new_top)
-    mixed = tl.dot(weights.to(v.dtype), v, mixed * fade[:, None], input_precision="ieee")
-    return new_top, total * fade + tl.sum(weights, 1), mixed
+        qk = tl.where(visible, qk, -float("inf"))
+    m_ij = tl.maximum(m_i, tl.max(qk, 1) * QK_SCALE)
+    p = tl.exp2(qk * QK_SCALE - m_ij[:, None])
+    alpha = tl.exp2(m_i - m_ij)
+    acc = tl.dot(p.to(v.dtype), v, acc * alpha[:, None], input_precision="ieee")
+    return m_ij, l_i * alpha + tl.sum(p, 1), acc
 
 
 @triton.jit
-def _turn(start, split, splits):
-    """The splits take the blocks in turn. This is the first of one's blocks from `start` on."""
-    return start + (split + splits - start % splits) % splits
+def _first_block_of_split(start, split, num_splits):
+    """Return the split's first block at or after `start`. Splits take blocks round-robin."""
+    return start + (split + num_splits - start % num_splits) % num_splits
 
 
 @triton.jit
-def _paged_cells(page_row, key, known, kv_head, PAGE: tl.constexpr, KV_HEADS: tl.constexpr):
-    page = (
-        tl.load(page_row + key // PAGE)
-        if known is None
-        else tl.load(page_row + key // PAGE, known, other=0)
-    )
-    return ((page.to(tl.int64) * PAGE + key % PAGE) * KV_HEADS + kv_head)[:, None]
+def _paged_kv_rows(
+    pages_ptr, offs_n, mask, kv_head, PAGE_SIZE: tl.constexpr, NUM_KV_HEADS: tl.constexpr
+):
+    """Map positions of one head to [BLOCK_N, 1] rows of K or V, viewed as [-1, head_dim]."""
+    if mask is None:
+        pages = tl.load(pages_ptr + offs_n // PAGE_SIZE)
+    else:
+        pages = tl.load(pages_ptr + offs_n // PAGE_SIZE, mask=mask, other=0)
+    slots = pages.to(tl.int64) * PAGE_SIZE + offs_n % PAGE_SIZE
+    return (slots * NUM_KV_HEADS + kv_head)[:, None]
 
 
-@triton.jit(do_not_specialize=["mask", "mask_entry", "mask_row", "page_stride", "workers"])
-def _attend(
-    q, keys, values, out, parts, part_sums, places,
-    slots, query_starts, query_lens, paged, scratch_starts, scratch_lens, positions,
-    mask, mask_entry, mask_row, pages, page_stride, workers,
-    PAGE: tl.constexpr, WINDOW: tl.constexpr, CAUSAL: tl.constexpr, SCALE: tl.constexpr,
-    ENTRIES: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, LONG: tl.constexpr,
-    USE_PDL: tl.constexpr,
+@triton.jit(
+    do_not_specialize=["mask_ptr", "mask_stride_b", "mask_stride_m", "page_stride", "split_budget"]
+)
+def _paged_attention_kernel(
+    q_ptr, k_ptr, v_ptr, out_ptr, partial_out_ptr, partial_lse_ptr, split_info_ptr,
+    future_indices_ptr, query_starts_ptr, query_lens_ptr, paged_lens_ptr,
+    scratch_starts_ptr, scratch_lens_ptr, positions_ptr, mask_ptr, mask_stride_b, mask_stride_m,
+    page_table_ptr, page_stride, split_budget,
+    PAGE_SIZE: tl.constexpr, WINDOW: tl.constexpr, CAUSAL: tl.constexpr, QK_SCALE: tl.constexpr,
+    B: tl.constexpr, NUM_KV_HEADS: tl.constexpr, QUERIES_PER_KV: tl.constexpr,
+    HEAD_DIM: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+    UNMASKED_LOOP: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
+    """The programs of one KV head loop over its work items. An item is one split of one tile.
+
+    `split_budget` is the number of items that splitting aims for. A tile with several splits
+    writes partial results, which `_merge_attention_splits_kernel` describes.
+    """
     if USE_PDL:
         gdc_launch_dependents()
-    kv_head, every = tl.program_id(0), tl.arange(0, ENTRIES)
-    counts = tl.load(query_lens + every)
-    tiles = tl.cdiv(counts * GROUP, BLOCK_M)
-    lengths = tl.load(paged + every, counts > 0, other=0) + tl.load(scratch_lens + every)
-    shares = tl.cdiv(tl.minimum(lengths, WINDOW) if WINDOW else lengths, _LEAST_SHARE)
-    fair = workers * shares // tl.maximum(tl.sum(tiles * shares), 1)
-    all_splits = tl.maximum(tl.minimum(tl.minimum(fair, shares), MAX_SPLITS), 1)
-    items = tiles * all_splits
-    item_count = tl.sum(items)
-    column = tl.arange(0, BLOCK_D)[None, :]
-    in_head = column < DIM
 
-    for item in range(tl.program_id(1), item_count, tl.num_programs(1)):
+    # Every program derives the same schedule: entries share the budget by their numbers of keys.
+    kv_head, offs_b = tl.program_id(0), tl.arange(0, B)
+    query_lens = tl.load(query_lens_ptr + offs_b)
+    tile_counts = tl.cdiv(query_lens * QUERIES_PER_KV, BLOCK_M)
+    kv_lens = tl.load(paged_lens_ptr + offs_b, query_lens > 0, other=0)
+    kv_lens += tl.load(scratch_lens_ptr + offs_b)
+    useful_splits = tl.cdiv(tl.minimum(kv_lens, WINDOW) if WINDOW else kv_lens, _MIN_KEYS_PER_SPLIT)
+    fair_splits = split_budget * useful_splits // tl.maximum(tl.sum(tile_counts * useful_splits), 1)
+    split_counts = tl.maximum(tl.minimum(tl.minimum(fair_splits, useful_splits), _MAX_SPLITS), 1)
+    item_counts = tile_counts * split_counts
+    num_items = tl.sum(item_counts)
+    offs_d = tl.arange(0, BLOCK_D)[None, :]
+    mask_d = offs_d < HEAD_DIM
+
+    for item in range(tl.program_id(1), num_items, tl.num_programs(1)):
         # Later tiles of a prompt see more keys, so they start first.
-        entry, number = locate(items, item_count - 1 - item)
-        # One sum gives the entry's splits and, above them, the parts of the entries before it.
-        before = tl.where((every < entry) & (all_splits > 1), items * 64, 0)
-        packed = tl.sum(tl.where(every == entry, all_splits, before))
-        splits = packed % 64
-        tile, split = number // splits, number % splits
-        lane = tile * BLOCK_M + tl.arange(0, BLOCK_M)
-        local, head = lane // GROUP, kv_head * GROUP + lane % GROUP
-        real = local < tl.load(query_lens + entry)
-        row = tl.load(query_starts + entry) + local
-        page_row = pages + tl.load(slots + entry) * page_stride
-        scratch_start, scratch = tl.load(scratch_starts + entry), tl.load(scratch_lens + entry)
-        end = tl.load(paged + entry)
-        position = tl.load(positions + row, real, other=0)
-        cell = row * KV_HEADS * GROUP + head
+        entry, item_in_entry = find_segment(item_counts, num_items - 1 - item)
+        # One reduction gives both the partial tiles of earlier entries and this entry's splits.
+        earlier = tl.where((offs_b < entry) & (split_counts > 1), item_counts * _PACK, 0)
+        packed = tl.sum(tl.where(offs_b == entry, split_counts, earlier))
+        num_splits = packed % _PACK
+        tile, split = item_in_entry // num_splits, item_in_entry % num_splits
+        offs_m = tile * BLOCK_M + tl.arange(0, BLOCK_M)
+        entry_rows = offs_m // QUERIES_PER_KV
+        heads = kv_head * QUERIES_PER_KV + offs_m % QUERIES_PER_KV
+        mask_m = entry_rows < tl.load(query_lens_ptr + entry)
+        rows = tl.load(query_starts_ptr + entry) + entry_rows
+        pages_ptr = page_table_ptr + tl.load(future_indices_ptr + entry) * page_stride
+        scratch_start = tl.load(scratch_starts_ptr + entry)
+        scratch_len = tl.load(scratch_lens_ptr + entry)
+        paged_len = tl.load(paged_lens_ptr + entry)
+        positions = tl.load(positions_ptr + rows, mask=mask_m, other=0)
+        queries = rows * NUM_KV_HEADS * QUERIES_PER_KV + heads  # Indexes [T * num_heads].
 
         # The blocks of the pages and then of the scratch are numbered in one sequence.
-        end = tl.minimum(end, tl.max(position) + 1)
-        page_blocks = tl.cdiv(end, BLOCK_N)
-        first = 0
+        end_n = tl.minimum(paged_len, tl.max(positions) + 1)
+        num_paged_blocks = tl.cdiv(end_n, BLOCK_N)
+        lo = 0  # The first block that needs a mask.
         if WINDOW:
-            oldest = tl.min(tl.where(real, position, end)) - WINDOW + 1
-            first = tl.minimum(tl.maximum(oldest, 0) // BLOCK_N, page_blocks)
-        if USE_PDL:  # The batch was laid out before the pass began.
+            window_start = tl.min(tl.where(mask_m, positions, end_n)) - WINDOW + 1
+            lo = tl.minimum(tl.maximum(window_start, 0) // BLOCK_N, num_paged_blocks)
+        if USE_PDL:  # Only the batch has been read so far, and it was ready before the pass began.
             gdc_wait()
-        query = tl.load(q + cell[:, None] * DIM + column, real[:, None] & in_head, other=0)
+        q_ptrs = q_ptr + queries[:, None] * HEAD_DIM + offs_d
+        q = tl.load(q_ptrs, mask_m[:, None] & mask_d, other=0)
         state = (
-            tl.full([BLOCK_M], -1e30, tl.float32),
-            tl.zeros([BLOCK_M], tl.float32),
-            tl.zeros([BLOCK_M, BLOCK_D], tl.float32),
+            tl.full([BLOCK_M], -1e30, tl.float32),  # m_i
+            tl.zeros([BLOCK_M], tl.float32),  # l_i
+            tl.zeros([BLOCK_M, BLOCK_D], tl.float32),  # acc
         )
-        UNMASKED: tl.constexpr = LONG and not WINDOW
-        if UNMASKED:  # Blocks that every row sees whole need no mask.
-            first = tl.min(tl.where(real, tl.minimum(position + 1, end), end)) // BLOCK_N
-            for block in range(split, first, splits):
-                key = block * BLOCK_N + tl.arange(0, BLOCK_N)
-                cells = _paged_cells(page_row, key, None, kv_head, PAGE, KV_HEADS) * DIM + column
-                state = _absorb_block(state, query, keys, values, cells, in_head, None, SCALE)
-        first = _turn(first, split, splits)
-        for block in tl.range(first, page_blocks, splits, num_stages=1 if UNMASKED else None):
-            key = block * BLOCK_N + tl.arange(0, BLOCK_N)
-            cells = _paged_cells(page_row, key, key < end, kv_head, PAGE, KV_HEADS) * DIM + column
-            visible = key[None, :] <= tl.minimum(position, end - 1)[:, None]
-            if WINDOW:
-                visible &= key[None, :] > position[:, None] - WINDOW
-            loaded = (key < end)[:, None] & in_head
-            state = _absorb_block(state, query, keys, values, cells, loaded, visible, SCALE)
-        first = _turn(page_blocks, split, splits) - page_blocks
-        for block in tl.range(first, tl.cdiv(scratch, BLOCK_N), splits, num_stages=1):
-            key = block * BLOCK_N + tl.arange(0, BLOCK_N)
-            kv_slot = (scratch_start + key).to(tl.int64)
-            cells = (kv_slot * KV_HEADS + kv_head)[:, None] * DIM + column
-            mask_cells = mask + entry * mask_entry + local[:, None] * mask_row + key[None, :]
-            steps = tl.load(mask_cells, real[:, None] & (key < scratch)[None, :], other=0)
-            visible = steps > 0 if CAUSAL else steps != 0
-            if WINDOW:
-                visible &= tl.abs(steps.to(tl.int32)) <= WINDOW
-            loaded = (key < scratch)[:, None] & in_head
-            state = _absorb_block(state, query, keys, values, cells, loaded, visible, SCALE)
 
-        top, total, mixed = state
-        mixed *= (1 / tl.maximum(total, 1e-30))[:, None]
-        target, target_cell = out, cell
-        if places is not None:
-            part = (kv_head * workers + packed // 64 + tile * splits) * BLOCK_M
-            part += tl.arange(0, BLOCK_M) * splits
-            tl.store(places + cell, part * 64 + splits, real & (split == 0))
-            if splits > 1:
-                target, target_cell = parts, part + split
-                tl.store(part_sums + target_cell, top + tl.log2(tl.maximum(total, 1e-30)), real)
-        tl.store(target + target_cell[:, None] * DIM + column, mixed, real[:, None] & in_head)
+        # Blocks of the pages that every query sees whole need no mask.
+        PEELED: tl.constexpr = UNMASKED_LOOP and not WINDOW
+        if PEELED:
+            lo = tl.min(tl.where(mask_m, tl.minimum(positions + 1, end_n), end_n)) // BLOCK_N
+            for block in range(split, lo, num_splits):
+                offs_n = block * BLOCK_N + tl.arange(0, BLOCK_N)
+                kv_rows = _paged_kv_rows(pages_ptr, offs_n, None, kv_head, PAGE_SIZE, NUM_KV_HEADS)
+                kv_offsets = kv_rows * HEAD_DIM + offs_d
+                state = _attend_block(state, q, k_ptr, v_ptr, kv_offsets, mask_d, None, QK_SCALE)
+
+        # The other blocks of the pages get the causal mask, and the window's.
+        lo = _first_block_of_split(lo, split, num_splits)
+        for block in tl.range(lo, num_paged_blocks, num_splits, num_stages=1 if PEELED else None):
+            offs_n = block * BLOCK_N + tl.arange(0, BLOCK_N)
+            kv_rows = _paged_kv_rows(
+                pages_ptr, offs_n, offs_n < end_n, kv_head, PAGE_SIZE, NUM_KV_HEADS
+            )
+            kv_offsets = kv_rows * HEAD_DIM + offs_d
+            visible = offs_n[None, :] <= tl.minimum(positions, end_n - 1)[:, None]
+            if WINDOW:
+                visible &= offs_n[None, :] > positions[:, None] - WINDOW
+            kv_mask = (offs_n < end_n)[:, None] & mask_d
+            state = _attend_block(state, q, k_ptr, v_ptr, kv_offsets, kv_mask, visible, QK_SCALE)
+
+        # The blocks of the scratch get `Batch.mask`.
+        lo = _first_block_of_split(num_paged_blocks, split, num_splits) - num_paged_blocks
+        for block in tl.range(lo, tl.cdiv(scratch_len, BLOCK_N), num_splits, num_stages=1):
+            offs_n = block * BLOCK_N + tl.arange(0, BLOCK_N)
+            slots = (scratch_start + offs_n).to(tl.int64)
+            kv_offsets = (slots * NUM_KV_HEADS + kv_head)[:, None] * HEAD_DIM + offs_d
+            mask_rows = mask_ptr + entry * mask_stride_b + entry_rows[:, None] * mask_stride_m
+            distances = tl.load(
+                mask_rows + offs_n[None, :],
+                mask_m[:, None] & (offs_n < scratch_len)[None, :],
+                other=0,
+            )
+            visible = distances > 0 if CAUSAL else distances != 0
+            if WINDOW:
+                visible &= tl.abs(distances.to(tl.int32)) <= WINDOW
+            kv_mask = (offs_n < scratch_len)[:, None] & mask_d
+            state = _attend_block(state, q, k_ptr, v_ptr, kv_offsets, kv_mask, visible, QK_SCALE)
+
+        m_i, l_i, acc = state
+        acc *= (1 / tl.maximum(l_i, 1e-30))[:, None]
+        dst_ptr, dst_rows = out_ptr, queries
+        if split_info_ptr is not None:
+            partials = (kv_head * split_budget + packed // _PACK + tile * num_splits) * BLOCK_M
+            partials += tl.arange(0, BLOCK_M) * num_splits  # Each query's first partial result.
+            info_ptrs = split_info_ptr + queries
+            tl.store(info_ptrs, partials * _PACK + num_splits, mask_m & (split == 0))
+            if num_splits > 1:
+                dst_ptr, dst_rows = partial_out_ptr, partials + split
+                lse_ptrs = partial_lse_ptr + dst_rows
+                tl.store(lse_ptrs, m_i + tl.log2(tl.maximum(l_i, 1e-30)), mask=mask_m)
+        dst_ptrs = dst_ptr + dst_rows[:, None] * HEAD_DIM + offs_d
+        tl.store(dst_ptrs, acc, mask_m[:, None] & mask_d)
 
     if USE_PDL:
         gdc_wait()
-    if places is not None:
-        tl.store(places - 1, tl.sum(counts), (kv_head == 0) & (tl.program_id(1) == 0))
+    if split_info_ptr is not None:
+        num_rows_ptr = split_info_ptr - 1
+        tl.store(num_rows_ptr, tl.sum(query_lens), (kv_head == 0) & (tl.program_id(1) == 0))
 
 
 @triton.jit
-def _merge(
-    out, parts, part_sums, places, DIM: tl.constexpr, BLOCK_D: tl.constexpr,
-    BLOCK_S: tl.constexpr, USE_PDL: tl.constexpr,
+def _merge_attention_splits_kernel(
+    out_ptr, partial_out_ptr, partial_lse_ptr, split_info_ptr,
+    HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_S: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
-    """`places` has each head's first part and its splits. The word before them counts the rows."""
-    follow(USE_PDL)
+    """Each program merges the splits of one head of one row, BLOCK_S splits at a time.
+
+    partial_out   [num_partials, HEAD_DIM] each split's normalized output
+    partial_lse   [num_partials] each split's log-sum-exp, in base 2
+    split_info    [T, num_heads] the query's first partial result, packed with its number of
+                  splits. The integer before this array counts the rows that are not padding.
+    """
+    pdl_launch_and_wait(USE_PDL)
     row = tl.program_id(1)
-    cell = row * tl.num_programs(0) + tl.program_id(0)
-    place, rows = tl.load(places + cell), tl.load(places - 1)
-    first, splits = place // 64, place % 64
-    if (splits > 1) & (row < rows):
-        column = tl.arange(0, BLOCK_D)
-        top, total, mixed = -1e30, 0.0, tl.zeros([BLOCK_D], tl.float32)
-        for start in range(0, splits, BLOCK_S):
-            split = start + tl.arange(0, BLOCK_S)[:, None]
-            sums = tl.load(part_sums + first + split, split < splits, other=-float("inf"))
-            cells = parts + (first + split) * DIM + column[None, :]
-            block = tl.load(cells, (split < splits) & (column < DIM)[None, :], other=0)
-            new_top = tl.maximum(top, tl.max(sums))
-            weights, fade = tl.exp2(sums - new_top), tl.exp2(top - new_top)
-            mixed = mixed * fade + tl.sum(block.to(tl.float32) * weights, 0)
-            top, total = new_top, total * fade + tl.sum(weights)
-        tl.store(out + cell * DIM + column, mixed / total, column < DIM)
+    query = row * tl.num_programs(0) + tl.program_id(0)
+    packed, num_rows = tl.load(split_info_ptr + query), tl.load(split_info_ptr - 1)
+    first, num_splits = packed // _PACK, packed % _PACK
+    if (num_splits > 1) & (row < num_rows):
+        offs_d = tl.arange(0, BLOCK_D)
+        m_i, l_i, acc = -1e30, 0.0, tl.zeros([BLOCK_D], tl.float32)
+        for start in range(0, num_splits, BLOCK_S):
+            offs_s = start + tl.arange(0, BLOCK_S)[:, None]
+            lse_ptrs = partial_lse_ptr + first + offs_s
+            lse = tl.load(lse_ptrs, offs_s < num_splits, other=-float("inf"))
+            partial_ptrs = partial_out_ptr + (first + offs_s) * HEAD_DIM + offs_d[None, :]
+            mask = (offs_s < num_splits) & (offs_d < HEAD_DIM)[None, :]
+            partial_out = tl.load(partial_ptrs, mask=mask, other=0)
+            m_ij = tl.maximum(m_i, tl.max(lse))
+            p, alpha = tl.exp2(lse - m_ij), tl.exp2(m_i - m_ij)
+            acc = acc * alpha + tl.sum(partial_out.to(tl.float32) * p, 0)
+            m_i, l_i = m_ij, l_i * alpha + tl.sum(p)
+        tl.store(out_ptr + query * HEAD_DIM + offs_d, acc / l_i, offs_d < HEAD_DIM)
 
 
 @functools.cache
-def _multiprocessors(device: torch.device) -> int:
-    return (
-        torch.cuda.get_device_properties(device).multi_processor_count
-        if device.type == "cuda"
-        else 8
-    )
+def _num_sms(device: torch.device) -> int:
+    if device.type != "cuda":  # Triton's interpreter.
+        return 8
+    return torch.cuda.get_device_properties(device).multi_processor_count
 
 
-class _Blocks(NamedTuple):
-    lanes: int  # rows, times the heads of a group
-    keys: int
-    warps: int
-    stages: int
-    long: bool = True  # whether the blocks that need no mask get a loop of their own
+class _KernelConfig(NamedTuple):
+    block_m: int  # queries in a tile: rows times the query heads of one KV head
+    block_n: int  # keys in a block
+    num_warps: int
+    num_stages: int
+    unmasked_loop: bool = True  # whether the blocks that need no mask get a loop of their own
 
 
-def _blocks(rows: int, head_bytes: int, hopper: bool) -> _Blocks:
+def _choose_config(num_tokens: int, head_bytes: int, is_hopper: bool) -> _KernelConfig:
     if head_bytes > 256:
-        return _Blocks(32, 32, 4, 3)
-    if not hopper:  # sm89 has 99 KB of shared memory.
-        return _Blocks(64, 64, 4, 3)
-    if rows > 1024:
-        return _Blocks(128, 128, 8, 5)
-    # A wide tree is bound by arithmetic once its context is long.
-    return _Blocks(64, 64, 4, 5) if 64 < rows <= 256 else _Blocks(64, 32, 4, 5, long=False)
+        return _KernelConfig(32, 32, 4, 3)
+    if not is_hopper:  # sm89 has 99 KB of shared memory.
+        return _KernelConfig(64, 64, 4, 3)
+    if num_tokens > 1024:
+        return _KernelConfig(128, 128, 8, 5)
+    if 64 < num_tokens <= 256:  # A wide tree is compute-bound once its context is long.
+        return _KernelConfig(64, 64, 4, 5)
+    return _KernelConfig(64, 32, 4, 5, unmasked_loop=False)
 
 
 def _launch(
-    q: Tensor, pool: Tensor, batch: Batch, requests: Requests, window: int, causal: bool,
+    q: Tensor, kv_cache: Tensor, batch: Batch, requests: Requests, window: int, causal: bool,
     memo: Memo | None = None,
 ) -> Tensor:  # fmt: skip
-    rows, heads, dim = q.shape
-    kv_heads = pool.shape[2]
-    group, block_d = heads // kv_heads, max(triton.next_power_of_2(dim), 16)
-    options = pdl_options(q.device)
-    blocks = _blocks(rows, block_d * q.element_size(), options["USE_PDL"])
-    resident = max(2 * _multiprocessors(q.device) // kv_heads, 1)
-    tiles = triton.cdiv(rows * group, blocks.lanes)
-    workers = resident if 2 * tiles <= resident else 1
+    num_tokens, num_heads, head_dim = q.shape
+    num_kv_heads = kv_cache.shape[2]
+    queries_per_kv = num_heads // num_kv_heads
+    block_d = max(triton.next_power_of_2(head_dim), 16)
+    pdl = pdl_options(q.device)
+    config = _choose_config(num_tokens, block_d * q.element_size(), pdl["USE_PDL"])
+    # The programs of one KV head that the GPU runs at once, at two for each SM.
+    num_resident = max(2 * _num_sms(q.device) // num_kv_heads, 1)
+    num_tiles = triton.cdiv(num_tokens * queries_per_kv, config.block_m)
+    split_budget = num_resident if 2 * num_tiles <= num_resident else 1
 
     out = torch.empty_like(q)
-    merged: tuple[Tensor | None, ...] = None, None, None
-    if workers > 1:
-        size = kv_heads * workers * blocks.lanes
-        places = q.new_empty(4 + rows * heads, dtype=torch.int32)[4:]
-        merged = q.new_empty(size, dim), q.new_empty(size, dtype=torch.float32), places
-    _attend[(kv_heads, max(resident, tiles))](
-        q, pool[0], pool[1], out, *merged,
+    partial_out = partial_lse = split_info = None
+    if split_budget > 1:
+        num_partials = num_kv_heads * split_budget * config.block_m
+        # The row count lies just before `split_info`. Four integers keep that aligned to 16 bytes.
+        split_info = q.new_empty(4 + num_tokens * num_heads, dtype=torch.int32)[4:]
+        partial_out = q.new_empty(num_partials, head_dim)
+        partial_lse = q.new_empty(num_partials, dtype=torch.float32)
+    _paged_attention_kernel[(num_kv_heads, max(num_resident, num_tiles))](
+        q, kv_cache[0], kv_cache[1], out, partial_out, partial_lse, split_info,
         batch.future_indices, batch.query_starts, batch.query_lens, batch.paged_lens,
         batch.scratch_starts, batch.scratch_lens, batch.positions,
         batch.mask, batch.mask.stride(0), batch.mask.stride(1),
-        requests.page_table, requests.page_stride, workers,
-        requests.page_size, window, causal, dim**-0.5 * 1.4426950408889634,
-        len(batch.query_lens), kv_heads, group, dim, blocks.lanes, blocks.keys, block_d,
-        blocks.long, num_warps=blocks.warps, num_stages=blocks.stages, **options,
+        requests.page_table, requests.page_stride, split_budget,
+        PAGE_SIZE=requests.page_size, WINDOW=window, CAUSAL=causal,
+        QK_SCALE=head_dim**-0.5 * _LOG2_E, B=len(batch.query_lens), NUM_KV_HEADS=num_kv_heads,
+        QUERIES_PER_KV=queries_per_kv, HEAD_DIM=head_dim,
+        BLOCK_M=config.block_m, BLOCK_N=config.block_n, BLOCK_D=block_d,
+        UNMASKED_LOOP=config.unmasked_loop,
+        num_warps=config.num_warps, num_stages=config.num_stages, **pdl,
     )  # fmt: skip
-    if workers > 1:
-        at_once = min(triton.next_power_of_2(workers // tiles), 16)
-        _merge[(heads, rows)](out, *merged, dim, block_d, at_once, num_warps=1, **options)
+    if split_budget > 1:
+        block_s = min(triton.next_power_of_2(split_budget // num_tiles), 16)
+        _merge_attention_splits_kernel[(num_heads, num_tokens)](
+            out, partial_out, partial_lse, split_info,
+            HEAD_DIM=head_dim, BLOCK_D=block_d, BLOCK_S=block_s, num_warps=1, **pdl,
+        )  # fmt: skip
     return out
 
 

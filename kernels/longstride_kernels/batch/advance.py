@@ -1,40 +1,56 @@
-"""Applies a round's runs to the FutureMap. Both workers do this, each to its own copy."""
+"""`advance` appends each entry's run to its request, and updates the request's lengths.
+
+Both workers do this after every round, each to its own copy of `Requests`.
+"""
 
 import triton
 import triton.language as tl
 
 from longstride_kernels.operation import Operation
-from longstride_kernels.tables import Accepted, Entries, Requests, active, token_row
+from longstride_kernels.tables import (
+    Accepted,
+    Entries,
+    Requests,
+    positive_counts,
+    request_tokens_ptr,
+)
 
 
-def _reference(requests: Requests, entries: Entries, runs: Accepted) -> None:
-    for entry, _ in active(entries.chunk_lens):
-        slot, emitted = int(entries.future_indices[entry]), int(runs.num_emitted[entry])
-        known = int(requests.num_tokens[slot])
-        requests.tokens[slot, known : known + emitted] = runs.tokens[entry, :emitted]
-        requests.num_tokens[slot] += emitted
-        requests.seq_lens[slot] += runs.num_committed[entry]
-        requests.finished[slot] |= runs.finish[entry]
+def _reference(requests: Requests, entries: Entries, accepted: Accepted) -> None:
+    for entry, _ in positive_counts(entries.chunk_lens):
+        future_index = int(entries.future_indices[entry])
+        run = accepted.tokens[entry, : int(accepted.num_emitted[entry])]
+        num_tokens = int(requests.num_tokens[future_index])
+        requests.tokens[future_index, num_tokens : num_tokens + len(run)] = run
+        requests.num_tokens[future_index] += len(run)
+        requests.seq_lens[future_index] += accepted.num_committed[entry]
+        requests.finished[future_index] |= accepted.finish[entry]
 
 
 @triton.jit
-def _advance(requests, entries, runs, MAX_RUN: tl.constexpr):
+def _advance_requests_kernel(requests, entries, accepted, MAX_RUN: tl.constexpr):
     entry = tl.program_id(0)
     if tl.load(entries.chunk_lens + entry) > 0:
-        slot, emitted = tl.load(entries.future_indices + entry), tl.load(runs.num_emitted + entry)
-        known, step = tl.load(requests.num_tokens + slot), tl.arange(0, MAX_RUN)
-        run = tl.load(runs.tokens + entry * MAX_RUN + step)
-        length = tl.load(requests.seq_lens + slot) + tl.load(runs.num_committed + entry)
-        finished = tl.load(requests.finished + slot) | tl.load(runs.finish + entry)
-        tl.store(token_row(requests, slot) + known + step, run, step < emitted)
-        tl.store(requests.num_tokens + slot, known + emitted)
-        tl.store(requests.seq_lens + slot, length)
-        tl.store(requests.finished + slot, finished)
+        future_index = tl.load(entries.future_indices + entry)
+        num_emitted = tl.load(accepted.num_emitted + entry)
+        num_tokens = tl.load(requests.num_tokens + future_index)
+        offsets = tl.arange(0, MAX_RUN)
+        run = tl.load(accepted.tokens + entry * MAX_RUN + offsets)
+        seq_len = tl.load(requests.seq_lens + future_index)
+        seq_len += tl.load(accepted.num_committed + entry)
+        finished = tl.load(requests.finished + future_index) | tl.load(accepted.finish + entry)
+        tokens_ptr = request_tokens_ptr(requests, future_index)
+        tl.store(tokens_ptr + num_tokens + offsets, run, offsets < num_emitted)
+        tl.store(requests.num_tokens + future_index, num_tokens + num_emitted)
+        tl.store(requests.seq_lens + future_index, seq_len)
+        tl.store(requests.finished + future_index, finished)
 
 
-def _launch(requests: Requests, entries: Entries, runs: Accepted) -> None:
-    count, max_run = runs.tokens.shape
-    _advance[(count,)](requests, entries, runs, max_run, num_warps=1)
+def _launch(requests: Requests, entries: Entries, accepted: Accepted) -> None:
+    num_entries, max_run = accepted.tokens.shape
+    _advance_requests_kernel[(num_entries,)](
+        requests, entries, accepted, MAX_RUN=max_run, num_warps=1
+    )
 
 
 advance = Operation(_launch, _reference)

@@ -1,7 +1,13 @@
-"""Fills a batch of `rows` rows: for each entry a chunk of known tokens, then its tree's drafts.
+"""`prepare_inputs` fills a `Batch`: for each entry a chunk of known tokens, then its tree's drafts.
 
-A chunk's K and V go to its pages and the drafts' to the scratch, which starts at slot `scratch`.
-With `shift` 1, each row of a chunk takes the token after its position, as EAGLE does.
+    starts          [B] the position of each chunk's first token
+    chunk_lens      [B]
+    num_tokens      T, the rows to fill; those that no entry needs become padding
+    trees           the drafts, or None for chunks alone; its rows of logits are filled in too
+    scratch_start   the first slot of the scratch
+    shift           1 gives each row of a chunk the token after its position, as EAGLE needs
+
+A chunk's rows are mapped to slots in the request's pages, and the drafts to slots in the scratch.
 """
 
 import torch
@@ -10,106 +16,127 @@ import triton.language as tl
 from torch import Tensor
 
 from longstride_kernels.operation import Operation
-from longstride_kernels.tables import Batch, Requests, Trees, active, kv_slot, locate, token_row
+from longstride_kernels.tables import (
+    Batch,
+    Requests,
+    Trees,
+    find_segment,
+    load_kv_slots,
+    positive_counts,
+    request_tokens_ptr,
+)
 
 
 def _reference(
-    requests: Requests, batch: Batch, starts: Tensor, chunks: Tensor, rows: int,
-    trees: Trees | None = None, scratch: int = 0, shift: int = 0,
+    requests: Requests, batch: Batch, starts: Tensor, chunk_lens: Tensor, num_tokens: int,
+    trees: Trees | None = None, scratch_start: int = 0, shift: int = 0,
 ) -> None:  # fmt: skip
-    drafts = torch.zeros_like(chunks) if trees is None else trees.num_drafts
-    nodes = drafts + (chunks > 0)
-    first_nodes = nodes.cumsum(0) - nodes
-    batch.query_lens.copy_(chunks + drafts)
+    num_drafts = torch.zeros_like(chunk_lens) if trees is None else trees.num_drafts
+    node_counts = num_drafts + (chunk_lens > 0)
+    first_nodes = node_counts.cumsum(0) - node_counts
+    batch.query_lens.copy_(chunk_lens + num_drafts)
     batch.query_starts.copy_(batch.query_lens.cumsum(0) - batch.query_lens)
-    batch.paged_lens.copy_(starts + chunks)
-    batch.scratch_starts.copy_(scratch + first_nodes + 1)
-    batch.scratch_lens.copy_(drafts)
-    batch.tokens[:rows], batch.positions[:rows], batch.slot_mapping[:rows] = 0, 0, -1
+    batch.paged_lens.copy_(starts + chunk_lens)
+    batch.scratch_starts.copy_(scratch_start + first_nodes + 1)
+    batch.scratch_lens.copy_(num_drafts)
+    batch.tokens[:num_tokens] = 0
+    batch.positions[:num_tokens] = 0
+    batch.slot_mapping[:num_tokens] = -1
     if trees is not None:
-        trees.node_counts.copy_(nodes)
+        trees.node_counts.copy_(node_counts)
         trees.first_nodes.copy_(first_nodes)
-        trees.node_future_indices[:rows] = -1
+        trees.node_future_indices[:num_tokens] = -1
 
-    for entry, chunk in active(chunks):
-        slot, start, row = (
-            int(batch.future_indices[entry]),
-            int(starts[entry]),
-            int(batch.query_starts[entry]),
-        )
-        positions = torch.arange(start, start + chunk)
-        batch.tokens[row : row + chunk] = requests.tokens[slot, positions + shift]
-        batch.positions[row : row + chunk] = positions
-        batch.slot_mapping[row : row + chunk] = requests.kv_slots(slot, positions)
+    for entry, chunk_len in positive_counts(chunk_lens):
+        future_index = int(batch.future_indices[entry])
+        start, first_row = int(starts[entry]), int(batch.query_starts[entry])
+        positions = torch.arange(start, start + chunk_len)
+        chunk_rows = slice(first_row, first_row + chunk_len)
+        batch.tokens[chunk_rows] = requests.tokens[future_index, positions + shift]
+        batch.positions[chunk_rows] = positions
+        batch.slot_mapping[chunk_rows] = requests.kv_slots(future_index, positions)
         if trees is None:
             continue
-        root, size, first = row + chunk - 1, int(nodes[entry]), int(first_nodes[entry])
-        drafted, logits = slice(root + 1, root + size), slice(first, first + size)
-        batch.tokens[drafted] = trees.tokens[entry, 1:size]
-        batch.positions[drafted] = positions[-1] + trees.depths[entry, 1:size]
-        batch.slot_mapping[drafted] = scratch + first + torch.arange(1, size)
-        trees.node_rows[logits] = torch.arange(root, root + size)
-        trees.node_entries[logits], trees.node_future_indices[logits] = entry, slot
-        trees.node_positions[logits] = batch.positions[root : root + size] + 1
+        root_row = first_row + chunk_len - 1
+        num_nodes, first_node = int(node_counts[entry]), int(first_nodes[entry])
+        draft_rows = slice(root_row + 1, root_row + num_nodes)
+        batch.tokens[draft_rows] = trees.tokens[entry, 1:num_nodes]
+        batch.positions[draft_rows] = positions[-1] + trees.depths[entry, 1:num_nodes]
+        batch.slot_mapping[draft_rows] = scratch_start + first_node + torch.arange(1, num_nodes)
+        logit_rows = slice(first_node, first_node + num_nodes)
+        trees.node_rows[logit_rows] = torch.arange(root_row, root_row + num_nodes)
+        trees.node_entries[logit_rows] = entry
+        trees.node_future_indices[logit_rows] = future_index
+        trees.node_positions[logit_rows] = batch.positions[root_row : root_row + num_nodes] + 1
 
 
-@triton.jit(do_not_specialize=["scratch", "shift", "logit_rows"])
-def _lay_out(
-    requests, batch, starts, chunks, trees, scratch, shift, logit_rows,
-    ENTRIES: tl.constexpr, NODES: tl.constexpr,
+@triton.jit(do_not_specialize=["scratch_start", "shift", "max_logit_rows"])
+def _prepare_inputs_kernel(
+    requests, batch, starts_ptr, chunk_lens_ptr, trees, scratch_start, shift, max_logit_rows,
+    B: tl.constexpr, N: tl.constexpr,
 ):  # fmt: skip
+    """Each program fills one row. The first also fills the fields that have a value per entry."""
     row = tl.program_id(0)
-    every = tl.arange(0, ENTRIES)
-    all_chunks = tl.load(chunks + every)
-    all_drafts = tl.zeros([ENTRIES], tl.int32)
+    offs_b = tl.arange(0, B)
+    chunk_lens = tl.load(chunk_lens_ptr + offs_b)
+    num_drafts = tl.zeros([B], tl.int32)
     if trees is not None:
-        all_drafts = tl.load(trees.num_drafts + every)
-    counts, nodes = all_chunks + all_drafts, all_drafts + (all_chunks > 0).to(tl.int32)
+        num_drafts = tl.load(trees.num_drafts + offs_b)
+    query_lens = chunk_lens + num_drafts
+    node_counts = num_drafts + (chunk_lens > 0).to(tl.int32)
     if row == 0:
-        first_nodes = tl.cumsum(nodes, 0) - nodes
-        tl.store(batch.query_lens + every, counts)
-        tl.store(batch.query_starts + every, tl.cumsum(counts, 0) - counts)
-        tl.store(batch.paged_lens + every, tl.load(starts + every) + all_chunks)
-        tl.store(batch.scratch_starts + every, scratch + first_nodes + 1)
-        tl.store(batch.scratch_lens + every, all_drafts)
+        first_nodes = tl.cumsum(node_counts, 0) - node_counts
+        tl.store(batch.query_lens + offs_b, query_lens)
+        tl.store(batch.query_starts + offs_b, tl.cumsum(query_lens, 0) - query_lens)
+        tl.store(batch.paged_lens + offs_b, tl.load(starts_ptr + offs_b) + chunk_lens)
+        tl.store(batch.scratch_starts + offs_b, scratch_start + first_nodes + 1)
+        tl.store(batch.scratch_lens + offs_b, num_drafts)
         if trees is not None:
-            tl.store(trees.node_counts + every, nodes)
-            tl.store(trees.first_nodes + every, first_nodes)
+            tl.store(trees.node_counts + offs_b, node_counts)
+            tl.store(trees.first_nodes + offs_b, first_nodes)
 
-    entry, offset = locate(counts, row)
-    real = entry < ENTRIES
-    slot = tl.load(batch.future_indices + entry, real, other=0)
-    chunk = tl.load(chunks + entry, real, other=0)
-    known = offset < chunk
-    position = tl.load(starts + entry, real, other=0) + tl.minimum(offset, chunk - 1)
-    token = tl.load(token_row(requests, slot) + position + shift, known, other=0)
-    target = tl.where(known, kv_slot(requests, slot, position, known), -1)
+    entry, offset = find_segment(query_lens, row)
+    has_entry = entry < B  # False for padding.
+    future_index = tl.load(batch.future_indices + entry, mask=has_entry, other=0)
+    chunk_len = tl.load(chunk_lens_ptr + entry, mask=has_entry, other=0)
+    in_chunk = offset < chunk_len
+    start = tl.load(starts_ptr + entry, mask=has_entry, other=0)
+    position = start + tl.minimum(offset, chunk_len - 1)
+    tokens_ptr = request_tokens_ptr(requests, future_index)
+    token = tl.load(tokens_ptr + position + shift, mask=in_chunk, other=0)
+    slot = tl.where(in_chunk, load_kv_slots(requests, future_index, position, in_chunk), -1)
     if trees is not None:
-        node = offset - chunk + 1
-        logit_row = tl.sum(tl.where(every < entry, nodes, 0)) + node
-        if real & ~known:
-            token = tl.load(trees.tokens + entry * NODES + node)
-            position += tl.load(trees.depths + entry * NODES + node)
-            target = scratch + logit_row
-        if real & (node >= 0):
+        node = offset - chunk_len + 1  # Negative before the root.
+        logit_row = tl.sum(tl.where(offs_b < entry, node_counts, 0)) + node
+        if has_entry & ~in_chunk:
+            token = tl.load(trees.tokens + entry * N + node)
+            position += tl.load(trees.depths + entry * N + node)
+            slot = scratch_start + logit_row
+        if has_entry & (node >= 0):
             tl.store(trees.node_rows + logit_row, row)
             tl.store(trees.node_entries + logit_row, entry)
-            tl.store(trees.node_future_indices + logit_row, slot)
+            tl.store(trees.node_future_indices + logit_row, future_index)
             tl.store(trees.node_positions + logit_row, position + 1)
-        tl.store(trees.node_future_indices + row, -1, (row >= tl.sum(nodes)) & (row < logit_rows))
+        # The program also marks the row of logits with its own number, if that is padding.
+        tl.store(
+            trees.node_future_indices + row,
+            -1,
+            (row >= tl.sum(node_counts)) & (row < max_logit_rows),
+        )
     tl.store(batch.tokens + row, token)
-    tl.store(batch.positions + row, tl.where(real, position, 0))
-    tl.store(batch.slot_mapping + row, target)
+    tl.store(batch.positions + row, tl.where(has_entry, position, 0))
+    tl.store(batch.slot_mapping + row, slot)
 
 
 def _launch(
-    requests: Requests, batch: Batch, starts: Tensor, chunks: Tensor, rows: int,
-    trees: Trees | None = None, scratch: int = 0, shift: int = 0,
+    requests: Requests, batch: Batch, starts: Tensor, chunk_lens: Tensor, num_tokens: int,
+    trees: Trees | None = None, scratch_start: int = 0, shift: int = 0,
 ) -> None:  # fmt: skip
-    logit_rows, nodes = (0, 0) if trees is None else (len(trees.node_rows), trees.tokens.shape[1])
-    _lay_out[(rows,)](
-        requests, batch, starts, chunks, trees, scratch, shift, logit_rows, len(chunks), nodes,
-        num_warps=1,
+    max_logit_rows = 0 if trees is None else len(trees.node_rows)
+    max_nodes = 0 if trees is None else trees.tokens.shape[1]
+    _prepare_inputs_kernel[(num_tokens,)](
+        requests, batch, starts, chunk_lens, trees, scratch_start, shift, max_logit_rows,
+        B=len(chunk_lens), N=max_nodes, num_warps=1,
     )  # fmt: skip
 
 

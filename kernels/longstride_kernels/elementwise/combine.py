@@ -1,6 +1,11 @@
-"""Adds each row's parts [rows, parts, width], weighted by `shares` [rows, parts] if given.
+"""`combine` sums each token's parts: its experts' outputs, or the partial sums of a split-K GEMM.
 
-With `normalise`, a row's shares are first scaled to sum to 1.
+    parts         [T, num_parts, hidden] contiguous
+    weights       [T, num_parts] float32, or None for a plain sum
+    renormalize   first scales each token's weights to sum to 1
+    returns       [T, hidden] in `dtype`
+
+Norms and RoPE need no such launch for a `SplitK`: they add its partial sums with `load_split_k`.
 """
 
 from typing import NamedTuple
@@ -11,53 +16,60 @@ import triton.language as tl
 from torch import Tensor
 
 from longstride_kernels.operation import Operation
-from longstride_kernels.pdl import follow, pdl_options
+from longstride_kernels.pdl import pdl_launch_and_wait, pdl_options
 
 
 class SplitK(NamedTuple):
-    """A product that was split along its depth. The kernel that reads it adds the parts.
+    """The output of a split-K GEMM before its reduction, which is left to the next kernel.
 
-    Parts in 16 bits lose about as much as rounding their sum would.
+    Partial sums in 16 bits lose about as much as rounding their total would.
     """
 
-    values: Tensor  # [..., parts, width]
+    values: Tensor  # [..., split_k, out_features]
 
 
 GemmOutput = Tensor | SplitK
 
 
 def _reference(
-    parts: Tensor, dtype: torch.dtype, shares: Tensor | None = None, normalise: bool = False
+    parts: Tensor, dtype: torch.dtype, weights: Tensor | None = None, renormalize: bool = False
 ) -> Tensor:
-    if shares is not None:
-        parts = parts * (shares / shares.sum(1, keepdim=True) if normalise else shares)[:, :, None]
+    if weights is not None:
+        if renormalize:
+            weights = weights / weights.sum(1, keepdim=True)
+        parts = parts * weights[:, :, None]
     return parts.sum(1).to(dtype)
 
 
 @triton.jit
-def _combine(
-    parts, shares, out, PARTS: tl.constexpr, WIDTH: tl.constexpr, NORMALISE: tl.constexpr,
-    BLOCK: tl.constexpr, USE_PDL: tl.constexpr,
+def _combine_kernel(
+    parts_ptr, weights_ptr, out_ptr,
+    NUM_PARTS: tl.constexpr, HIDDEN: tl.constexpr, RENORMALIZE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
-    follow(USE_PDL)
-    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    total, whole = tl.zeros([BLOCK], tl.float32), 0.0
-    for part in tl.static_range(PARTS):
-        value = tl.load(parts + (row * PARTS + part) * WIDTH + column, column < WIDTH)
-        share = 1.0 if shares is None else tl.load(shares + row * PARTS + part)
-        total += value.to(tl.float32) * share
-        whole += share
-    tl.store(out + row * WIDTH + column, total / whole if NORMALISE else total, column < WIDTH)
+    pdl_launch_and_wait(USE_PDL)
+    row = tl.program_id(0).to(tl.int64)
+    cols = tl.program_id(1) * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
+    acc, weight_sum = tl.zeros([BLOCK_SIZE], tl.float32), 0.0
+    for part in tl.static_range(NUM_PARTS):
+        x = tl.load(parts_ptr + (row * NUM_PARTS + part) * HIDDEN + cols, cols < HIDDEN)
+        weight = 1.0 if weights_ptr is None else tl.load(weights_ptr + row * NUM_PARTS + part)
+        acc += x.to(tl.float32) * weight
+        weight_sum += weight
+    out_ptrs = out_ptr + row * HIDDEN + cols
+    tl.store(out_ptrs, acc / weight_sum if RENORMALIZE else acc, cols < HIDDEN)
 
 
 def _launch(
-    parts: Tensor, dtype: torch.dtype, shares: Tensor | None = None, normalise: bool = False
+    parts: Tensor, dtype: torch.dtype, weights: Tensor | None = None, renormalize: bool = False
 ) -> Tensor:
-    (rows, count, width), block = parts.shape, 1024
-    out = parts.new_empty(rows, width, dtype=dtype)
-    _combine[(rows, triton.cdiv(width, block))](
-        parts, shares, out, count, width, normalise, block, **pdl_options(out.device)
-    )
+    num_tokens, num_parts, hidden = parts.shape
+    block_size = 1024
+    out = parts.new_empty(num_tokens, hidden, dtype=dtype)
+    _combine_kernel[(num_tokens, triton.cdiv(hidden, block_size))](
+        parts, weights, out, NUM_PARTS=num_parts, HIDDEN=hidden, RENORMALIZE=renormalize,
+        BLOCK_SIZE=block_size, **pdl_options(out.device),
+    )  # fmt: skip
     return out
 
 
@@ -65,20 +77,22 @@ combine = Operation(_launch, _reference)
 
 
 def reduce_split_k(x: GemmOutput) -> Tensor:
+    """Return a GEMM's output as a plain tensor [..., out_features]."""
     if isinstance(x, Tensor):
         return x
     return combine(x.values.flatten(0, -3), x.values.dtype).view(*x.values.shape[:-2], -1)
 
 
-def terms(x: GemmOutput) -> tuple[Tensor, int]:
-    """What `load_sum` needs."""
+def unpack_split_k(x: GemmOutput) -> tuple[Tensor, int]:
+    """Return (contiguous values, split_k) for `load_split_k`. A plain tensor is a single split."""
     return (x.contiguous(), 1) if isinstance(x, Tensor) else (x.values, x.values.shape[-2])
 
 
 @triton.jit
-def load_sum(x, row, column, inside, PARTS: tl.constexpr, WIDTH: tl.constexpr):
-    cells = x + row * PARTS * WIDTH + column
-    value = tl.load(cells, inside, other=0).to(tl.float32)
-    for part in tl.static_range(1, PARTS):
-        value += tl.load(cells + part * WIDTH, inside, other=0).to(tl.float32)
-    return value
+def load_split_k(x_ptr, row, cols, mask, SPLIT_K: tl.constexpr, NUM_COLS: tl.constexpr):
+    """Load `cols` of one row of x [T, SPLIT_K, NUM_COLS], summed over the splits in float32."""
+    ptrs = x_ptr + row * SPLIT_K * NUM_COLS + cols
+    acc = tl.load(ptrs, mask=mask, other=0).to(tl.float32)
+    for split in tl.static_range(1, SPLIT_K):
+        acc += tl.load(ptrs + split * NUM_COLS, mask=mask, other=0).to(tl.float32)
+    return acc

@@ -1,6 +1,9 @@
-"""Residual addition and RMSNorm. Returns (the normalised sum, the sum).
+"""`add_rms_norm` returns (RMSNorm(x + residual), x + residual), both [..., hidden].
 
-With `rounded`, the first is in FP8, as `quantize_rows` would make it. Parts need a residual.
+x          [..., hidden], or a `SplitK` of that if there is a residual
+residual   [..., hidden] contiguous, or None
+weight     [hidden]
+to_fp8     quantizes the first result, exactly as `quantize_rows` would
 """
 
 import torch
@@ -8,61 +11,69 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from longstride_kernels.elementwise.combine import GemmOutput, load_sum, reduce_split_k, terms
-from longstride_kernels.gemm.fp8 import Matrix, empty_rows, quantize, store_rounded
-from longstride_kernels.gemm.tile import operands
+from longstride_kernels.elementwise.combine import (
+    GemmOutput,
+    load_split_k,
+    reduce_split_k,
+    unpack_split_k,
+)
+from longstride_kernels.gemm.fp8 import Matrix, empty_fp8_like, quantize, store_fp8_row
+from longstride_kernels.gemm.tile import values_and_scales
 from longstride_kernels.operation import Operation
-from longstride_kernels.pdl import follow, pdl_options
+from longstride_kernels.pdl import pdl_launch_and_wait, pdl_options
 
 
-def normalise(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Normalize the last dimension of `x`, round to its dtype, and then multiply by `weight`."""
     return torch.rms_norm(x, x.shape[-1:], None, eps) * weight
 
 
 def _reference(
-    x: GemmOutput, residual: Tensor | None, weight: Tensor, eps: float, rounded: bool = False
+    x: GemmOutput, residual: Tensor | None, weight: Tensor, eps: float, to_fp8: bool = False
 ) -> tuple[Matrix, Tensor]:
-    total = reduce_split_k(x) if residual is None else reduce_split_k(x) + residual
-    out = normalise(total, weight, eps)
-    return quantize(out) if rounded else out, total
+    new_residual = reduce_split_k(x) if residual is None else reduce_split_k(x) + residual
+    out = rms_norm(new_residual, weight, eps)
+    return quantize(out) if to_fp8 else out, new_residual
 
 
 @triton.jit
-def _add_norm(
-    x, residual, weight, out, scales, total, eps,
-    PARTS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, USE_PDL: tl.constexpr,
+def _add_rms_norm_kernel(
+    x_ptr, residual_ptr, weight_ptr, out_ptr, out_scales_ptr, new_residual_ptr, eps,
+    SPLIT_K: tl.constexpr, HIDDEN: tl.constexpr, BLOCK_SIZE: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
-    row, column = tl.program_id(0), tl.arange(0, BLOCK)
-    inside, cell = column < WIDTH, row * WIDTH + column
-    dtype = x.dtype.element_ty
-    gain = tl.load(weight + column, inside, other=0).to(tl.float32)
-    follow(USE_PDL)
-    value = load_sum(x, row, column, inside, PARTS, WIDTH)
-    if residual is not None:
-        summed = (value + tl.load(residual + cell, inside, other=0).to(tl.float32)).to(dtype)
-        tl.store(total + cell, summed, inside)
-        value = summed.to(tl.float32)
-    value *= tl.rsqrt(tl.sum(value * value) / WIDTH + eps)
-    value = (value.to(dtype).to(tl.float32) * gain).to(dtype)
-    if scales is None:
-        tl.store(out + cell, value, inside)
+    row, cols = tl.program_id(0), tl.arange(0, BLOCK_SIZE)
+    mask, offsets = cols < HIDDEN, row * HIDDEN + cols
+    dtype = x_ptr.dtype.element_ty
+    weight = tl.load(weight_ptr + cols, mask=mask, other=0).to(tl.float32)
+    pdl_launch_and_wait(USE_PDL)
+    x = load_split_k(x_ptr, row, cols, mask, SPLIT_K, HIDDEN)
+    if residual_ptr is not None:
+        residual = tl.load(residual_ptr + offsets, mask=mask, other=0).to(tl.float32)
+        new_residual = (x + residual).to(dtype)
+        tl.store(new_residual_ptr + offsets, new_residual, mask=mask)
+        x = new_residual.to(tl.float32)
+    x *= tl.rsqrt(tl.sum(x * x) / HIDDEN + eps)
+    out = (x.to(dtype).to(tl.float32) * weight).to(dtype)
+    if out_scales_ptr is None:
+        tl.store(out_ptr + offsets, out, mask=mask)
     else:
-        store_rounded(out + cell, scales + row, value.to(tl.float32), inside)
+        store_fp8_row(out_ptr + offsets, out_scales_ptr + row, out.to(tl.float32), mask)
 
 
 def _launch(
-    x: GemmOutput, residual: Tensor | None, weight: Tensor, eps: float, rounded: bool = False
+    x: GemmOutput, residual: Tensor | None, weight: Tensor, eps: float, to_fp8: bool = False
 ) -> tuple[Matrix, Tensor]:
-    values, parts = terms(x)
-    total = values if residual is None else values.new_empty(residual.shape)
-    out = empty_rows(total) if rounded else torch.empty_like(total)
-    width = len(weight)
-    block = triton.next_power_of_2(width)
-    _add_norm[(total.numel() // width,)](
-        values, residual, weight, *operands(out), total, eps, parts, width, block,
-        num_warps=min(max(block // 256, 1), 16), **pdl_options(total.device),
+    values, split_k = unpack_split_k(x)
+    new_residual = values if residual is None else values.new_empty(residual.shape)
+    out = empty_fp8_like(new_residual) if to_fp8 else torch.empty_like(new_residual)
+    hidden = len(weight)
+    block_size = triton.next_power_of_2(hidden)
+    _add_rms_norm_kernel[(new_residual.numel() // hidden,)](
+        values, residual, weight, *values_and_scales(out), new_residual, eps,
+        SPLIT_K=split_k, HIDDEN=hidden, BLOCK_SIZE=block_size,
+        num_warps=min(max(block_size // 256, 1), 16), **pdl_options(new_residual.device),
     )  # fmt: skip
-    return out, total
+    return out, new_residual
 
 
 add_rms_norm = Operation(_launch, _reference)

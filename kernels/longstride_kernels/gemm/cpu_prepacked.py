@@ -1,7 +1,7 @@
-"""Matrix products on a CPU, with each weight rearranged once into the form that its library reads.
+"""Matrix products on a CPU, with each weight packed once into the layout of FBGEMM or oneDNN.
 
-A plain product of eight rows takes about four times as long. The rearranged copy is kept beside the
-weight, and is made again if the weight is written to.
+Without packing, a product of eight rows takes about four times as long. The packed copy lives as
+long as its weight, and is made again if the weight is written to.
 """
 
 import functools
@@ -14,46 +14,49 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from longstride_kernels.gemm.fp8 import Fp8Tensor, Matrix, dequantize, index_matrix, raw_values
 
-Product = Callable[[Tensor], Tensor]
+PackedLinear = Callable[[Tensor], Tensor]  # [..., in_features] -> [..., out_features]
 
-_SMALLEST = 2**16  # numbers in a weight that is worth it
-_HALF_STEP = 2**-25  # the most that float16 rounds away from a tiny 16-bit weight
-_products: WeakTensorKeyDictionary = WeakTensorKeyDictionary()
+_MIN_NUMEL = 2**16  # A smaller weight is not worth packing.
+_MAX_FP16_ERROR = 2**-25  # The most that float16 rounds away from a tiny 16-bit weight.
+# A weight's values -> (the tensor's version when it was packed, a function for each matrix in it).
+_cache: WeakTensorKeyDictionary = WeakTensorKeyDictionary()
 
 
-def prepacked(x: Tensor, weight: Matrix, expert: int = 0) -> Product | None:
-    """`x -> x @ weight.T` for a frozen parameter on a CPU, where that is faster.
+def prepacked_linear(x: Tensor, weight: Matrix, expert: int = 0) -> PackedLinear | None:
+    """Return a function that computes `x @ weight.T`, or None where packing does not apply.
 
-    A stack of experts is packed whole at its first use, which is before any request.
+    `weight` must be a frozen parameter on a CPU. It is [out_features, in_features], or a stack of
+    those that `expert` indexes. A stack is packed whole at its first use, before any request.
     """
-    held, fp8 = raw_values(weight), isinstance(weight, Fp8Tensor)
-    frozen = isinstance(held, nn.Parameter) and not (held.requires_grad or x.requires_grad)
-    if not (frozen and held.is_cpu and (fp8 or held.shape[-2:].numel() >= _SMALLEST)):
+    values, is_fp8 = raw_values(weight), isinstance(weight, Fp8Tensor)
+    is_frozen = isinstance(values, nn.Parameter) and not (values.requires_grad or x.requires_grad)
+    if not (is_frozen and values.is_cpu and (is_fp8 or values.shape[-2:].numel() >= _MIN_NUMEL)):
         return None
-    version, products = _products.get(held, (None, None))
-    if version != held._version:
-        matrices = (
-            [weight] if held.dim() == 2 else [index_matrix(weight, i) for i in range(len(held))]
-        )
-        products = [
-            _pack_fp8(m, x.dtype) if isinstance(m, Fp8Tensor) else _pack(m) for m in matrices
+    version, linears = _cache.get(values, (None, None))
+    if version != values._version:
+        matrices = [weight]
+        if values.dim() > 2:
+            matrices = [index_matrix(weight, index) for index in range(len(values))]
+        linears = [
+            _pack_fp8(matrix, x.dtype) if isinstance(matrix, Fp8Tensor) else _pack(matrix)
+            for matrix in matrices
         ]
-        _products[held] = held._version, products
-    return products[expert]
+        _cache[values] = values._version, linears
+    return linears[expert]
 
 
-def _pack_fp8(weight: Fp8Tensor, dtype: torch.dtype) -> Product:
-    """Rounding to float16 is 128 times finer than FP8's, and makes it as fast as 16-bit weights."""
-    wide = dequantize(weight)
-    product = _pack(wide.half().to(dtype)) if wide.numel() >= _SMALLEST else None
-    return product or functools.partial(F.linear, weight=wide.to(dtype))
+def _pack_fp8(weight: Fp8Tensor, dtype: torch.dtype) -> PackedLinear:
+    """Pack an FP8 weight as float16, which rounds 128 times finer and is as fast as any 16 bits."""
+    dequantized = dequantize(weight)
+    packed = _pack(dequantized.half().to(dtype)) if dequantized.numel() >= _MIN_NUMEL else None
+    return packed or functools.partial(F.linear, weight=dequantized.to(dtype))
 
 
-def _pack(weight: Tensor) -> Product | None:
+def _pack(weight: Tensor) -> PackedLinear | None:
     if weight.dtype == torch.float32:
         # A 16-bit checkpoint loses nothing in FBGEMM, which reads float16 and computes in float32.
-        fbgemm = "fbgemm" in torch.backends.quantized.supported_engines
-        if fbgemm and (weight.half().float() - weight).abs().max() <= _HALF_STEP:
+        has_fbgemm = "fbgemm" in torch.backends.quantized.supported_engines
+        if has_fbgemm and (weight.half().float() - weight).abs().max() <= _MAX_FP16_ERROR:
             packed = torch.ops.quantized.linear_prepack_fp16(weight, None)
             return lambda x: torch.ops.quantized.linear_dynamic_fp16(x, packed)
     if not torch.backends.mkldnn.is_available():

@@ -1,7 +1,13 @@
-"""`x @ weight.T + bias`, in 16 bits or FP8. On a GPU, FP8 weights need `x` in FP8 too.
+"""`gemm` computes `x @ weight.T + bias`, in 16 bits or FP8.
 
-Up to a few hundred rows, a product mostly streams its weights. On Hopper the kernels here do that
-faster than cuBLAS: each starts while the one before it ends, and none needs a second pass.
+    x          [..., K], which is M rows in all; on a GPU, it must be FP8 if the weight is
+    weight     [N, K], that is [out_features, in_features]
+    bias       [N], or None
+    epilogue   see `Form`
+    returns    [..., N], a `SplitK` of that, or [..., N / 2] after silu_mul
+
+Up to a few hundred rows, a GEMM mostly streams its weights. On Hopper the kernels here do that
+faster than cuBLAS: PDL starts each while the one before it ends, and none needs a second pass.
 """
 
 from typing import Literal
@@ -14,130 +20,149 @@ from torch import Tensor
 
 from longstride_kernels.elementwise.activation import silu_mul
 from longstride_kernels.elementwise.combine import GemmOutput, SplitK, combine
-from longstride_kernels.gemm.cpu_prepacked import prepacked
-from longstride_kernels.gemm.fp8 import Fp8Tensor, Matrix, dequantize, group_of, raw_values
+from longstride_kernels.gemm.cpu_prepacked import prepacked_linear
+from longstride_kernels.gemm.fp8 import Fp8Tensor, Matrix, dequantize, group_size, raw_values
 from longstride_kernels.gemm.tile import (
     add_bias,
-    await_inputs,
-    multiply_tile,
-    operands,
+    matmul_tile,
+    prefetch_and_wait,
     store_tile,
-    tile_lines,
+    values_and_scales,
+    weight_rows,
 )
 from longstride_kernels.gemm.tiling import (
-    MULTIPROCESSORS,
+    NUM_SMS,
     Tiling,
-    pipeline,
-    row_block,
-    split_tiling,
-    whole_tiling,
+    choose_block_m,
+    launch_options,
+    split_k_tiling,
+    unsplit_tiling,
 )
-from longstride_kernels.gemm.tma import describe, multiply_in_bulk
+from longstride_kernels.gemm.tma import gemm_tma_kernel, make_descriptors
 from longstride_kernels.operation import Operation
 from longstride_kernels.pdl import pdl_options
 
-# "gated" gives silu of the first half times the second half. "parts" may leave the sum along the
-# depth to the next kernel. So may "heads", which also lets attention start preparing at once.
-Form = Literal["whole", "gated", "parts", "heads"]
+Form = Literal[
+    "whole",  # Return a plain tensor.
+    "gated",  # Fuse silu_mul. The weight's first half is the gate, and its second half is up.
+    "parts",  # May return a `SplitK`, for the next kernel to reduce.
+    "heads",  # The same for a QKV projection, which also lets RoPE and attention launch early.
+]
 
-_LONG_LINE = 8192  # bytes, from which splitting pays for a kernel that adds the parts
+_MIN_SPLIT_K_BYTES = 8192  # From this size of a weight's row, split-K pays for its own reduction.
 
 
-def _reference(x: Matrix, weight: Matrix, bias: Tensor | None, form: Form = "whole") -> GemmOutput:
-    if isinstance(x, Tensor) and (multiply := prepacked(x, weight)):
-        out = multiply(x) if bias is None else multiply(x) + bias
+def _reference(
+    x: Matrix, weight: Matrix, bias: Tensor | None, epilogue: Form = "whole"
+) -> GemmOutput:
+    if isinstance(x, Tensor) and (packed := prepacked_linear(x, weight)):
+        out = packed(x) if bias is None else packed(x) + bias
     elif isinstance(x, Tensor) and isinstance(weight, Tensor):
         out = F.linear(x, weight, bias)
     else:
-        wide_bias = None if bias is None else bias.float()
-        out = F.linear(dequantize(x).float(), dequantize(weight), wide_bias).to(x.dtype)
-    return silu_mul.reference(out) if form == "gated" else out
+        float_bias = None if bias is None else bias.float()
+        out = F.linear(dequantize(x).float(), dequantize(weight), float_bias).to(x.dtype)
+    return silu_mul.reference(out) if epilogue == "gated" else out
 
 
-@triton.jit(do_not_specialize=["rows"])
-def _multiply(
-    x, x_scales, weight, scales, bias, out, rows, scale_stride, GROUP: tl.constexpr,
-    STAGES: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr, SPAN: tl.constexpr,
-    GATED: tl.constexpr, FETCH: tl.constexpr, EARLY: tl.constexpr,
+@triton.jit(do_not_specialize=["M"])
+def _gemm_kernel(
+    x_ptr, x_scales_ptr, weight_ptr, weight_scales_ptr, bias_ptr, out_ptr, M, scales_group_stride,
+    GROUP_SIZE: tl.constexpr, NUM_STAGES: tl.constexpr,
+    N_OUT: tl.constexpr, K: tl.constexpr, K_PER_SPLIT: tl.constexpr, GATED: tl.constexpr,
+    PREFETCH: tl.constexpr, LAUNCH_EARLY: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
-    first, split = tl.program_id(1) * BLOCK_N, tl.program_id(2)
-    row = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
-    line = tile_lines(first + tl.arange(0, BLOCK_N), WIDTH, GATED, WIDTH % BLOCK_N != 0)
+    """Each program computes one tile of one split of the output [M, split_k, N_OUT]."""
+    start_n, split = tl.program_id(1) * BLOCK_N, tl.program_id(2)
+    offs_m = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
+    offs_n = weight_rows(start_n + tl.arange(0, BLOCK_N), N_OUT, GATED, N_OUT % BLOCK_N == 0)
     if USE_PDL:
-        await_inputs(weight, line, split * SPAN, DEPTH, FETCH, EARLY)
-    total = multiply_tile(
-        x, x_scales, row, row < rows, weight, scales, line, split * SPAN, scale_stride,
-        DEPTH, SPAN, GROUP, BLOCK_K, STAGES, USE_PDL,
+        prefetch_and_wait(weight_ptr, offs_n, split * K_PER_SPLIT, K, PREFETCH, LAUNCH_EARLY)
+    acc = matmul_tile(
+        x_ptr, x_scales_ptr, offs_m, offs_m < M, weight_ptr, weight_scales_ptr, offs_n,
+        split * K_PER_SPLIT, scales_group_stride,
+        K, K_PER_SPLIT, GROUP_SIZE, BLOCK_K, NUM_STAGES, USE_PDL,
     )  # fmt: skip
-    total = add_bias(total, bias, line, split)
-    store_tile(out, total, row * tl.num_programs(2) + split, row < rows, first, WIDTH, GATED)
+    acc = add_bias(acc, bias_ptr, offs_n, split)
+    out_rows = offs_m * tl.num_programs(2) + split
+    store_tile(out_ptr, acc, out_rows, offs_m < M, start_n, N_OUT, GATED)
 
 
-def _choose(rows: int, weight: Matrix, form: Form) -> tuple[Tiling, bool] | None:
-    """The tiles, and whether they are loaded in bulk. None leaves the product to cuBLAS."""
-    values, gated = raw_values(weight), form == "gated"
-    lines, line_bytes = len(values), values.shape[1] * values.element_size()
-    # The interpreter stands in for Hopper.
-    able = (pdl_options(values.device)["USE_PDL"] or not values.is_cuda) and line_bytes % 16 == 0
-    # The copy engine is slow to pad a block of rows.
-    bulk = able and rows >= (64 if gated else 32) and rows % row_block(rows) == 0
-    bulk &= not group_of(weight)
-    if gated or (form == "whole" and line_bytes < _LONG_LINE):
-        tiling = whole_tiling(rows, lines, bulk and gated)
+def _choose_kernel(M: int, weight: Matrix, epilogue: Form) -> tuple[Tiling, bool] | None:
+    """Return (the tiling, whether to use the TMA kernel), or None to leave the GEMM to cuBLAS."""
+    values, gated = raw_values(weight), epilogue == "gated"
+    N, k_bytes = len(values), values.shape[1] * values.element_size()
+    # Triton's interpreter stands in for Hopper.
+    is_hopper = pdl_options(values.device)["USE_PDL"] or not values.is_cuda
+    aligned_on_hopper = is_hopper and k_bytes % 16 == 0
+    # TMA is slow to pad a block of rows.
+    min_tma_rows = 64 if gated else 32
+    use_tma = aligned_on_hopper and min_tma_rows <= M and M % choose_block_m(M) == 0
+    use_tma &= not group_size(weight)
+    if gated or (epilogue == "whole" and k_bytes < _MIN_SPLIT_K_BYTES):
+        tiling = unsplit_tiling(M, N, allow_wide=use_tma and gated)
     else:
-        tiling = split_tiling(rows, lines, line_bytes)
+        tiling = split_k_tiling(M, N, k_bytes)
     if isinstance(weight, Fp8Tensor):
-        return tiling, bulk
-    # With more rows, arithmetic is the limit. Only sparing cuBLAS's second pass gains anything.
-    waves = tiling.programs(rows, lines) / MULTIPROCESSORS
-    spares = -waves % 1 < 0.1 and rows <= 512 if gated else tiling.splits > 1
-    faster = rows <= 128 or (bulk and spares)
-    return (tiling, bulk) if able and faster and values.element_size() == 2 else None
+        return tiling, use_tma
+    # Past 128 rows a GEMM is compute-bound. Only saving cuBLAS's second pass gains anything.
+    num_waves = tiling.num_programs(M, N) / NUM_SMS
+    fusion_pays = -num_waves % 1 < 0.1 and M <= 512 if gated else tiling.split_k > 1
+    beats_cublas = M <= 128 or (use_tma and fusion_pays)
+    if aligned_on_hopper and beats_cublas and values.element_size() == 2:
+        return tiling, use_tma
+    return None
 
 
-def _launch(x: Matrix, weight: Matrix, bias: Tensor | None, form: Form = "whole") -> GemmOutput:
-    (lines, depth), gated = weight.shape, form == "gated"
-    rows, width = x.shape[:-1].numel(), lines // (1 + gated)
-    if not (choice := _choose(rows, weight, form)):
+def _launch(x: Matrix, weight: Matrix, bias: Tensor | None, epilogue: Form = "whole") -> GemmOutput:
+    M, (N, K) = x.shape[:-1].numel(), weight.shape
+    gated = epilogue == "gated"
+    n_out = N // 2 if gated else N
+    if not (choice := _choose_kernel(M, weight, epilogue)):
         out = F.linear(raw_values(x), raw_values(weight), bias)
         return silu_mul.kernel(out) if gated else out
 
-    tiling, bulk = choice
-    options = pipeline(weight, tiling, tiling.programs(rows, lines))
-    columns, splits = options["BLOCK_K"], tiling.splits
+    tiling, use_tma = choice
+    options = launch_options(weight, tiling, tiling.num_programs(M, N))
+    block_k, split_k = options["BLOCK_K"], tiling.split_k
+    max_early_rows = {"heads": 128, "gated": 16}.get(epilogue, 0)
     options |= {
-        "WIDTH": width,
-        "DEPTH": depth,
-        "SPAN": triton.cdiv(depth, splits * columns) * columns,
+        "N_OUT": n_out,
+        "K": K,
+        "K_PER_SPLIT": triton.cdiv(K, split_k * block_k) * block_k,
         "GATED": gated,
-        "FETCH": rows <= 256,
-        "EARLY": rows <= {"heads": 128, "gated": 16}.get(form, 0),
-        "BLOCK_N": tiling.lines,
+        "PREFETCH": M <= 256,
+        "LAUNCH_EARLY": max_early_rows >= M,
     }
-    combined = form == "whole" and splits > 1
-    (inputs, x_scales), (values, scales) = operands(x), operands(weight)
-    inputs = inputs.reshape(rows, depth).contiguous()
-    out = inputs.new_empty(rows, splits, width, dtype=torch.float32 if combined else x.dtype)
-    assert scales is None or scales.stride(0) == 1
-    common, grid = (x_scales, values, scales, bias, out, rows), tiling.grid(rows, lines)
-    if bulk:
-        tiles = describe(inputs, values, tiling.rows, tiling.lines, columns, gated)
-        multiply_in_bulk[grid](*tiles, *common, **options)
-    else:
-        groups = (
-            (weight.scales.stride(1), weight.group) if isinstance(weight, Fp8Tensor) else (0, 0)
+    reduce_here = epilogue == "whole" and split_k > 1
+    x_values, x_scales = values_and_scales(x)
+    weight_values, weight_scales = values_and_scales(weight)
+    x_values = x_values.reshape(M, K).contiguous()
+    out = x_values.new_empty(M, split_k, n_out, dtype=torch.float32 if reduce_here else x.dtype)
+    assert weight_scales is None or weight_scales.stride(0) == 1
+    args, grid = (x_scales, weight_values, weight_scales, bias, out, M), tiling.grid(M, N)
+    if use_tma:
+        descriptors = make_descriptors(
+            x_values, weight_values, tiling.block_m, tiling.block_n, block_k, gated
         )
-        _multiply[grid](inputs, *common, *groups, options["num_stages"], **options)
-    if splits > 1 and not combined:
-        return SplitK(out.view(*x.shape[:-1], splits, width))
-    return (combine.kernel(out, x.dtype) if combined else out).view(*x.shape[:-1], width)
+        gemm_tma_kernel[grid](*descriptors, *args, **options)
+    else:
+        scales_group_stride = 0 if weight_scales is None else weight_scales.stride(1)
+        _gemm_kernel[grid](
+            x_values, *args, scales_group_stride,
+            GROUP_SIZE=group_size(weight), NUM_STAGES=options["num_stages"], **options,
+        )  # fmt: skip
+    if split_k > 1 and not reduce_here:
+        return SplitK(out.view(*x.shape[:-1], split_k, n_out))
+    return (combine.kernel(out, x.dtype) if reduce_here else out).view(*x.shape[:-1], n_out)
 
 
 gemm = Operation(_launch, _reference)
 
 
 def linear(x: Matrix, weight: Matrix, bias: Tensor | None, gated: bool = False) -> Tensor:
+    """Run `gemm` and return a plain tensor: [..., N], or [..., N / 2] if `gated` fuses silu_mul."""
     result = gemm(x, weight, bias, "gated" if gated else "whole")
     assert isinstance(result, Tensor)
     return result

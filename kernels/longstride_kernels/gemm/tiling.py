@@ -1,78 +1,92 @@
-"""How a matrix product is cut into tiles. The rules come from timing whole layers on an H200."""
+"""Chooses tile sizes, split-K and pipeline stages for a GEMM of x [M, K] and a weight [N, K].
+
+The rules come from timing whole layers on an H200.
+"""
 
 import math
 from typing import Any, NamedTuple
 
 import triton
 
-from longstride_kernels.gemm.fp8 import Matrix, group_of, raw_values
+from longstride_kernels.gemm.fp8 import Matrix, group_size, raw_values
 from longstride_kernels.pdl import pdl_options
 
-MULTIPROCESSORS = 132  # Hopper's
-MAX_SPLITS = 4
-_STAGE = 256  # bytes of a line in one stage of the pipeline, if there is room
+NUM_SMS = 132  # On Hopper.
+MAX_SPLIT_K = 4
+_BLOCK_K_BYTES = 256  # BLOCK_K in bytes, if shared memory has room.
 
 
 class Tiling(NamedTuple):
-    rows: int
-    lines: int  # of the weight
-    splits: int = 1  # along the depth
+    """How a GEMM is cut into programs."""
 
-    def grid(self, rows: int, lines: int) -> tuple[int, int, int]:
-        return triton.cdiv(rows, self.rows), triton.cdiv(lines, self.lines), self.splits
+    block_m: int
+    block_n: int
+    split_k: int = 1
 
-    def programs(self, rows: int, lines: int) -> int:
-        return math.prod(self.grid(rows, lines))
+    def grid(self, M: int, N: int) -> tuple[int, int, int]:
+        return triton.cdiv(M, self.block_m), triton.cdiv(N, self.block_n), self.split_k
 
-
-def row_block(rows: int) -> int:
-    return min(max(triton.next_power_of_2(rows), 16), 128)
+    def num_programs(self, M: int, N: int) -> int:
+        return math.prod(self.grid(M, N))
 
 
-def split_tiling(rows: int, lines: int, line_bytes: int) -> Tiling:
-    """One program on each multiprocessor, as nearly as splitting the depth allows."""
-    tiling = Tiling(row_block(rows), 64)
-    share = tiling.programs(rows, lines) / MULTIPROCESSORS
-    if rows > 128 or 0.5 < share < 0.7:
-        tiling = tiling._replace(lines=128)
-    elif share * MAX_SPLITS <= 1:
-        tiling = tiling._replace(rows=min(tiling.rows, 64))
-    fitting = MULTIPROCESSORS // tiling.programs(rows, lines)
-    if not fitting:
-        return whole_tiling(rows, lines)
-    stages = triton.cdiv(line_bytes, _STAGE)
-    each = max(triton.cdiv(stages, min(fitting, MAX_SPLITS)), 2)
-    return tiling._replace(splits=triton.cdiv(stages, each))
+def choose_block_m(M: int) -> int:
+    return min(max(triton.next_power_of_2(M), 16), 128)
 
 
-def whole_tiling(rows: int, lines: int, wide: bool = False) -> Tiling:
-    """The smallest tiles that all run at once: a second wave would leave the memory half idle.
+def split_k_tiling(M: int, N: int, k_bytes: int) -> Tiling:
+    """Split K so that each SM gets one program, as nearly as possible."""
+    tiling = Tiling(choose_block_m(M), 64)
+    num_waves = tiling.num_programs(M, N) / NUM_SMS
+    if M > 128 or 0.5 < num_waves < 0.7:
+        tiling = tiling._replace(block_n=128)
+    elif num_waves * MAX_SPLIT_K <= 1:
+        tiling = tiling._replace(block_m=min(tiling.block_m, 64))
+    splits_that_fit = NUM_SMS // tiling.num_programs(M, N)
+    if not splits_that_fit:
+        return unsplit_tiling(M, N)
+    num_k_blocks = triton.cdiv(k_bytes, _BLOCK_K_BYTES)
+    blocks_per_split = max(triton.cdiv(num_k_blocks, min(splits_that_fit, MAX_SPLIT_K)), 2)
+    return tiling._replace(split_k=triton.cdiv(num_k_blocks, blocks_per_split))
 
-    `wide` allows more than 128 lines.
+
+def unsplit_tiling(M: int, N: int, allow_wide: bool = False) -> Tiling:
+    """Return the smallest tiles that run in one wave: a second would leave the memory half idle.
+
+    `allow_wide` permits a BLOCK_N over 128.
     """
-    block = row_block(rows)
-    choices = [(64, 3 if block < 128 else 1), (128, 1), (192, wide), (128, 2)]
-    for size, resident in choices:
-        if Tiling(block, size).programs(rows, lines) <= resident * MULTIPROCESSORS:
-            return Tiling(block, size)
-    return Tiling(block, 256 if wide else 64 if block < 64 else 128)
+    block_m = choose_block_m(M)
+    candidates = [(64, 3 if block_m < 128 else 1), (128, 1), (192, int(allow_wide)), (128, 2)]
+    for block_n, programs_per_sm in candidates:
+        if Tiling(block_m, block_n).num_programs(M, N) <= programs_per_sm * NUM_SMS:
+            return Tiling(block_m, block_n)
+    return Tiling(block_m, 256 if allow_wide else 64 if block_m < 64 else 128)
 
 
-def pipeline(weight: Matrix, tiling: Tiling, programs: int) -> dict[str, Any]:
-    """Launch options. The programs on a multiprocessor share its memory and its registers."""
-    values, (rows, lines, splits) = raw_values(weight), tiling
-    group = group_of(weight)
-    options = pdl_options(values.device)
-    sums = rows * lines * (2 if group else 1)
-    most = 3 if sums <= 64 * 64 else 2 if sums <= 128 * 128 else 1
-    resident = min(triton.cdiv(programs, MULTIPROCESSORS), most)
-    room = (222 // resident if options["USE_PDL"] else 64) * 1024 // (rows + lines)
-    span = _STAGE if room >= (3 if rows < 128 else 4) * _STAGE else _STAGE // 2
-    depth = triton.cdiv(values.shape[-1], splits)
-    columns = min(span // values.element_size(), max(triton.next_power_of_2(depth), 32))
-    return options | {
-        "BLOCK_M": rows,
-        "BLOCK_K": columns,
-        "num_stages": max(min(room // span, 6 if group else 8, triton.cdiv(depth, columns)), 3),
-        "num_warps": 8 if rows * lines > 64 * 192 else 4,
+def launch_options(weight: Matrix, tiling: Tiling, num_programs: int) -> dict[str, Any]:
+    """Return a launch's block sizes, stages, warps and PDL options.
+
+    The programs on one SM share its registers and its shared memory, which limits the stages.
+    """
+    values, group = raw_values(weight), group_size(weight)
+    block_m, block_n, split_k = tiling
+    pdl = pdl_options(values.device)
+    acc_size = block_m * block_n * (2 if group else 1)
+    max_programs_per_sm = 3 if acc_size <= 64 * 64 else 2 if acc_size <= 128 * 128 else 1
+    programs_per_sm = min(triton.cdiv(num_programs, NUM_SMS), max_programs_per_sm)
+    shared_kb = 222 // programs_per_sm if pdl["USE_PDL"] else 64
+    # The bytes along K that shared memory holds of both operands, over all stages.
+    buffered_bytes = shared_kb * 1024 // (block_m + block_n)
+    has_room = buffered_bytes >= (3 if block_m < 128 else 4) * _BLOCK_K_BYTES
+    block_k_bytes = _BLOCK_K_BYTES if has_room else _BLOCK_K_BYTES // 2
+    k_per_split = triton.cdiv(values.shape[-1], split_k)
+    block_k = block_k_bytes // values.element_size()
+    block_k = min(block_k, max(triton.next_power_of_2(k_per_split), 32))
+    num_k_blocks = triton.cdiv(k_per_split, block_k)
+    return pdl | {
+        "BLOCK_M": block_m,
+        "BLOCK_N": block_n,
+        "BLOCK_K": block_k,
+        "num_stages": max(min(buffered_bytes // block_k_bytes, 6 if group else 8, num_k_blocks), 3),
+        "num_warps": 8 if block_m * block_n > 64 * 192 else 4,
     }

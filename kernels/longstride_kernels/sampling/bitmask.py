@@ -1,6 +1,10 @@
-"""Sets to -inf the logits of the tokens that a grammar does not allow.
+"""`apply_bitmask` sets to -inf, in place, the logits of the tokens that a grammar does not allow.
 
-A row of `masks` is an entry, one of its nodes, and then one bit for each token, lowest first.
+    logits     [L, V]
+    bitmasks   [num_masks, 2 + ceil(V / 32)] each row is an entry, one of its nodes, and then one
+               bit for each token, lowest first; 1 allows the token
+
+Nodes that have no row in `bitmasks` keep their logits.
 """
 
 import torch
@@ -12,28 +16,34 @@ from longstride_kernels.operation import Operation
 from longstride_kernels.tables import Trees
 
 
-def _reference(logits: Tensor, trees: Trees, masks: Tensor) -> None:
-    for mask in masks:
-        bits = (mask[2:, None] >> torch.arange(32, dtype=torch.int32)) & 1
-        row = logits[int(trees.first_nodes[mask[0]] + mask[1])]
+def _reference(logits: Tensor, trees: Trees, bitmasks: Tensor) -> None:
+    for bitmask in bitmasks:
+        entry, node, words = bitmask[0], bitmask[1], bitmask[2:]
+        bits = (words[:, None] >> torch.arange(32, dtype=torch.int32)) & 1
+        row = logits[int(trees.first_nodes[entry] + node)]
         row.masked_fill_(bits.flatten()[: len(row)] == 0, -torch.inf)
 
 
 @triton.jit
-def _forbid(logits, trees, masks, WORDS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    mask = masks + tl.program_id(1) * WORDS
-    row = tl.load(trees.first_nodes + tl.load(mask)) + tl.load(mask + 1)
-    column = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    word = tl.load(mask + 2 + column // 32, column < WIDTH, other=-1)
-    barred = (word >> (column % 32)) & 1 == 0
-    tl.store(logits + row.to(tl.int64) * WIDTH + column, -float("inf"), barred)
+def _apply_bitmask_kernel(
+    logits_ptr, trees, bitmasks_ptr,
+    BITMASK_STRIDE: tl.constexpr, V: tl.constexpr, BLOCK_SIZE: tl.constexpr,
+):  # fmt: skip
+    bitmask_ptr = bitmasks_ptr + tl.program_id(1) * BITMASK_STRIDE
+    entry = tl.load(bitmask_ptr)
+    row = tl.load(trees.first_nodes + entry) + tl.load(bitmask_ptr + 1)
+    tokens = tl.program_id(0) * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
+    words = tl.load(bitmask_ptr + 2 + tokens // 32, tokens < V, other=-1)
+    banned = (words >> (tokens % 32)) & 1 == 0
+    tl.store(logits_ptr + row.to(tl.int64) * V + tokens, -float("inf"), mask=banned)
 
 
-def _launch(logits: Tensor, trees: Trees, masks: Tensor) -> None:
-    width, block = logits.shape[1], 2048
-    _forbid[(triton.cdiv(width, block), len(masks))](
-        logits, trees, masks, masks.shape[1], width, block
-    )
+def _launch(logits: Tensor, trees: Trees, bitmasks: Tensor) -> None:
+    vocab_size, block_size = logits.shape[1], 2048
+    _apply_bitmask_kernel[(triton.cdiv(vocab_size, block_size), len(bitmasks))](
+        logits, trees, bitmasks,
+        BITMASK_STRIDE=bitmasks.shape[1], V=vocab_size, BLOCK_SIZE=block_size,
+    )  # fmt: skip
 
 
 apply_bitmask = Operation(_launch, _reference)

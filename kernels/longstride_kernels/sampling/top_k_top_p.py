@@ -1,6 +1,10 @@
-"""Top-k, then top-p, then min-p: sets the float32 logits of the tokens they drop to -inf.
+"""`apply_top_k_top_p` applies top-k, then top-p, then min-p, by setting logits to -inf in place.
 
-Tokens that tie with the last one kept are kept too. Greedy rows are left alone.
+    logits           [L, V] float32, not yet divided by the temperature
+    future_indices   [at least L] each row's request; -1 for padding
+
+Tokens that tie with the last one kept are kept too. Greedy rows are left alone. The kernel does not
+sort: it bisects for the lowest logit to keep.
 """
 
 import math
@@ -14,104 +18,121 @@ from longstride_kernels.operation import Operation
 from longstride_kernels.tables import Requests
 
 
-def _reference(logits: Tensor, requests: Requests, slots: Tensor) -> None:
-    for row, slot in zip(logits, slots.tolist(), strict=False):
-        temperature = float(requests.temperature[slot])
-        if slot < 0 or not temperature or not row.max().isfinite():
+def _reference(logits: Tensor, requests: Requests, future_indices: Tensor) -> None:
+    for row, future_index in zip(logits, future_indices.tolist(), strict=False):
+        temperature = float(requests.temperature[future_index])
+        if future_index < 0 or not temperature or not row.max().isfinite():
             continue
-        top_k, top_p = int(requests.top_k[slot]), float(requests.top_p[slot])
-        floor = -math.inf
+        top_k, top_p = int(requests.top_k[future_index]), float(requests.top_p[future_index])
+        threshold = -math.inf
         if 0 < top_k < len(row):
-            floor = float(row.topk(top_k).values[-1])
+            threshold = float(row.topk(top_k).values[-1])
         if top_p < 1:
-            kept = row[row >= floor].numpy()
+            kept = row[row >= threshold].numpy()
             kept.sort()
-            best = torch.from_numpy(kept).flip(0)
-            mass = torch.softmax(best.double() / temperature, 0).cumsum(0)
-            floor = float(best[(mass[:-1] < top_p).sum()])
-        if min_p := float(requests.min_p[slot]):
-            floor = max(floor, float(row.max()) + temperature * math.log(min_p))
-        row.masked_fill_(row < floor, -math.inf)
+            descending = torch.from_numpy(kept).flip(0)
+            cumulative = torch.softmax(descending.double() / temperature, 0).cumsum(0)
+            threshold = float(descending[(cumulative[:-1] < top_p).sum()])
+        if min_p := float(requests.min_p[future_index]):
+            threshold = max(threshold, float(row.max()) + temperature * math.log(min_p))
+        row.masked_fill_(row < threshold, -math.inf)
 
 
 @triton.jit
-def _survey(
-    row, pivot, peak, temperature, BY_MASS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
-):
-    """The count or mass of the logits over `pivot`, the least of them, and the greatest other."""
-    weight = tl.zeros([BLOCK], tl.float32)
-    above = tl.full([BLOCK], float("inf"), tl.float32)
-    below = tl.full([BLOCK], -float("inf"), tl.float32)
-    for start in range(0, WIDTH, BLOCK):
-        column = start + tl.arange(0, BLOCK)
-        logit = tl.load(row + column, column < WIDTH, other=-float("inf"))
-        over = logit > pivot
-        if BY_MASS:
-            weight += tl.where(over, tl.exp((logit - peak) * (1 / temperature)), 0)
-        else:
-            weight += over.to(tl.float32)
-        above = tl.minimum(above, tl.where(over, logit, float("inf")))
-        below = tl.maximum(below, tl.where(over, -float("inf"), logit))
-    return tl.sum(weight), tl.min(above), tl.max(below)
-
-
-@triton.jit
-def _cut(
-    row, low, peak, wanted, temperature,
-    BY_MASS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+def _sum_above(
+    row_ptr, pivot, max_logit, temperature,
+    BY_PROBABILITY: tl.constexpr, V: tl.constexpr, BLOCK_SIZE: tl.constexpr,
 ):  # fmt: skip
-    """The least logit from `low` up that has less than `wanted` over it.
+    """Count the logits above `pivot`, or sum their unnormalized probabilities.
 
-    Bisection, with both ends moved onto real logits so that it ends in about a dozen passes.
+    Returns (that total, the lowest logit above the pivot, the highest logit not above it).
     """
-    high = peak
+    total = tl.zeros([BLOCK_SIZE], tl.float32)
+    min_above = tl.full([BLOCK_SIZE], float("inf"), tl.float32)
+    max_below = tl.full([BLOCK_SIZE], -float("inf"), tl.float32)
+    for start in range(0, V, BLOCK_SIZE):
+        cols = start + tl.arange(0, BLOCK_SIZE)
+        logits = tl.load(row_ptr + cols, cols < V, other=-float("inf"))
+        is_above = logits > pivot
+        if BY_PROBABILITY:
+            total += tl.where(is_above, tl.exp((logits - max_logit) * (1 / temperature)), 0)
+        else:
+            total += is_above.to(tl.float32)
+        min_above = tl.minimum(min_above, tl.where(is_above, logits, float("inf")))
+        max_below = tl.maximum(max_below, tl.where(is_above, -float("inf"), logits))
+    return tl.sum(total), tl.min(min_above), tl.max(max_below)
+
+
+@triton.jit
+def _find_threshold(
+    row_ptr, low, max_logit, limit, temperature,
+    BY_PROBABILITY: tl.constexpr, V: tl.constexpr, BLOCK_SIZE: tl.constexpr,
+):  # fmt: skip
+    """Return the lowest logit, from `low` up, for which `_sum_above` is less than `limit`.
+
+    Both ends of the bisection move onto logits of the row, so it ends in about a dozen passes.
+    """
+    high = max_logit
     while low < high:
-        middle = low / 2 + high / 2
-        middle = tl.where(middle < high, middle, low)
-        weight, above, below = _survey(row, middle, peak, temperature, BY_MASS, WIDTH, BLOCK)
-        high = tl.where(weight < wanted, below, high)
-        low = tl.where(weight < wanted, low, above)
+        pivot = low / 2 + high / 2
+        pivot = tl.where(pivot < high, pivot, low)
+        total, min_above, max_below = _sum_above(
+            row_ptr, pivot, max_logit, temperature, BY_PROBABILITY, V, BLOCK_SIZE
+        )
+        high = tl.where(total < limit, max_below, high)
+        low = tl.where(total < limit, low, min_above)
     return low
 
 
 @triton.jit
-def _truncate(logits, requests, slots, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    slot = tl.load(slots + tl.program_id(0))
-    temperature = tl.load(requests.temperature + slot, slot >= 0, other=0)
-    top_k = tl.load(requests.top_k + slot, slot >= 0, other=0)
-    top_p = tl.load(requests.top_p + slot, slot >= 0, other=1)
-    min_p = tl.load(requests.min_p + slot, slot >= 0, other=0)
+def _top_k_top_p_kernel(
+    logits_ptr, requests, future_indices_ptr, V: tl.constexpr, BLOCK_SIZE: tl.constexpr
+):
+    future_index = tl.load(future_indices_ptr + tl.program_id(0))
+    temperature = tl.load(requests.temperature + future_index, future_index >= 0, other=0)
+    top_k = tl.load(requests.top_k + future_index, future_index >= 0, other=0)
+    top_p = tl.load(requests.top_p + future_index, future_index >= 0, other=1)
+    min_p = tl.load(requests.min_p + future_index, future_index >= 0, other=0)
     if (temperature > 0) & ((top_k > 0) | (top_p < 1) | (min_p > 0)):
-        row = logits + tl.program_id(0).to(tl.int64) * WIDTH
-        peaks = tl.full([BLOCK], -float("inf"), tl.float32)
-        lows = tl.full([BLOCK], float("inf"), tl.float32)
-        for start in range(0, WIDTH, BLOCK):
-            column = start + tl.arange(0, BLOCK)
-            logit = tl.load(row + column, column < WIDTH, other=-float("inf"))
-            peaks = tl.maximum(peaks, tl.where(logit == logit, logit, float("inf")))
-            lows = tl.minimum(lows, tl.where(logit > -float("inf"), logit, float("inf")))
-        peak, floor = tl.max(peaks), tl.min(lows)
-        if tl.abs(peak) < float("inf"):
+        row_ptr = logits_ptr + tl.program_id(0).to(tl.int64) * V
+        # Find the highest logit, with NaN as +inf, and the lowest finite one.
+        maxima = tl.full([BLOCK_SIZE], -float("inf"), tl.float32)
+        minima = tl.full([BLOCK_SIZE], float("inf"), tl.float32)
+        for start in range(0, V, BLOCK_SIZE):
+            cols = start + tl.arange(0, BLOCK_SIZE)
+            logits = tl.load(row_ptr + cols, cols < V, other=-float("inf"))
+            maxima = tl.maximum(maxima, tl.where(logits == logits, logits, float("inf")))
+            minima = tl.minimum(minima, tl.where(logits > -float("inf"), logits, float("inf")))
+        max_logit, threshold = tl.max(maxima), tl.min(minima)
+        if tl.abs(max_logit) < float("inf"):
             if top_k > 0:
-                floor = _cut(row, floor, peak, top_k, temperature, False, WIDTH, BLOCK)
+                threshold = _find_threshold(
+                    row_ptr, threshold, max_logit, top_k, temperature, False, V, BLOCK_SIZE
+                )
             if top_p < 1:
                 # This step rounds to exactly one float below, whatever the mantissa.
-                under = floor - tl.maximum(tl.abs(floor) * (0.625 * 2.0**-23), 1e-30)
-                mass, _, _ = _survey(row, under, peak, temperature, True, WIDTH, BLOCK)
-                floor = _cut(row, floor, peak, top_p * mass, temperature, True, WIDTH, BLOCK)
+                below = threshold - tl.maximum(tl.abs(threshold) * (0.625 * 2.0**-23), 1e-30)
+                mass, _, _ = _sum_above(row_ptr, below, max_logit, temperature, True, V, BLOCK_SIZE)
+                threshold = _find_threshold(
+                    row_ptr, threshold, max_logit, top_p * mass, temperature, True, V, BLOCK_SIZE
+                )
             if min_p > 0:
-                floor = tl.maximum(floor, peak + temperature * tl.log(min_p))
-            for start in range(0, WIDTH, BLOCK):
-                column = start + tl.arange(0, BLOCK)
-                logit = tl.load(row + column, column < WIDTH)
+                threshold = tl.maximum(threshold, max_logit + temperature * tl.log(min_p))
+            for start in range(0, V, BLOCK_SIZE):
+                cols = start + tl.arange(0, BLOCK_SIZE)
+                logits = tl.load(row_ptr + cols, cols < V)
                 tl.store(
-                    row + column, tl.where(logit < floor, -float("inf"), logit), column < WIDTH
+                    row_ptr + cols,
+                    tl.where(logits < threshold, -float("inf"), logits),
+                    cols < V,
                 )
 
 
-def _launch(logits: Tensor, requests: Requests, slots: Tensor) -> None:
-    rows, width = logits.shape
-    _truncate[(rows,)](logits, requests, slots, width, 8192, num_warps=16)
+def _launch(logits: Tensor, requests: Requests, future_indices: Tensor) -> None:
+    num_rows, vocab_size = logits.shape
+    _top_k_top_p_kernel[(num_rows,)](
+        logits, requests, future_indices, V=vocab_size, BLOCK_SIZE=8192, num_warps=16
+    )
 
 
 apply_top_k_top_p = Operation(_launch, _reference)

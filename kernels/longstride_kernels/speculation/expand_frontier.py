@@ -1,7 +1,15 @@
-"""Writes a frontier's states into the lattice, and returns the next: their likeliest children.
+"""`expand_frontier` is one step of a drafter's beam search.
 
-`tokens` and `scores` are `gumbel_topk`'s for the frontier's nodes. States are numbered depth by depth,
-from the root's 0. A child whose token is -1 can only fill a frontier up, and gets token 0.
+It writes the frontier's nodes into the lattice as states, and returns the next frontier: their
+`width` likeliest children.
+
+    tokens    [num_trees * num_nodes, BRANCHES] each node's candidates, from `gumbel_topk`
+    scores    [num_trees * num_nodes, BRANCHES] float32; their log-probabilities
+    width     the nodes in the next frontier, from `num_nodes` up to BRANCHES
+    returns   a `Frontier` of `width` nodes for each entry
+
+States are numbered depth by depth, and the root's is 0. A candidate of -1 is taken only to fill a
+frontier up, and then gets token 0.
 """
 
 from typing import NamedTuple
@@ -13,104 +21,122 @@ import triton.language as tl
 from torch import Tensor
 
 from longstride_kernels.operation import Operation
-from longstride_kernels.pdl import follow, pdl_options
-from longstride_kernels.sampling.gumbel_topk import best_of
+from longstride_kernels.pdl import pdl_launch_and_wait, pdl_options
+from longstride_kernels.sampling.gumbel_topk import rowwise_topk
 from longstride_kernels.tables import BRANCHES, MAX_RUN, Lattice
 
 
 class Frontier(NamedTuple):
-    """The nodes of one depth, at most BRANCHES for each entry. They are the last states so far."""
+    """The nodes that a drafter expands at one depth: the last `num_nodes` of the states so far."""
 
-    tokens: Tensor  # [entries, nodes]
-    scores: Tensor  # [entries, nodes] float32; the log-probability of the path
-    ancestry: Tensor  # [entries, nodes, states] int8: 1 + the steps up to an ancestor, else 0
-    features: Tensor | None  # [entries, nodes, H]; a child starts with its parent's
+    tokens: Tensor  # [num_trees, num_nodes]
+    scores: Tensor  # [num_trees, num_nodes] float32; the log-probability of the node's whole path
+    # [num_trees, num_nodes, states so far] int8: 1 for the node's own state, 2 for its parent's,
+    # and so on, and 0 for a state that is not on its path.
+    ancestry: Tensor
+    features: Tensor | None  # [num_trees, num_nodes, hidden]; a child starts with its parent's
 
     @property
     def states(self) -> slice:
-        _, nodes, end = self.ancestry.shape
-        return slice(end - nodes, end)
+        """The states of the lattice that belong to these nodes."""
+        _, num_nodes, end = self.ancestry.shape
+        return slice(end - num_nodes, end)
 
 
 def _reference(
     lattice: Lattice, frontier: Frontier, tokens: Tensor, scores: Tensor, width: int
 ) -> Frontier:
-    count, states = len(frontier.scores), frontier.states
-    tokens, scores = tokens.view(count, -1, BRANCHES), scores.view(count, -1, BRANCHES)
-    paths, edges = (frontier.scores[:, :, None] + scores).flatten(1).topk(width)
-    numbers = torch.arange(states.stop, states.stop + width, dtype=torch.int32).expand(count, -1)
+    num_trees, states = len(frontier.scores), frontier.states
+    tokens, scores = tokens.view(num_trees, -1, BRANCHES), scores.view(num_trees, -1, BRANCHES)
+    path_scores, edges = (frontier.scores[:, :, None] + scores).flatten(1).topk(width)
+    child_states = torch.arange(states.stop, states.stop + width, dtype=torch.int32)
     lattice.tokens[:, states], lattice.scores[:, states] = tokens, scores
-    lattice.successors[:, states].flatten(1).fill_(-1).scatter_(1, edges, numbers)
+    successors = lattice.successors[:, states].flatten(1)
+    successors.fill_(-1).scatter_(1, edges, child_states.expand(num_trees, -1))
     parents = edges[:, :, None] // BRANCHES
-    above = frontier.ancestry.take_along_dim(parents, dim=1)
-    itself = torch.eye(width, dtype=torch.int8).expand(count, -1, -1)
+    parent_ancestry = frontier.ancestry.take_along_dim(parents, dim=1)
+    identity = torch.eye(width, dtype=torch.int8).expand(num_trees, -1, -1)
     return Frontier(
         F.relu(tokens.flatten(1).gather(1, edges)),
-        paths,
-        torch.cat([above + above.sign(), itself], dim=2),
+        path_scores,
+        torch.cat([parent_ancestry + parent_ancestry.sign(), identity], dim=2),
         None if frontier.features is None else frontier.features.take_along_dim(parents, dim=1),
     )
 
 
-@triton.jit(do_not_specialize=["states", "end"])
-def _expand(
-    lattice, tokens, scores, paths, ancestry, features,
-    new_tokens, new_paths, new_ancestry, new_features, states, end,
-    NODES: tl.constexpr, WIDTH: tl.constexpr, HIDDEN: tl.constexpr, BRANCHES: tl.constexpr,
-    KEYS: tl.constexpr, BLOCK: tl.constexpr, USE_PDL: tl.constexpr,
+@triton.jit(do_not_specialize=["max_states", "num_states"])
+def _expand_frontier_kernel(
+    lattice, tokens_ptr, scores_ptr, path_scores_ptr, ancestry_ptr, features_ptr,
+    new_tokens_ptr, new_path_scores_ptr, new_ancestry_ptr, new_features_ptr, max_states, num_states,
+    NUM_NODES: tl.constexpr, WIDTH: tl.constexpr, HIDDEN: tl.constexpr, BRANCHES: tl.constexpr,
+    BLOCK_S: tl.constexpr, BLOCK_H: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
-    """Every program ranks its entry's edges. It then writes one new node, and one old state."""
-    follow(USE_PDL)
+    """Each program ranks all its entry's edges, then writes one new node and one old node's state.
+
+    An edge is a node with one of its candidates, numbered `node * BRANCHES + branch`.
+    """
+    pdl_launch_and_wait(USE_PDL)
     node, entry = tl.program_id(0), tl.program_id(1)
-    edge, rank = tl.arange(0, BRANCHES * BRANCHES)[None, :], tl.arange(0, BRANCHES)
-    first, real = entry * NODES, edge < NODES * BRANCHES
-    path = tl.load(paths + first + edge // BRANCHES, real, other=0)
-    path += tl.load(scores + first * BRANCHES + edge, real, other=-float("inf"))
-    best, edges = best_of(path, edge, BRANCHES)
-    best, edges = best.reshape(BRANCHES), edges.reshape(BRANCHES)
+    edges, ranks = tl.arange(0, BRANCHES * BRANCHES)[None, :], tl.arange(0, BRANCHES)
+    first_row, mask = entry * NUM_NODES, edges < NUM_NODES * BRANCHES
+    path_scores = tl.load(path_scores_ptr + first_row + edges // BRANCHES, mask=mask, other=0)
+    path_scores += tl.load(
+        scores_ptr + first_row * BRANCHES + edges, mask=mask, other=-float("inf")
+    )
+    top_scores, top_edges = rowwise_topk(path_scores, edges, BRANCHES)
+    top_scores, top_edges = top_scores.reshape(BRANCHES), top_edges.reshape(BRANCHES)
 
-    own = tl.sum(tl.where(rank == node, edges, 0))
-    row, parent, key = entry * WIDTH + node, first + own // BRANCHES, tl.arange(0, KEYS)
-    token = tl.load(tokens + first * BRANCHES + own)
-    above = tl.load(ancestry + parent * end + key, key < end, other=0)
-    if features is not None:
-        column = tl.arange(0, BLOCK)
-        feature = tl.load(features + parent * HIDDEN + column, column < HIDDEN)
-        tl.store(new_features + row * HIDDEN + column, feature, column < HIDDEN)
-    steps = above + ((above > 0) | (key == end + node)).to(tl.int8)
-    tl.store(new_ancestry + row * (end + WIDTH) + key, steps, key < end + WIDTH)
-    tl.store(new_tokens + row, tl.maximum(token, 0))
-    tl.store(new_paths + entry * WIDTH + rank, best, rank == node)
+    # Node i of the new frontier comes from the edge of rank i.
+    edge = tl.sum(tl.where(ranks == node, top_edges, 0))
+    new_row, parent_row = entry * WIDTH + node, first_row + edge // BRANCHES
+    states = tl.arange(0, BLOCK_S)
+    token = tl.load(tokens_ptr + first_row * BRANCHES + edge)
+    parent_ptrs = ancestry_ptr + parent_row * num_states + states
+    parent_ancestry = tl.load(parent_ptrs, states < num_states, other=0)
+    if features_ptr is not None:
+        cols = tl.arange(0, BLOCK_H)
+        features = tl.load(features_ptr + parent_row * HIDDEN + cols, cols < HIDDEN)
+        tl.store(new_features_ptr + new_row * HIDDEN + cols, features, cols < HIDDEN)
+    on_path = (parent_ancestry > 0) | (states == num_states + node)
+    ancestry = parent_ancestry + on_path.to(tl.int8)
+    ancestry_ptrs = new_ancestry_ptr + new_row * (num_states + WIDTH) + states
+    tl.store(ancestry_ptrs, ancestry, states < num_states + WIDTH)
+    tl.store(new_tokens_ptr + new_row, tl.maximum(token, 0))
+    tl.store(new_path_scores_ptr + entry * WIDTH + ranks, top_scores, ranks == node)
 
-    if node < NODES:
-        source = (first + node) * BRANCHES + rank
-        branches, chances = tl.load(tokens + source), tl.load(scores + source)
-        taken = (edges[:, None] == node * BRANCHES + rank[None, :]) & (rank[:, None] < WIDTH)
-        target = (entry * states + end - NODES + node) * BRANCHES + rank
-        tl.store(lattice.successors + target, tl.max(tl.where(taken, end + rank[:, None], -1), 0))
-        tl.store(lattice.tokens + target, branches)
-        tl.store(lattice.scores + target, chances)
+    # Node i of the old frontier becomes a state, whose chosen edges lead to the new nodes.
+    if node < NUM_NODES:
+        src = (first_row + node) * BRANCHES + ranks
+        tokens, scores = tl.load(tokens_ptr + src), tl.load(scores_ptr + src)
+        chosen = (top_edges[:, None] == node * BRANCHES + ranks[None, :]) & (ranks[:, None] < WIDTH)
+        dst = (entry * max_states + num_states - NUM_NODES + node) * BRANCHES + ranks
+        successors_ptrs = lattice.successors + dst
+        tl.store(successors_ptrs, tl.max(tl.where(chosen, num_states + ranks[:, None], -1), 0))
+        tl.store(lattice.tokens + dst, tokens)
+        tl.store(lattice.scores + dst, scores)
 
 
 def _launch(
     lattice: Lattice, frontier: Frontier, tokens: Tensor, scores: Tensor, width: int
 ) -> Frontier:
-    _, paths, ancestry, features = frontier
-    count, nodes, end = ancestry.shape
+    _, path_scores, ancestry, features = frontier
+    num_trees, num_nodes, num_states = ancestry.shape
     features = None if features is None else features.contiguous()
     hidden = 1 if features is None else features.shape[2]
-    new = Frontier(
-        tokens.new_empty(count, width),
-        paths.new_empty(count, width),
-        ancestry.new_empty(count, width, end + width),
-        None if features is None else features.new_empty(count, width, hidden),
+    children = Frontier(
+        tokens.new_empty(num_trees, width),
+        path_scores.new_empty(num_trees, width),
+        ancestry.new_empty(num_trees, width, num_states + width),
+        None if features is None else features.new_empty(num_trees, width, hidden),
     )
-    _expand[(width, count)](
-        lattice, tokens, scores, paths, ancestry, features, *new, lattice.tokens.shape[1], end,
-        nodes, width, hidden, BRANCHES, MAX_RUN * BRANCHES, triton.next_power_of_2(hidden),
+    _expand_frontier_kernel[(width, num_trees)](
+        lattice, tokens, scores, path_scores, ancestry, features, *children,
+        lattice.tokens.shape[1], num_states,
+        NUM_NODES=num_nodes, WIDTH=width, HIDDEN=hidden, BRANCHES=BRANCHES,
+        BLOCK_S=MAX_RUN * BRANCHES, BLOCK_H=triton.next_power_of_2(hidden),
         num_warps=1, **pdl_options(tokens.device),
     )  # fmt: skip
-    return new
+    return children
 
 
 expand_frontier = Operation(_launch, _reference)

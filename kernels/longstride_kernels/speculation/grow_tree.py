@@ -1,8 +1,11 @@
-"""Grows each entry's tree from its lattice, likeliest path first, and writes the proposal.
+"""`grow_trees` grows each entry's tree from its lattice, likeliest path first, into `Proposals`.
 
-Growth starts at state `root`, follows at most `width` branches of a state, and ends at the entry's
-node budget or at the plan's least score. No run through the tree exceeds `max_run` tokens, or the
-tokens that the request has left.
+    root_state     the state that lists the root's children
+    max_children   the most branches of any state to follow
+    max_run        the most tokens in a run through the tree
+
+A tree ends when it has `Entries.num_drafts` drafts, or when no path is left above
+`Entries.min_score`. No run through it exceeds the tokens that the request may still emit.
 """
 
 import heapq
@@ -12,88 +15,99 @@ import triton
 import triton.language as tl
 
 from longstride_kernels.operation import Operation
-from longstride_kernels.tables import Entries, Lattice, Proposals, Requests, active
+from longstride_kernels.tables import Entries, Lattice, Proposals, Requests, positive_counts
 
 
 def _reference(
     lattice: Lattice, requests: Requests, entries: Entries, proposals: Proposals,
-    root: int, width: int, max_run: int,
+    root_state: int, max_children: int, max_run: int,
 ) -> None:  # fmt: skip
-    for entry, budget in active(entries.num_drafts[: len(lattice.tokens)]):
-        slot, floor = int(entries.future_indices[entry]), float(entries.min_score)
-        max_depth = min(max_run, int(requests.max_lens[slot] - requests.num_tokens[slot])) - 1
+    for entry, max_drafts in positive_counts(entries.num_drafts[: len(lattice.tokens)]):
+        future_index, min_score = int(entries.future_indices[entry]), float(entries.min_score)
+        tokens_left = int(requests.max_lens[future_index] - requests.num_tokens[future_index])
+        max_depth = min(max_run, tokens_left) - 1
         tokens, scores, successors = (table[entry].tolist() for table in lattice)
-        nodes: list[tuple[int, int]] = []
-        # (-score of the path, parent, the parent's score, depth, state, rank)
-        heap = [(-scores[root][0], 0, 0.0, 1, root, 0)] if max_depth > 0 else []
-        while heap and len(nodes) < budget and -heap[0][0] > floor:
-            cost, parent, base, depth, state, rank = heapq.heappop(heap)
-            nodes.append((tokens[state][rank], parent))
-            if rank + 1 < width:
-                sibling = (-base - scores[state][rank + 1], parent, base, depth, state, rank + 1)
-                heapq.heappush(heap, sibling)
-            if (after := successors[state][rank]) >= 0 and depth < max_depth:
-                child = (cost - scores[after][0], len(nodes), -cost, depth + 1, after, 0)
-                heapq.heappush(heap, child)
-        grown = torch.tensor(nodes, dtype=torch.int32).view(-1, 2)
-        proposals.tokens[entry, 1 : len(nodes) + 1] = grown[:, 0]
-        proposals.parents[entry, 1 : len(nodes) + 1] = grown[:, 1]
-        proposals.num_drafts[entry] = len(nodes)
-        proposals.positions[entry] = requests.seq_lens[slot]
+        drafts: list[tuple[int, int]] = []  # (token, parent)
+        # A candidate is (cost, parent, the parent's cost, depth, state, branch). A cost is the
+        # negated score of a path.
+        heap = [(-scores[root_state][0], 0, 0.0, 1, root_state, 0)] if max_depth > 0 else []
+        while heap and len(drafts) < max_drafts and -heap[0][0] > min_score:
+            cost, parent, parent_cost, depth, state, branch = heapq.heappop(heap)
+            drafts.append((tokens[state][branch], parent))
+            if branch + 1 < max_children:
+                sibling_cost = parent_cost - scores[state][branch + 1]
+                heapq.heappush(heap, (sibling_cost, parent, parent_cost, depth, state, branch + 1))
+            if (successor := successors[state][branch]) >= 0 and depth < max_depth:
+                child_cost = cost - scores[successor][0]
+                heapq.heappush(heap, (child_cost, len(drafts), cost, depth + 1, successor, 0))
+        tree = torch.tensor(drafts, dtype=torch.int32).view(-1, 2)
+        proposals.tokens[entry, 1 : len(drafts) + 1] = tree[:, 0]
+        proposals.parents[entry, 1 : len(drafts) + 1] = tree[:, 1]
+        proposals.num_drafts[entry] = len(drafts)
+        proposals.positions[entry] = requests.seq_lens[future_index]
         proposals.rounds[entry] = entries.round[0]
 
 
-@triton.jit(do_not_specialize=["states", "root", "width", "max_run"])
-def _grow(
-    lattice, requests, entries, proposals, states, root, width, max_run,
-    BRANCHES: tl.constexpr, NODES: tl.constexpr,
+@triton.jit(do_not_specialize=["num_states", "root_state", "max_children", "max_run"])
+def _grow_trees_kernel(
+    lattice, requests, entries, proposals, num_states, root_state, max_children, max_run,
+    BRANCHES: tl.constexpr, N: tl.constexpr,
 ):  # fmt: skip
     entry = tl.program_id(0)
-    budget = tl.load(entries.num_drafts + entry)
-    if budget > 0:
-        slot, floor = tl.load(entries.future_indices + entry), tl.load(entries.min_score)
-        left = tl.load(requests.max_lens + slot) - tl.load(requests.num_tokens + slot)
-        max_depth = tl.minimum(max_run, left) - 1
-        base = entry * states * BRANCHES
-        tokens, scores = lattice.tokens + base, lattice.scores + base
+    max_drafts = tl.load(entries.num_drafts + entry)
+    if max_drafts > 0:
+        future_index = tl.load(entries.future_indices + entry)
+        min_score = tl.load(entries.min_score)
+        max_len = tl.load(requests.max_lens + future_index)
+        tokens_left = max_len - tl.load(requests.num_tokens + future_index)
+        max_depth = tl.minimum(max_run, tokens_left) - 1
+        base = entry * num_states * BRANCHES
+        tokens_ptr, scores_ptr = lattice.tokens + base, lattice.scores + base
 
-        # For each node: its score, and the lattice edge and score of its best child not yet taken.
-        # The child's depth rides in the edge's low six bits.
-        node = tl.arange(0, NODES)
-        own = tl.zeros([NODES], tl.float32)
-        edges = tl.zeros([NODES], tl.int32) + (root * BRANCHES * 64 + 1)
-        best = tl.load(scores + root * BRANCHES, max_depth > 0, other=-float("inf"))
-        offers = tl.where(node == 0, best, -float("inf"))
-        parent, grown = budget * 0, budget * 0
-        while (grown < budget) & (best > floor):
-            grown += 1
-            packed = tl.sum(tl.where(node == parent, edges, 0))
-            edge, depth = packed >> 6, packed & 63
-            after = tl.load(lattice.successors + base + edge)
-            sibling = tl.load(scores + edge + 1, edge % BRANCHES + 1 < width, other=-float("inf"))
-            deeper = (after >= 0) & (depth < max_depth)
-            child = tl.load(scores + after * BRANCHES, deeper, other=-float("inf"))
-            tl.store(proposals.tokens + entry * NODES + grown, tl.load(tokens + edge))
-            tl.store(proposals.parents + entry * NODES + grown, parent)
-            offers = tl.where(node == parent, own + sibling, offers)
-            offers = tl.where(node == grown, best + child, offers)
-            edges = tl.where(node == parent, packed + 64, edges)
-            edges = tl.where(node == grown, after * BRANCHES * 64 + depth + 1, edges)
-            own = tl.where(node == grown, best, own)
-            best, parent = tl.max(offers, 0, return_indices=True)
-        tl.store(proposals.num_drafts + entry, grown)
-        tl.store(proposals.positions + entry, tl.load(requests.seq_lens + slot))
+        # Each node has one candidate: its best child that is not in the tree yet. A candidate is
+        # stored as edge * 64 + depth, where an edge is state * BRANCHES + branch.
+        nodes = tl.arange(0, N)
+        node_scores = tl.zeros([N], tl.float32)
+        candidates = tl.zeros([N], tl.int32) + (root_state * BRANCHES * 64 + 1)
+        score = tl.load(scores_ptr + root_state * BRANCHES, max_depth > 0, other=-float("inf"))
+        candidate_scores = tl.where(nodes == 0, score, -float("inf"))
+        parent, num_drafts = max_drafts * 0, max_drafts * 0
+        while (num_drafts < max_drafts) & (score > min_score):
+            num_drafts += 1  # This is also the new node's number.
+            candidate = tl.sum(tl.where(nodes == parent, candidates, 0))
+            edge, depth = candidate >> 6, candidate & 63
+            successor = tl.load(lattice.successors + base + edge)
+            sibling_score = tl.load(
+                scores_ptr + edge + 1, edge % BRANCHES + 1 < max_children, other=-float("inf")
+            )
+            has_child = (successor >= 0) & (depth < max_depth)
+            child_ptr = scores_ptr + successor * BRANCHES
+            child_score = tl.load(child_ptr, mask=has_child, other=-float("inf"))
+            tl.store(proposals.tokens + entry * N + num_drafts, tl.load(tokens_ptr + edge))
+            tl.store(proposals.parents + entry * N + num_drafts, parent)
+
+            # The parent now offers the new node's next sibling, and the new node its best child.
+            is_parent = nodes == parent
+            candidate_scores = tl.where(is_parent, node_scores + sibling_score, candidate_scores)
+            is_new = nodes == num_drafts
+            candidate_scores = tl.where(is_new, score + child_score, candidate_scores)
+            candidates = tl.where(is_parent, candidate + 64, candidates)
+            candidates = tl.where(is_new, successor * BRANCHES * 64 + depth + 1, candidates)
+            node_scores = tl.where(is_new, score, node_scores)
+            score, parent = tl.max(candidate_scores, 0, return_indices=True)
+        tl.store(proposals.num_drafts + entry, num_drafts)
+        tl.store(proposals.positions + entry, tl.load(requests.seq_lens + future_index))
         tl.store(proposals.rounds + entry, tl.load(entries.round))
 
 
 def _launch(
     lattice: Lattice, requests: Requests, entries: Entries, proposals: Proposals,
-    root: int, width: int, max_run: int,
+    root_state: int, max_children: int, max_run: int,
 ) -> None:  # fmt: skip
-    count, states, branches = lattice.tokens.shape
-    _grow[(count,)](
-        lattice, requests, entries, proposals, states, root, width, max_run,
-        branches, proposals.tokens.shape[1], num_warps=1,
+    num_trees, num_states, num_branches = lattice.tokens.shape
+    _grow_trees_kernel[(num_trees,)](
+        lattice, requests, entries, proposals, num_states, root_state, max_children, max_run,
+        BRANCHES=num_branches, N=proposals.tokens.shape[1], num_warps=1,
     )  # fmt: skip
 
 
