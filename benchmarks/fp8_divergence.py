@@ -10,14 +10,14 @@ import argparse
 from unittest.mock import patch
 
 import torch
+from longstride.train.dense import DenseContext
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from longstride.config import Config
 from longstride.drafters.registry import target_config
 from longstride.models.decoder import Decoder
+from longstride.models.loader import load_weights
 from longstride.prompts.reading import read_prompts
-from longstride.train.dense import DenseContext
-from longstride.weights.checkpoint import load_weights
 from longstride.weights.files import open_tensors
 from longstride_kernels.gemm.fp8 import quantize
 

@@ -38,7 +38,7 @@ def timeline(rig, users, prompt):
         for _ in range(ROUNDS):
             rig.step()
     for outcome in outcomes:
-        rig.core.end(outcome.request)
+        rig.scheduler.end(outcome.request)
     rig.run()
     on_gpu = (event for event in trace.events() if event.device_type.name == "CUDA")
     spans = ((event.name, event.time_range.start, event.time_range.end) for event in on_gpu)

@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from longstride.check.trial import load_beside
-from longstride.drafters.limits import draft_depths
+from longstride.drafters.base import draft_depths
 from longstride.errors import SetupError
+from longstride.offline.engine import OfflineEngine
 from tests.support.rig import job
 
 PROMPT = list(range(10, 40))
@@ -17,15 +17,19 @@ AUTOMATIC = {"speculative_num_draft_tokens": None}
 
 def cycle_depths(rig):
     """Returns the list to which each round's depth is added."""
-    launch, cycle, depths = rig.core.budget.launch, itertools.cycle(rig.replica.draft_depths), []
+    launch, cycle, depths = (
+        rig.scheduler.budget.finish_plan,
+        itertools.cycle(rig.replica.draft_depths),
+        [],
+    )
 
     def launch_with_depth(plan, requests):
         launch(plan, requests)
         plan.draft_depth, plan.min_probability = next(cycle), 0
         depths.append(plan.draft_depth)
 
-    rig.core.budget.launch = launch_with_depth
-    rig.core.budget.drafts = lambda decoding, room: [15] * len(decoding)
+    rig.scheduler.budget.finish_plan = launch_with_depth
+    rig.scheduler.budget.allocate_drafts = lambda decoding, room: [15] * len(decoding)
     return depths
 
 
@@ -55,7 +59,7 @@ def test_a_model_that_drafts_for_itself_gets_as_deep_as_the_plan_says(tiny_rig, 
 def test_a_shallow_dflash_lattice_is_the_top_of_the_deep_one(tiny_rig, device):
     rig = tiny_rig("dflash", device=device, **AUTOMATIC)
     proposer, lattices = rig.proposer, []
-    assert draft_depths(rig.config, proposer.draft, on_gpu=True) == [0, 4, 5]
+    assert draft_depths(proposer.drafter, on_gpu=True) == [0, 4, 5]
 
     @torch.no_grad()
     def propose_at_both_depths(round):
@@ -76,4 +80,4 @@ def test_a_shallow_dflash_lattice_is_the_top_of_the_deep_one(tiny_rig, device):
 def test_a_drafter_with_other_flags_is_refused(tiny_rig):
     rig = tiny_rig("eagle3", **AUTOMATIC)
     with pytest.raises(SetupError, match="same speculation options"):
-        load_beside(rig.engine, replace(rig.config, speculative_num_steps=2))
+        OfflineEngine(replace(rig.config, speculative_num_steps=2), rig.target)

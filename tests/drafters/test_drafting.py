@@ -39,7 +39,7 @@ def test_warm_and_chunked_prefills_draft_as_a_cold_one(models, kind, page_size):
         outcome, offers = record(rig, LONG, 8)
         assert outcome.tokens == cold.tokens
         assert_same_offers(offers, expected)  # Equal roots in each round: equal acceptance.
-        return outcome.request.cached_tokens
+        return outcome.request.num_cached_tokens
 
     cold, expected = record(rig(), LONG, 8)
     assert cold.tokens == greedy(models[1], LONG, 8)
@@ -57,12 +57,14 @@ def test_nan_costs_only_acceptance_and_is_counted(models, kind):
     folder, target = models
     rig = drafting_rig(folder / "target", folder / kind)
     record(rig, PROMPT, 4)
-    assert rig.proposer.faults == 0
-    rig.proposer.drafter.pool.rope[len(PROMPT) + 10 :] = torch.nan
+    assert rig.proposer.num_faults == 0
+    (rope_table,) = rig.proposer.drafter.runner.pool.rope_tables.values()
+    with torch.inference_mode():
+        rope_table[len(PROMPT) + 10 :] = torch.nan
     broken, sound = rig.run(job(LONG, 6), job(PROMPT[:5], 6))
     assert broken.tokens == greedy(target, LONG, 6)
     assert not any(run.drafted for run in broken.runs)
-    assert rig.proposer.faults >= 4
+    assert rig.proposer.num_faults >= 4
     assert sound.tokens == greedy(target, PROMPT[:5], 6)
     assert sum(run.drafted for run in sound.runs) > 0
 
@@ -93,8 +95,8 @@ def test_the_embedding_and_head_are_the_targets_own(models, kind, tmp_path):
     rig = drafting_rig(folder / "target", tmp_path)
     head, model = rig.proposer.drafter.model, rig.verifier.model
     assert head.embed_tokens is None and head.lm_head is None
-    assert head.borrowed.embedding is model.embed_tokens.weight
-    assert head.borrowed.head is model.head
+    assert head.target_tables.embedding is model.embed_tokens.weight
+    assert head.target_tables.head is model.head
 
 
 @pytest.mark.gpu

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support.fp8_models import MOE, QWEN, set_quantisation, write_fp8
+from tests.support.fp8_models import MOE, QWEN, set_quantization, write_fp8
 from tests.support.lattice_probe import PROMPT, drafting_rig, record
 from tests.support.rig import Rig, job
 from tests.support.tiny_models import greedy, write_head, write_target
@@ -37,7 +37,7 @@ def test_every_drafter_is_accepted(targets, tmp_path, kind, target, draft_quanti
     (outcome,) = rig.run(job(PROMPT, 40))
     assert outcome.tokens == script
     assert outcome.tokens_per_round > (2.5 if kind == "standalone" else 1)
-    types = {weight.dtype for weight in rig.proposer.draft.model.parameters()}
+    types = {weight.dtype for weight in rig.proposer.drafter.model.parameters()}
     assert (torch.uint8 in types) == (draft_quantization == "fp8")
 
 
@@ -45,7 +45,7 @@ def test_every_drafter_is_accepted(targets, tmp_path, kind, target, draft_quanti
 def test_a_rounded_head_drafts_nearly_as_its_original(targets, tmp_path, kind):
     """The head's config also holds a quantization_config, as if copied from its target's."""
     folder, script = targets["fp8"]
-    set_quantisation(write_head(tmp_path, kind), QWEN)
+    set_quantization(write_head(tmp_path, kind), QWEN)
     scores = []
     for flag in "auto", "fp8":
         rig = drafting_rig(folder, tmp_path, draft_quantization=flag, speculative_eagle_topk=1)

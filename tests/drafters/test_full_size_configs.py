@@ -5,7 +5,7 @@ import json
 import pytest
 
 from longstride.config import Config
-from longstride.drafters.registry import open_draft, target_config
+from longstride.drafters.registry import open_drafter, target_config
 from tests.support.paths import SHAPES
 
 TARGET = SHAPES / "qwen3-8b"
@@ -30,7 +30,7 @@ def speculators(kind, layer, **settings):
 def opened(folder, settings):
     (folder / "config.json").write_text(json.dumps(settings))
     config = Config(str(TARGET), draft=str(folder), random_weights=True)
-    return open_draft(config, target_config(config))
+    return open_drafter(config, target_config(config))
 
 
 @pytest.mark.parametrize(
@@ -45,10 +45,10 @@ def opened(folder, settings):
 )
 def test_block_drafters(tmp_path, settings, kind, depth, window):
     draft = opened(tmp_path, settings)
-    assert (draft.kind, draft.aux_layers, draft.model.depth) == (kind, TAPS, depth)
-    assert draft.model.config.windows == (window,) * 5
-    assert draft.model.config.qk_norm
-    assert (draft.model.markov_head is not None) == (kind == "dspark")
+    assert (draft.method, draft.aux_layers, draft.model.depth) == (kind, TAPS, depth)
+    attentions = [layer.attention for layer in draft.model.config.layers]
+    assert [(each.window, each.qk_norm) for each in attentions] == [(window, True)] * 5
+    assert ("markov_head" in dict(draft.model.named_children())) == (kind == "dspark")
 
 
 @pytest.mark.parametrize(
@@ -61,4 +61,4 @@ def test_block_drafters(tmp_path, settings, kind, depth, window):
 )
 def test_eagle3_heads(tmp_path, settings):
     draft = opened(tmp_path, settings | {"draft_vocab_size": 32000})
-    assert (draft.kind, draft.aux_layers, len(draft.model.d2t)) == ("eagle3", (2, 18, 33), 32000)
+    assert (draft.method, draft.aux_layers, len(draft.model.d2t)) == ("eagle3", (2, 18, 33), 32000)

@@ -1,4 +1,4 @@
-"""Which drafters are rounded to FP8, and what that covers."""
+"""Which drafters are quantized to FP8, and what that covers."""
 
 import logging
 
@@ -7,13 +7,13 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from longstride.config import Config
-from longstride.drafters import registry as drafts
-from longstride.drafters.registry import open_draft, target_config
-from longstride.layers import linear
+from longstride.drafters import base
+from longstride.drafters.registry import open_drafter, target_config
 from longstride.layers.linear import Linear
-from longstride.weights import fp8 as matrices
+from longstride.weights.quantization import fp8
+from longstride.weights.quantization.base import dense
 from longstride_kernels.gemm.fp8 import E4M3, dequantize, quantize
-from tests.support.fp8_models import QWEN, set_quantisation
+from tests.support.fp8_models import QWEN, set_quantization
 from tests.support.paths import SHAPES
 from tests.support.rig import Rig, job
 from tests.support.tiny_models import write_head, write_target
@@ -38,12 +38,12 @@ def answer(rig):
     ],
 )
 def test_auto_rounds_a_wide_drafter_on_hopper(monkeypatch, flag, hopper, least, rounded):
-    monkeypatch.setattr(drafts, "pdl_options", lambda device: {"USE_PDL": hopper})
-    monkeypatch.setattr(drafts, "FP8_DRAFT_WIDTH", least)
+    monkeypatch.setattr(base, "pdl_options", lambda device: {"USE_PDL": hopper})
+    monkeypatch.setattr(base, "FP8_MIN_HIDDEN_SIZE", least)
     model, head = str(SHAPES / "qwen3-8b"), str(SHAPES / "qwen3-8b-dflash")
     config = Config(model, draft=head, random_weights=True, draft_quantization=flag)
-    draft = open_draft(config, target_config(config), torch.device("cuda:0"))
-    found = {each.scales is not None for each in draft.model.modules() if isinstance(each, Linear)}
+    draft = open_drafter(config, target_config(config), torch.device("cuda:0"))
+    found = {each.format is not None for each in draft.model.modules() if isinstance(each, Linear)}
     assert found == {rounded} == {bool(draft.fp8_head)}
 
 
@@ -53,17 +53,17 @@ def test_every_product_is_fp8_and_as_much_is_accepted(tmp_path, monkeypatch, cap
     target, draft = tmp_path / "target", tmp_path / "draft"
     write_target(target)
     write_target(draft, noise=0.02) if kind == "standalone" else write_head(draft, kind)
-    monkeypatch.setattr(linear, "quantize_activations", quantize)
+    monkeypatch.setattr(fp8, "quantize_activations", quantize)
     caplog.set_level(logging.INFO)
     rigs = {}
     for flag in "unquant", "fp8":
         rigs[flag] = Rig(target, draft, draft_quantization=flag, **TREES)
-        assert ("rounded to FP8" in caplog.text) == (flag == "fp8")
-    drafter = rigs["fp8"].proposer.draft
+        assert ("quantized to FP8" in caplog.text) == (flag == "fp8")
+    drafter = rigs["fp8"].proposer.drafter
     wide = {
         name
         for name, each in drafter.model.named_modules()
-        if isinstance(each, Linear) and each.scales is None
+        if isinstance(each, Linear) and each.format is None
     }
     assert wide <= {"embed_tokens", "lm_head", "markov_head.markov_w1"}
     before, after = (answer(rig) for rig in rigs.values())
@@ -73,7 +73,7 @@ def test_every_product_is_fp8_and_as_much_is_accepted(tmp_path, monkeypatch, cap
 
     drafter.fp8_head.weight.fill_(0x7F)  # NaN, to show that the logits come from the copy
     answer(rigs["fp8"])
-    assert rigs["fp8"].proposer.faults > 0
+    assert rigs["fp8"].proposer.num_faults > 0
 
 
 @pytest.mark.parametrize("kind", ["dflash", "eagle3"])
@@ -82,25 +82,28 @@ def test_random_weights_are_rounded_beside_a_16_bit_pool(tmp_path, kind):
     options = {"random_weights": True, "draft_quantization": "fp8", "dtype": "bfloat16"}
     rig = Rig(tmp_path / "target", write_head(tmp_path / "draft", kind), **TREES | options)
     answer(rig)
-    assert rig.proposer.drafter.pool.tensor.dtype == torch.bfloat16 and rig.proposer.faults == 0
+    assert (
+        rig.proposer.drafter.runner.pool.caches[0].tensor.dtype == torch.bfloat16
+        and rig.proposer.num_faults == 0
+    )
 
 
 def test_an_fc_that_is_stored_in_blocks_is_rounded_by_lines(tmp_path):
     write_target(tmp_path / "target")
     file = write_head(tmp_path / "draft", "dflash") / "model.safetensors"
-    set_quantisation(file.parent, QWEN | {"weight_block_size": [1, 32]})
+    set_quantization(file.parent, QWEN | {"weight_block_size": [1, 32]})
     tensors = load_file(file)
     fc = quantize(tensors["fc.weight"], 32)
-    raw_values = {"fc.weight": fc.values.view(E4M3), "fc.weight_scale_inv": fc.scales.contiguous()}
-    save_file(tensors | raw_values, file)
+    stored = {"fc.weight": fc.values.view(E4M3), "fc.weight_scale_inv": fc.scales.contiguous()}
+    save_file(tensors | stored, file)
     for flag, error in ("unquant", 0), ("fp8", 1 / 16):
         rig = Rig(tmp_path / "target", file.parent, draft_quantization=flag)
-        served = dequantize(rig.proposer.draft.model.fc.matrix)
+        served = dense(rig.proposer.drafter.model.fc.matrix)
         torch.testing.assert_close(served, dequantize(fc), rtol=error, atol=1e-4)
 
 
 def test_rounding_in_slices_changes_nothing(monkeypatch):
-    monkeypatch.setattr(matrices, "_SLICE", 100)
-    source, place = torch.randn(50, 32), Linear(32, 50, fp8_group=0).matrix
-    matrices.write(place, source)
-    assert dequantize(place).equal(dequantize(quantize(source)))
+    monkeypatch.setattr(fp8, "_CHUNK_ELEMENTS", 100)
+    source, place = torch.randn(50, 32), Linear(32, 50, method=fp8.empty_fp8).matrix
+    place.copy_(source)
+    assert dense(place).equal(dequantize(quantize(source)))

@@ -62,7 +62,7 @@ def start(models, kind, words):
 def test_a_typical_command_line(models, caplog, kind, words, depth, frontier, nodes):
     caplog.set_level(logging.INFO, "longstride")
     rig = start(models, kind, [*words, *COMMON.split()])
-    replica, limits = rig.replica, rig.proposer.drafter.limits
+    replica, limits = rig.replica, rig.proposer.drafter.runner.limits
     assert (limits.depth, limits.frontier, replica.max_nodes) == (depth, frontier, nodes)
     assert (replica.max_model_len, replica.max_batch_tokens, replica.pages) == (256, 64, 32)
     assert rig.config.gpu_memory_utilization == 0.7
@@ -82,9 +82,9 @@ def test_ngram_is_suffix_matching_alone(models, caplog):
 def test_only_eagle_uses_a_token_map(models, caplog, tmp_path):
     torch.save(torch.arange(5, 9), tmp_path / "hot.pt")
     words = [f"--speculative-token-map={tmp_path / 'hot.pt'}"]
-    assert start(models, "eagle", words).proposer.drafter.vocabulary.tolist() == [5, 6, 7, 8]
+    assert start(models, "eagle", words).proposer.drafter.token_map.tolist() == [5, 6, 7, 8]
     assert "ignored" not in caplog.text
-    assert len(start(models, "eagle3", words).proposer.drafter.vocabulary) == 40
+    assert len(start(models, "eagle3", words).proposer.drafter.token_map) == 40
     assert "--speculative-token-map is ignored" in caplog.text
 
 

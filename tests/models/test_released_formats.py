@@ -1,14 +1,14 @@
 """What later releases must go on agreeing with: fingerprints, and the heads that `train` wrote."""
 
 import zlib
-from dataclasses import fields, replace
+from dataclasses import fields, is_dataclass, replace
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from longstride.models.config import ModelConfig, MoEConfig, read_model_config
-from longstride.target_worker.fingerprint import settings_v1
+from longstride.models.registry import FAMILIES, read_model_config
+from longstride.target_worker.fingerprint import describe_settings
 from tests.support.fp8_models import MOE
 from tests.support.lattice_probe import PROMPT, drafting_rig, record
 from tests.support.rig import Rig
@@ -16,11 +16,18 @@ from tests.support.tiny_models import SHAPE, write_head, write_target
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 SLIDING = {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 2}
-# Fields of Shape that a fingerprint leaves out, and why.
+# Settings that a fingerprint leaves out, and why.
 EXEMPT = {
+    "model_type": "chooses the version of the text",
     "max_positions": "changes no logit",
     "dtype": "the type that is served counts instead",
     "quantization": "the weights show it",
+}
+# Settings that no family of version 1 can choose: only draft heads set the first two.
+FIXED_IN_V1 = {
+    "config.layers.attention.causal",
+    "config.layers.attention.in_features",
+    "config.layers.mlp.intermediate_size",
 }
 
 
@@ -55,26 +62,28 @@ def test_fingerprints_keep_their_values(tmp_path, family, settings, options, pin
     assert Rig(tmp_path, speculation="off", **options).replica.weights_fingerprint == pinned
 
 
-def changed(value):
-    if isinstance(value, tuple):
-        return (*value[:-1], changed(value[-1]))
-    if isinstance(value, bool):
-        return not value
-    return value + 1 if isinstance(value, int | float) else None
+def variations(value, path="config"):
+    """Yields (a setting's path, `value` with only that setting changed), for every setting."""
+    if is_dataclass(value):
+        for name in {field.name for field in fields(value)} - EXEMPT.keys():
+            for where, other in variations(getattr(value, name), f"{path}.{name}"):
+                yield where, replace(value, **{name: other})
+    elif isinstance(value, tuple):
+        yield from ((where, (other, *value[1:])) for where, other in variations(value[0], path))
+    elif isinstance(value, bool):
+        yield path, not value
+    else:
+        yield path, (value or 0) + 1
 
 
-def test_every_field_of_a_shape_is_hashed_or_exempt():
-    shape = read_model_config(SHAPE | MOE | {"model_type": "qwen3_moe"}, "model")
-
-    def others(holder, kind):
-        names = {field.name for field in fields(kind)} - EXEMPT.keys()
-        return {name: replace(holder, **{name: changed(getattr(holder, name))}) for name in names}
-
-    shapes = others(shape, ModelConfig)
-    for name, mixture in others(shape.mixture, MoEConfig).items():
-        shapes[f"mixture.{name}"] = replace(shape, mixture=mixture)
-    text = settings_v1(shape, torch.float32)
-    assert [name for name in shapes if settings_v1(shapes[name], torch.float32) == text] == []
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_setting_is_hashed_or_exempt(family):
+    config = read_model_config(SHAPE | MOE | {"model_type": family}, "model")
+    text = describe_settings(config, torch.float32)
+    others = dict(variations(config))
+    missed = {path for path in others if describe_settings(others[path], torch.float32) == text}
+    assert missed <= (FIXED_IN_V1 if text.startswith("({") else set())
+    assert len(others) > 15
 
 
 def test_an_eagle3_head_as_train_writes_it_keeps_its_scores(tmp_path):

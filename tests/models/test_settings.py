@@ -9,9 +9,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from longstride.config import Config
-from longstride.drafters.registry import open_draft, target_config
+from longstride.drafters.registry import open_drafter, target_config
 from longstride.errors import SetupError
-from longstride.models.config import FAMILIES, read_model_config
+from longstride.models.registry import FAMILIES, read_model_config
 from tests.support.draft_oracles import edit_config
 from tests.support.fp8_models import MOE
 from tests.support.lattice_probe import PROMPT
@@ -36,7 +36,7 @@ def target(tmp_path_factory):
 
 def opened(target, folder, **options):
     config = Config(str(target), draft=str(folder), **options)
-    return open_draft(config, target_config(config))
+    return open_drafter(config, target_config(config))
 
 
 @torch.no_grad()
@@ -69,9 +69,9 @@ def test_a_tied_model_as_fine_tuning_tools_save_it(tmp_path, stored):
     rig.run(job(PROMPT, 1))
     exact = AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([PROMPT])).logits[0, -1]
     torch.testing.assert_close(rig.verifier.logits[0], exact, atol=3e-4, rtol=0)
-    target, draft = rig.verifier.model, rig.proposer.draft.model
+    target, draft = rig.verifier.model, rig.proposer.drafter.model
     assert draft.head.equal(target.head)
-    assert target.config.tied == (stored != "a trained head")
+    assert target.config.tie_word_embeddings == (stored != "a trained head")
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,9 @@ def test_a_tied_model_as_fine_tuning_tools_save_it(tmp_path, stored):
     ],
 )
 def test_ropes_gain(scaling, gain):
-    assert shape_of(rope_scaling=YARN | scaling).rope_gain == pytest.approx(gain)
+    assert shape_of(rope_scaling=YARN | scaling).layers[
+        0
+    ].attention.rope.attention_factor == pytest.approx(gain)
 
 
 def test_rope_scaling_added_beside_rope_parameters_keeps_their_base():
@@ -214,8 +216,9 @@ def test_every_spelling_of_the_taps(target, tmp_path, kind, settings, aux_layers
 
 def test_dsparks_prefixed_keys(target, tmp_path):
     settings = {"dspark_block_size": 3, "dspark_noise_token_id": 7, "dspark_markov_rank": 4}
-    options = opened(target, write_head(tmp_path, "dspark", **settings)).model.options
-    assert (options.block, options.mask_token, options.markov_rank) == (3, 7, 4)
+    drafter = opened(target, write_head(tmp_path, "dspark", **settings))
+    options, rank = drafter.model.options, drafter.markov_head.markov_w1.weight.shape[1]
+    assert (options.block_size, options.mask_token, rank) == (3, 7, 4)
 
 
 def test_dsparks_tensors_as_modelopt_first_named_them(target, tmp_path):
@@ -247,7 +250,10 @@ MIXED = {"layer_types": ["full_attention", "sliding_attention"], "sliding_window
 )
 def test_which_layers_slide_and_which_are_causal(target, tmp_path, settings, windows, causal):
     model = opened(target, write_head(tmp_path, "dflash", **settings)).model
-    assert (model.config.windows, model.options.causal) == (windows, causal)
+    attentions = [layer.attention for layer in model.config.layers]
+    assert [(each.window, each.causal) for each in attentions] == [
+        *zip(windows, causal, strict=True)
+    ]
 
 
 def mistyped(value):
@@ -324,7 +330,7 @@ def test_every_mistyped_setting_of_a_head(target, tmp_path, kind, settings):
 
     def read(given):
         file.write_text(json.dumps(given))
-        open_draft(Config(str(target), draft=str(tmp_path), random_weights=True), shape)
+        open_drafter(Config(str(target), draft=str(tmp_path), random_weights=True), shape)
 
     written = json.loads(file.read_text())
     assert_refused_by_name({k: v for k, v in written.items() if k != "bos_token_id"}, read)

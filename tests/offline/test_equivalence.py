@@ -56,7 +56,7 @@ def test_a_seeded_request_alone_and_across_a_retraction(tiny_rig, reference):
     assert counted("retractions") > before
     reference.check(*outcomes, *rig.run(jobs[-1]))
     assert min(outcome.tokens_per_round for outcome in outcomes) > 4
-    assert rig.core.pool.census()["used"] == 0
+    assert rig.scheduler.pool.count_by_state()["used"] == 0
 
 
 @pytest.mark.parametrize(

@@ -82,7 +82,7 @@ def test_a_head_drafts_beyond_its_own_positions(write, device, tmp_path, kind):
     target = write(4, SHORTER)
     rig = serve(target, device, write_head(tmp_path, kind, shape=SHAPE | NARROW))
     check_scripted(rig, target)
-    assert rig.proposer.faults == 0
+    assert rig.proposer.num_faults == 0
 
 
 def test_the_target_as_its_own_draft_is_always_right(write, device):

@@ -31,7 +31,7 @@ def test_drafts_that_reach_past_the_context_limit(tiny_rig, reference, kind, pag
     rig = tiny_rig(kind, right_for(8), max_model_len=32, kv_tokens=112, page_size=page_size)
     jobs = [job(prompt(length, length), 32 - length) for length in (20, 29, 31, 3)]
     reference.check(*rig.run(*jobs))
-    assert rig.core.pool.census()["used"] == 0
+    assert rig.scheduler.pool.count_by_state()["used"] == 0
 
 
 def test_a_request_that_cannot_fit_is_refused_and_one_that_just_fits_runs(tiny_rig, reference):
@@ -56,7 +56,7 @@ def test_a_chat_that_grows_by_turns_reuses_only_verified_positions(tiny_rig, ref
     for turn in range(3):
         (outcome,) = rig.run(job(chat, 14))
         reference.check(outcome)
-        assert outcome.request.cached_tokens == verified // page_size * page_size
+        assert outcome.request.num_cached_tokens == verified // page_size * page_size
         verified = len(chat) + 13
         chat = [*chat, *outcome.tokens, *prompt(turn, 3)]
 
@@ -66,17 +66,17 @@ def test_cold_warm_chunked_and_forked_prompts_keep_their_acceptance(tiny_rig, re
     rig.run(job(text[:33], 3, speculation=False))
     outcomes = [rig.run(job(tokens, 16))[0] for tokens in (text, text, text[:48] + prompt(1))]
     reference.check(*outcomes)
-    assert [outcome.request.cached_tokens for outcome in outcomes] == [32, 64, 48]
+    assert [outcome.request.num_cached_tokens for outcome in outcomes] == [32, 64, 48]
     assert_full_runs(*outcomes)
 
 
 def test_drafting_resumes_at_once_after_plain_rounds(tiny_rig, reference):
     rig = tiny_rig(**PERFECT)
     outcome = rig.submit(job(prompt(0), 23))
-    rig.core.budget.drafting = False
+    rig.scheduler.budget.drafting = False
     for _ in range(7):
         rig.step()
-    rig.core.budget.drafting = True
+    rig.scheduler.budget.drafting = True
     rig.run()
     reference.check(outcome)
     assert run_lengths(outcome) == [1] * 7 + [5] * 3
@@ -121,12 +121,12 @@ def test_a_random_workload_with_cancellations(tiny_rig, reference, seed, kind, t
     rig = tiny_rig(kind, tree, page_size=page_size, max_running_requests=4, **sizes)
     outcomes, cancelled = [], []
     while len(outcomes) < 24:
-        if len(rig.core.queue) < 2:
+        if len(rig.scheduler.queue) < 2:
             outcomes.append(rig.submit(random_job(chance)))
         live = [outcome for outcome in outcomes if not outcome.request.ended]
         if chance.random() < 0.05:
             outcomes.remove(victim := chance.choice(live))
-            rig.core.end(victim.request)
+            rig.scheduler.end(victim.request)
             cancelled.append(victim)
         rig.step()
     rig.run()
@@ -134,4 +134,4 @@ def test_a_random_workload_with_cancellations(tiny_rig, reference, seed, kind, t
     for outcome in cancelled:
         assert outcome.tokens == reference.unending(outcome.request.job, len(outcome.tokens))
     assert cancelled and counted("retractions") > before
-    assert rig.core.pool.census()["used"] == 0
+    assert rig.scheduler.pool.count_by_state()["used"] == 0

@@ -229,7 +229,7 @@ class Simulation:
         self.runs = {}
 
     def submit(self, *args, **fields):
-        request = Request.alone(make_job(*args, **fields), self.replica)
+        request = Request.from_job(make_job(*args, **fields))
         self.scheduler.submit(request)
         self.runs[request] = []
         return request
@@ -264,7 +264,7 @@ class Simulation:
                 break
             self.report()
         assert not self.scheduler.queue and not self.scheduler.running
-        assert self.scheduler.pool.census()["used"] == 0
+        assert self.scheduler.pool.count_by_state()["used"] == 0
 
     def output(self, request):
         return [token for run in self.runs[request] for token in run.token_ids]

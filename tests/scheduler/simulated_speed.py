@@ -125,7 +125,7 @@ class SpeedSimulation:
                 job = make_job(
                     [1] * self.context, self.max_tokens, cache_salt=b"%d" % len(self.workloads)
                 )
-                request = Request.alone(job, self.replica)
+                request = Request.from_job(job)
                 self.workloads[request] = self.workload_of(len(self.workloads))
                 self.scheduler.submit(request)
             for plan in iter(self.scheduler.plan, None):
@@ -142,7 +142,7 @@ class SpeedSimulation:
                     workload = self.workloads[request]
                     neg_probs = best_tree(workload, plan.draft_depth)[1][1 : run.drafted + 1]
                     expected += 1 - sum(neg_probs) * workload.drafts_can_hit
-                    context_time += milliseconds * request.length / len(requests)
+                    context_time += milliseconds * request.num_tokens / len(requests)
             nodes = sum(entry.drafts for entry in plan.entries)
             self.choices.append((plan.draft_depth, nodes) if nodes else (0, 0))
             self.depths.append((self.workloads[requests[0]], self.choices[-1][0]))
@@ -164,14 +164,14 @@ class SpeedSimulation:
                     break
                 path = (*path, step)
             self.num_run[request] = done = self.num_run.get(request, 0) + entry.chunk
-            left = request.max_length - request.length if done >= request.prefill_end else 0
+            left = request.max_length - request.num_tokens if done >= request.prefill_end else 0
             emitted = 0 if request.ended else min(len(path) + 1, left)
             finish = FINISH_LENGTH if emitted and emitted == left else 0
             result.runs.append(Run(token_ids=[1] * emitted, drafted=grown, finish=finish))
             result.accepted_nodes.extend(nodes[path[:depth]] for depth in range(1, emitted))
             result.guessed.append(path[: max(emitted - 1, 0)].count(SUFFIX_STEP))
             rows += 1 + (entry.drafts if self.machine.device == "cuda" else grown)
-            context, pairs = context + request.length, pairs + grown * request.length
+            context, pairs = context + request.num_tokens, pairs + grown * request.num_tokens
         trees = sum(entry.drafts > 0 for entry in plan.entries)
         time = self.machine.time(rows, context, pairs, plan.draft_depth, trees)
         # A streak's first round waits until the drafter has extended its KV over the round before.

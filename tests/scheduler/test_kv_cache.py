@@ -28,8 +28,8 @@ def admissions(sim):
 
 def test_recurrent_state_neither_publishes_nor_hits():
     sim = Simulation(caches=[RECURRENT, FULL])
-    assert [run_to_end(sim, random_tokens(41)).cached_tokens for _ in range(2)] == [0, 0]
-    assert sim.scheduler.pool.census()["cached"] == 0
+    assert [run_to_end(sim, random_tokens(41)).num_cached_tokens for _ in range(2)] == [0, 0]
+    assert sim.scheduler.pool.count_by_state()["cached"] == 0
 
 
 def test_with_recurrent_state_no_request_waits_for_the_prefill_of_another():
@@ -63,9 +63,9 @@ def test_only_pages_wholly_behind_every_window_are_released(caches, num_released
     sim = Simulation(caches=caches)
     sim.submit(random_tokens(40))
     sim.plan()
-    assert sim.scheduler.pool.census()["used"] == 12
+    assert sim.scheduler.pool.count_by_state()["used"] == 12
     sim.report()
-    assert sim.scheduler.pool.census()["used"] == 12 - num_released
+    assert sim.scheduler.pool.count_by_state()["used"] == 12 - num_released
 
 
 @pytest.mark.parametrize(("cache", "batch_size"), [(FULL, 1), (sliding(16), 6)])
@@ -81,16 +81,16 @@ def test_more_long_requests_fit_at_once_under_a_window(cache, batch_size):
 def test_released_pages_serve_the_next_turn_and_a_fork():
     sim = Simulation(caches=[sliding(16)])
     turn = run_to_end(sim, random_tokens(100), 41)
-    assert run_to_end(sim, [*turn.tokens, *random_tokens(9)]).cached_tokens == 140
-    assert run_to_end(sim, [*random_tokens(40), *random_tokens(30, seed=1)]).cached_tokens == 40
+    assert run_to_end(sim, [*turn.tokens, *random_tokens(9)]).num_cached_tokens == 140
+    assert run_to_end(sim, [*random_tokens(40), *random_tokens(30, seed=1)]).num_cached_tokens == 40
 
 
 def test_the_next_turn_hits_though_the_pages_behind_its_window_were_evicted():
     sim = Simulation(caches=[sliding(16)], pages=50)
     turn = run_to_end(sim, random_tokens(100), 41)
     run_to_end(sim, random_tokens(160, seed=1), 1)
-    assert run_to_end(sim, [*turn.tokens, *random_tokens(9)]).cached_tokens == 140
-    assert run_to_end(sim, random_tokens(41)).cached_tokens == 0
+    assert run_to_end(sim, [*turn.tokens, *random_tokens(9)]).num_cached_tokens == 140
+    assert run_to_end(sim, random_tokens(41)).num_cached_tokens == 0
 
 
 def test_choices_share_one_prefill_and_hold_only_its_window():
@@ -100,6 +100,6 @@ def test_choices_share_one_prefill_and_hold_only_its_window():
         sim.plan()
         sim.report()
     assert (
-        sim.scheduler.pool.census()["used"] == 4 + 4 * 3
+        sim.scheduler.pool.count_by_state()["used"] == 4 + 4 * 3
     )  # one window, and each choice's new pages
-    assert [request.cached_tokens for request in choices] == [0, 256, 256, 256]
+    assert [request.num_cached_tokens for request in choices] == [0, 256, 256, 256]

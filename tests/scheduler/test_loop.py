@@ -38,7 +38,7 @@ def test_only_equal_salts_share_a_prefix():
     for salt in b"", b"a", b"b", b"a", b"":
         request = sim.submit(random_tokens(41), cache_salt=salt)
         sim.drain()
-        cached.append(request.cached_tokens)
+        cached.append(request.num_cached_tokens)
     assert cached == [0, 0, 0, 40, 40]
 
 

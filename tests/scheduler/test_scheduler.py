@@ -23,7 +23,7 @@ def cached_tokens(sim, prompt, **fields):
     request = sim.submit(prompt, **fields)
     sim.drain()
     assert sim.output(request) == expected_output(request.job)
-    return request.cached_tokens
+    return request.num_cached_tokens
 
 
 def test_decoding_is_planned_before_the_prefill_reports():
@@ -107,9 +107,9 @@ def test_a_cancelled_request_holds_its_pages_until_its_last_round_reports(report
     sim.scheduler.end(request)
     sim.scheduler.end(queued)
     sim.report()
-    assert sim.scheduler.pool.census()["used"] and sim.plan() is None
+    assert sim.scheduler.pool.count_by_state()["used"] and sim.plan() is None
     sim.report()
-    assert sim.scheduler.pool.census()["used"] == 0
+    assert sim.scheduler.pool.count_by_state()["used"] == 0
     sim.drain()
     assert (len(sim.runs[request]), sim.runs[queued]) == (delivered, [])
     assert sim.output(successor) == expected_output(successor.job)
@@ -185,7 +185,7 @@ def test_a_failed_round_publishes_nothing():
     sim.plan()
     sim.report()
     sim.scheduler.apply(Result(round=2, runs=[Run(finish=FINISH_ERROR, error="NaN")]))
-    assert sim.scheduler.pool.census() == {"free": 1022, "cached": 2, "used": 0}
+    assert sim.scheduler.pool.count_by_state() == {"free": 1022, "cached": 2, "used": 0}
 
 
 def test_a_request_whose_mask_was_late_goes_without_drafts_for_a_while():
@@ -205,7 +205,7 @@ def test_requests_with_one_long_prompt_prefill_it_once_and_hold_up_nobody():
     sim.submit(random_tokens(10, seed=1))
     sim.drain()
     assert sorted(chunks_and_drafts(sim.plans[0])) == [(10, 0), (201, 0)]
-    assert [request.cached_tokens for request in sharers] == [0, 200, 200, 200, 200]
+    assert [request.num_cached_tokens for request in sharers] == [0, 200, 200, 200, 200]
 
 
 def test_a_request_goes_on_when_the_prefill_it_waits_for_is_cancelled():

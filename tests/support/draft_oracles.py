@@ -11,7 +11,7 @@ from unittest.mock import patch
 import torch
 from transformers import AutoConfig
 
-from tests.support.tiny_models import HIDDEN, SHAPE, VOCAB, randomise, write_target
+from tests.support.tiny_models import HIDDEN, SHAPE, VOCAB, randomize, write_target
 
 TARGET_LAYERS = 8  # Enough for the default taps to differ from each other.
 HOT = torch.randperm(VOCAB, generator=torch.Generator().manual_seed(0))[:40].sort().values
@@ -61,7 +61,7 @@ def dflash(folder, target, layers=2, run_block=BLOCK, nested=None, **settings):
 
     nested = {"mask_token_id": MASK} | ({"target_layer_ids": [4, 0]} if nested is None else nested)
     own = {"block_size": BLOCK, "num_target_layers": TARGET_LAYERS, "dflash_config": nested}
-    model = randomise(DFlashDraftModel(layer_config("qwen3", layers, **own | settings)), 1)
+    model = randomize(DFlashDraftModel(layer_config("qwen3", layers, **own | settings)), 1)
     model.save_pretrained(folder)
 
     def logits(tokens, path):
@@ -85,7 +85,7 @@ def specforge_dspark(folder, target, nested=None, **settings):
     own = {"mask_token_id": MASK, "target_layer_ids": [1, 5], "markov_rank": 6}
     own |= {"enable_confidence_head": True} | (nested or {})
     settings |= {"block_size": BLOCK, "num_target_layers": TARGET_LAYERS, "dflash_config": own}
-    model = randomise(DSparkDraftModel(layer_config("qwen3", 2, **settings)), 1)
+    model = randomize(DSparkDraftModel(layer_config("qwen3", 2, **settings)), 1)
     model.save_pretrained(folder)
     trainer = OnlineDSparkModel(
         model, target.lm_head, target.model.embed_tokens, MASK, BLOCK, "sdpa"
@@ -121,7 +121,7 @@ def _speculator(model_class, layer, **settings):
     config = model_class.config_class(
         transformer_layer_config=layer, speculators_config=about, **settings
     )
-    model = randomise(model_class(config), 1)
+    model = randomize(model_class(config), 1)
     reduce_vocabulary(model)
     return model
 
@@ -177,7 +177,7 @@ def eagle(folder, target, bias=True, layers=1, hot=False):
     config = SHAPE | {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
     config |= {"num_hidden_layers": layers, "hidden_act": "silu", "rms_norm_eps": 1e-2}
     config |= {"pad_token_id": 0, "rope_scaling": None, "pretraining_tp": 1, "bias": bias}
-    model = randomise(Model(SimpleNamespace(**config), bias=bias), 1)
+    model = randomize(Model(SimpleNamespace(**config), bias=bias), 1)
     model.fc.weight.data /= 4  # With no norms, larger states would amplify rounding at each depth.
     model.embed_tokens.weight.data = target.model.embed_tokens.weight.data
     folder.mkdir()
@@ -204,7 +204,7 @@ def specforge_eagle3(
     from specforge.modeling.draft.llama3_eagle import LlamaForCausalLMEagle3
 
     settings = {"draft_vocab_size": len(HOT), "max_position_embeddings": 64} | settings
-    model = randomise(LlamaForCausalLMEagle3(layer_config("llama", 1, **settings)), 1)
+    model = randomize(LlamaForCausalLMEagle3(layer_config("llama", 1, **settings)), 1)
     reduce_vocabulary(model)
     tensors = model.state_dict()
     if fc is not None:

@@ -84,10 +84,10 @@ def save_fp8(model, folder, layout, plain=(), section=None):
             if layout != "qwen":
                 tensors[key.replace("weight", "input_scale")] = torch.ones(1)
     save_file(tensors, folder / "model.safetensors")
-    set_quantisation(folder, section or usual)
+    set_quantization(folder, section or usual)
     return model
 
 
-def set_quantisation(folder, section):
+def set_quantization(folder, section):
     file = folder / "config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"quantization_config": section}))

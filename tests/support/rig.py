@@ -1,25 +1,21 @@
-"""A whole replica in one process, without gRPC: the real scheduler core and both real workers."""
+"""The offline engine for tests: it records each request's runs, and lets a test alter the trees."""
 
-from collections import deque
 from dataclasses import dataclass, field
 
 import torch
 
-from longstride.check.trial import load_beside
 from longstride.config import Config
+from longstride.offline.engine import OfflineEngine, plain_job
 from longstride.scheduler.request import Request
-from longstride.scheduler.scheduler import Scheduler
 from longstride.target_worker.engine import TargetEngine
-from longstride.target_worker.sampling.masking import Allowance
-from longstride.v1.job_pb2 import Job
+from longstride.target_worker.sampling.mask_pool import MaskBudget
 
 # So that a busy machine cuts no tree short.
-PATIENT = Allowance(each=60, background=60)
+PATIENT = MaskBudget(per_request=60, background_wait=60)
 
 
 def job(prompt, max_tokens=24, **settings):
-    defaults = {"top_p": 1, "repetition_penalty": 1, "speculation": True}
-    return Job(prompt=prompt, max_tokens=max_tokens, **defaults | settings)
+    return plain_job(prompt, max_tokens, **settings)
 
 
 @dataclass
@@ -42,55 +38,53 @@ class Outcome:
         return sum(lengths) / len(lengths)
 
 
-class Rig:
-    """Set `tamper(round)` to look at or rewrite the proposals before the target takes them."""
+class Rig(OfflineEngine):
+    """Set `tamper(round)` to look at or rewrite the proposals before the target validates them."""
 
     def __init__(self, model, draft=None, **options):
         defaults = {"device": "cpu", "kv_tokens": 1024, "max_running_requests": 8}
-        self.config = Config(str(model), draft=draft and str(draft), **defaults | options)
+        config = Config(str(model), draft=draft and str(draft), **defaults | options)
         self.tamper = lambda round: None
         with torch.no_grad():
-            self.engine = TargetEngine(self.config)
-            self.verifier, self.replica = self.engine.verifier, self.engine.replica
-            self.verifier.pool.tensor.fill_(torch.nan)  # No unwritten slot may matter.
+            target = TargetEngine(config)
+            self.verifier = target.verifier
+            poison(self.verifier.pool)
             self.verifier.warm_up()
-            self.verifier.masking.allowance = PATIENT
-            self.proposer = self._load_proposer() if self.config.speculates else None
-        self.core = Scheduler(self.config, self.replica)
-        self._plans, self._outcomes = deque(), {}
+            self.verifier.grammar_masker.budget = PATIENT
+        super().__init__(config, target)
+        self._outcomes = {}
 
     def _load_proposer(self):
-        proposer = load_beside(self.engine, self.config)
+        proposer = super()._load_proposer()
         if proposer.drafter:
-            proposer.drafter.pool.tensor.fill_(torch.nan)
-        proposer.warm_up()
+            poison(proposer.drafter.runner.pool)
         return proposer
 
+    def _propose(self, proposer, plan):
+        round = proposer.propose(plan)
+        self.tamper(round)
+        return round
+
     def submit(self, job, output=()):
-        request = Request.alone(job, self.replica, output)
-        self.core.submit(request)
+        request = super().submit(job, output)
         self._outcomes[request] = Outcome(request)
         return self._outcomes[request]
 
-    @torch.no_grad()
     def step(self):
-        """Runs one round, with the next already planned. False when there is nothing to do."""
-        self._plans.extend(iter(self.core.plan, None))
-        if not self._plans:
-            return False
-        plan = self._plans.popleft()
-        if self.proposer:
-            round = self.proposer.propose(plan)
-            self.tamper(round)
-        result = self.engine.run(plan).collect()
-        if self.proposer:
-            self.proposer.extend(round)
-        for request, run in self.core.apply(result):
+        """Takes the result of one round. False when there is nothing to do."""
+        runs = super().step()
+        for request, run in runs or ():
             self._outcomes[request].runs.append(run)
-        return True
+        return runs is not None
 
     def run(self, *jobs):
         outcomes = [self.submit(job) for job in jobs]
         while self.step():
             pass
         return outcomes
+
+
+def poison(pool):
+    """Fills the caches with NaN, since no unwritten slot may matter."""
+    for cache in pool.caches:
+        cache.tensor.fill_(torch.nan)

@@ -21,7 +21,7 @@ SHAPE = dict(
 )
 
 
-def randomise(model, seed=0):
+def randomize(model, seed=0):
     """Norm gains too: unit gains would hide swapped norms."""
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
@@ -33,7 +33,7 @@ def randomise(model, seed=0):
 def write_target(folder, family="llama", seed=0, noise=0.0, **settings):
     """Returns the transformers model. `noise` blurs it, which makes a good standalone draft."""
     config = AutoConfig.for_model(family, **SHAPE | settings)
-    model = randomise(AutoModelForCausalLM.from_config(config), seed)
+    model = randomize(AutoModelForCausalLM.from_config(config), seed)
     generator = torch.Generator().manual_seed(seed + 1)
     for parameter in model.parameters():
         parameter.data += noise * torch.randn(parameter.shape, generator=generator)
@@ -44,9 +44,9 @@ def write_target(folder, family="llama", seed=0, noise=0.0, **settings):
 def write_head(folder, kind, seed=0, shape=SHAPE, **settings):
     """A random DFlash, DSpark, EAGLE or EAGLE-3 head for a `shape`, in its original layout."""
     from longstride.config import Config
-    from longstride.drafters.registry import open_draft
-    from longstride.models.config import read_model_config
-    from longstride.weights.checkpoint import checkpoint_views
+    from longstride.drafters.registry import open_drafter
+    from longstride.models.loader import checkpoint_views
+    from longstride.models.registry import read_model_config
 
     block = {"mask_token_id": 2, "target_layer_ids": [0, 2]}
     qwen = {"model_type": "qwen3", "num_hidden_layers": 2, "block_size": 6}
@@ -61,8 +61,8 @@ def write_head(folder, kind, seed=0, shape=SHAPE, **settings):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config | settings))
     target = read_model_config(shape | {"model_type": "llama"}, "target")
-    model = open_draft(Config(str(folder), draft=str(folder), random_weights=True), target).model
-    tensors = dict(checkpoint_views(randomise(model.to_empty(device="cpu"), seed)))
+    model = open_drafter(Config(str(folder), draft=str(folder), random_weights=True), target).model
+    tensors = dict(checkpoint_views(randomize(model.to_empty(device="cpu"), seed)))
     if "d2t" in tensors:
         tensors["d2t"] = torch.arange(len(tensors["d2t"]))
     save_file({k: v.clone() for k, v in tensors.items()}, folder / "model.safetensors")

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from longstride.config import Config
-from longstride.drafters.registry import open_draft, target_config
+from longstride.drafters.registry import open_drafter, target_config
 from longstride.errors import SetupError
 from longstride.layers.parallel import TensorParallel
-from longstride.models.decoder import Decoder
-from longstride.target_worker import memory_plan as sizing
+from longstride.models.registry import build_model
+from longstride.target_worker import memory_plan
 from longstride.target_worker.memory_plan import GIB, plan_memory
 from longstride.v1.rank_pb2 import Supply
 from longstride.worker import memory
@@ -24,19 +24,18 @@ def size_8b(monkeypatch):
         total = int(gib * GIB)
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (total - GIB // 2, total))
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "card")
-        monkeypatch.setattr(sizing, "free_host_memory", lambda: total)
+        monkeypatch.setattr(memory_plan, "free_host_memory", lambda: total)
         draft = draft and str(SHAPES / f"qwen3-8b-{draft}")
         tp = 1 + len(others)
         config = Config(str(SHAPES / model), draft=draft, random_weights=True, tp=tp, **options)
         shape = target_config(config)
-        with torch.device("meta"):
-            target, *shards = (Decoder(shape, TensorParallel(own, tp)) for own in range(tp))
+        target, *shards = (build_model(shape, TensorParallel(rank, tp)) for rank in range(tp))
         supplies = [
             Supply(device=f"cuda:{i}", device_name=kind, free_bytes=n * GIB, total_bytes=n * GIB)
             for i, (n, kind) in enumerate(others, 1)
         ]
         where, rest = torch.device(device), list(zip(shards, supplies, strict=True))
-        return plan_memory(config, target, open_draft(config, shape), where, torch.bfloat16, rest)
+        return plan_memory(config, target, open_drafter(config, shape), where, torch.bfloat16, rest)
 
     return size
 

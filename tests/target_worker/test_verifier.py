@@ -43,7 +43,9 @@ def test_the_drafter_absorbs_such_a_path_as_it_would_a_prompt(tiny_rig, kind):
     def draft_kv(rig, job, positions):
         rig.run(job)
         drafter = rig.proposer.drafter
-        return drafter.pool.tensor[:, :, drafter.requests.kv_slots(0, torch.arange(positions))]
+        return drafter.runner.pool.caches[0].tensor[
+            :, :, drafter.runner.requests.kv_slots(0, torch.arange(positions))
+        ]
 
     decoded = tiny_rig(kind, tree=skipping_first_branches)
     from_trees = draft_kv(decoded, job(prompt(0), 21), 29)
@@ -141,11 +143,13 @@ def test_logits_that_are_not_finite_fail_only_their_request(tiny_rig, reference,
         rig.submit(one)
         for one in (job(prompt(0), 12), job(prompt(1)), job(prompt(2), seed=1, **controls))
     )
-    rig.step()
-    requests = rig.verifier.requests
-    for outcome in doomed:
-        slots = requests.kv_slots(outcome.request.future_index, torch.arange(9))
-        rig.verifier.pool.tensor[1, 1, slots] = value
+
+    def corrupt_after_the_prefill(round):
+        for outcome in doomed if round.number == 2 else ():
+            slots = rig.verifier.requests.kv_slots(outcome.request.future_index, torch.arange(9))
+            rig.verifier.pool.caches[0].tensor[1, 1, slots] = value
+
+    rig.tamper = corrupt_after_the_prefill
     rig.run()
     for outcome in doomed:
         assert (outcome.finish, len(outcome.tokens)) == (FINISH_ERROR, 1)

@@ -9,7 +9,7 @@ import torch
 from longstride.cli.main import main
 from longstride.train import trainer as trainer_module
 from longstride.train.distill import Student
-from longstride.train.generation import Writer
+from longstride.train.generation import AnswerGenerator
 from longstride.train.settings import Training
 from longstride.train.trainer import Trainer
 from tests.support.tiny_models import write_target, write_tokenizer
@@ -48,7 +48,9 @@ def run_until_signal(arguments, stage, number):
     """In a child process: the command, which gets the signal at a fixed point of a stage."""
     torch.set_num_threads(1)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
-    owner, name, at = {"answers": (Writer, "_keep", 40), "student": (Student, "learn", 3)}[stage]
+    owner, name, at = {"answers": (AnswerGenerator, "_keep", 40), "student": (Student, "step", 3)}[
+        stage
+    ]
     original, calls = getattr(owner, name), itertools.count()
 
     def counted(*args):

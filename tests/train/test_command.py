@@ -150,7 +150,7 @@ def test_a_drafter_that_cannot_be_written_needs_no_more_training(
     (tmp_path / "model.safetensors").mkdir()
     assert "Is a directory" in fails(target, tmp_path, *QUICK, "--overwrite")
     (tmp_path / "model.safetensors").rmdir()
-    monkeypatch.setattr(Student, "learn", None)
+    monkeypatch.setattr(Student, "step", None)
     assert main(command(target, tmp_path, *QUICK)) == 0
     assert {path.name for path in tmp_path.iterdir()} == {"config.json", "model.safetensors"}
 
@@ -269,13 +269,13 @@ def test_an_interrupted_run_resumes(target, tmp_path, monkeypatch, fails, stage,
         assert "differs in its method" in fails(target, tmp_path, "--method=dflash")
         masters = torch.load(tmp_path / "progress/student.pt")["masters"]
 
-    steps, learn = [], Student.learn
+    steps, learn = [], Student.step
 
     def counted(student, *args):
         steps.append((student.steps, student.model.fc.weight.detach().clone()))
         return learn(student, *args)
 
-    monkeypatch.setattr(Student, "learn", counted)
+    monkeypatch.setattr(Student, "step", counted)
     resumed = trainer(target, tmp_path, answers=count, steps=5)
     resumed.run()
     assert len(resumed.answers) >= count

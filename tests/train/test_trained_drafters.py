@@ -8,8 +8,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from longstride.train.distill import EAGLE_SCORED_DEPTH
-from longstride.train.rehearsal import rehearse
+from longstride.drafters.eagle3 import Eagle3
+from longstride.drafters.registry import trainable_drafters
+from longstride.layers.rotary import RopeTables
 from longstride.train.settings import METHODS
 from tests.support.rig import Rig, job
 from tests.support.tiny_models import HIDDEN, VOCAB
@@ -37,7 +38,7 @@ class Trained:
     @property
     def depth(self):
         block = self.config.get("block_size", 0)
-        return {"dflash": block - 1, "dspark": block, "eagle3": EAGLE_SCORED_DEPTH}[self.method]
+        return {"dflash": block - 1, "dspark": block, "eagle3": Eagle3.eval_depth}[self.method]
 
     def chain(self, folder=None, **options):
         sizes = {"speculative_num_steps": self.depth, "speculative_eagle_topk": 1}
@@ -69,13 +70,13 @@ def trained(request, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def served(trained):
-    """The drafter's model, the tokens up to a root, the chain drafted there and its logits."""
+    """The drafter, the tokens up to a root, the chain drafted there and its logits."""
     rig, rows, rounds = trained.chain(), [], []
-    drafter, branches = rig.proposer.drafter, rig.proposer.drafter.branches
+    drafter, top_tokens = rig.proposer.drafter, rig.proposer.drafter.runner.top_tokens
 
     def record(logits, *where):
         rows.append(logits[0].clone())
-        return branches(logits, *where)
+        return top_tokens(logits, *where)
 
     def close_round(round):
         if rows:
@@ -85,17 +86,21 @@ def served(trained):
             )
             rows.clear()
 
-    drafter.branches, rig.tamper = record, close_round
+    drafter.runner.top_tokens, rig.tamper = record, close_round
     rig.run(job(PROMPT, 40))
-    tokens, logits = rounds[1]  # By then it has absorbed a tree's states as well as a prompt's.
-    best, vocabulary = logits.argmax(-1), drafter.model.vocabulary()
+    tokens, logits = rounds[1]  # By then it has seen a tree's states as well as a prompt's.
+    best, vocabulary = logits.argmax(-1), drafter.token_map
     assert len(logits) == trained.depth
     return (
-        drafter.model,
+        drafter,
         tokens,
         (best if vocabulary is None else vocabulary[best]).tolist(),
         logits,
     )
+
+
+def test_the_command_offers_every_trainable_drafter():
+    assert sorted(METHODS) == sorted(trainable_drafters())
 
 
 def test_the_served_chain_is_accepted_as_the_trainer_says(trained, tmp_path):
@@ -108,21 +113,20 @@ def test_the_served_chain_is_accepted_as_the_trainer_says(trained, tmp_path):
 
 
 @torch.no_grad()
-def test_rehearsal_gives_the_served_logits_at_every_depth(trained, served):
-    model, tokens, chain, logits = served
+def test_unrolling_gives_the_served_logits_at_every_depth(trained, served):
+    drafter, tokens, chain, logits = served
     root, whole = len(tokens) - 1, tokens + chain
     # Neither other roots, another sequence nor the target's later states may show through.
-    features = trained.features(whole, model.aux_layers)
+    features = trained.features(whole, drafter.aux_layers)
     features[:, root:] = 100
-    rehearsed = rehearse(
-        model,
-        model.config.rope_table(128, torch.device("cpu")),
+    unrolled = drafter.unroll(
+        RopeTables(128, torch.device("cpu")),
         torch.tensor([whole[::-1], whole]),
         torch.cat([features.flip(1), features]),
         torch.tensor([[3, 4, 5], [root - 2, root, root + 1]]),
         trained.depth,
     )
-    torch.testing.assert_close(rehearsed[1, 1], logits, atol=1e-3, rtol=1e-4)
+    torch.testing.assert_close(unrolled[1, 1], logits, atol=1e-3, rtol=1e-4)
 
 
 def load(model_class, folder, may_lack=()):

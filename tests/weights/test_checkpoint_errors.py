@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
 from longstride.config import Config
-from longstride.drafters.registry import open_draft, target_config
+from longstride.drafters.registry import open_drafter, target_config
 from longstride.errors import SetupError
 from tests.support.draft_oracles import edit_config
 from tests.support.rig import Rig
@@ -28,7 +28,7 @@ def target(tmp_path_factory):
 
 def opened(target, draft, **options):
     config = Config(str(target), draft=str(draft), **options)
-    return open_draft(config, target_config(config))
+    return open_drafter(config, target_config(config))
 
 
 def refused(cause, call, *args, **options):
@@ -65,7 +65,7 @@ def refused(cause, call, *args, **options):
         ("eagle", {"rms_norm_eps": "small"}, "rms_norm_eps"),
         ("eagle", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "RoPE type is 'dynamic'"),
         ("eagle", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ("eagle", {"quantization_config": {"quant_method": "awq"}}, r"quantised \(awq\)"),
+        ("eagle", {"quantization_config": {"quant_method": "awq"}}, r"quantized \(awq\)"),
         ("dspark", {"model_type": "gemma4_text"}, "model_type 'gemma4_text'"),
         ("dflash", {"architectures": ["DFlash2DraftModel"]}, "not supported: DFlash2"),
         ("dflash", {"dflash_config": {"projector_type": "domino"}}, "not supported: Domino"),
@@ -136,7 +136,7 @@ def test_a_config_saved_on_windows_and_weights_in_torchs_old_format(target, tmp_
     file.unlink()
     text = json.dumps(json.loads((tmp_path / "config.json").read_text()), indent=1)
     (tmp_path / "config.json").write_text(text, "utf-8-sig", newline="\r\n")
-    assert opened(target, tmp_path).kind == "eagle"
+    assert opened(target, tmp_path).method == "eagle"
 
 
 @pytest.mark.parametrize(
@@ -169,7 +169,7 @@ def test_tokenizers(target, tmp_path):
         return folder
 
     model = with_words("model", "abc", ["<|MASK|>"])
-    assert opened(model, with_words("renamed", "abc", ["<|pad|>"])).kind == "standalone"
+    assert opened(model, with_words("renamed", "abc", ["<|pad|>"])).method == "standalone"
     file = with_words("other", "acb", []) / "tokenizer.json"
     file.write_text(file.read_text(), "utf-8-sig")
     refused("different tokenizers", opened, model, file.parent)

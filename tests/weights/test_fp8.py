@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 from longstride.config import Config
 from longstride.drafters.registry import target_config
 from longstride.errors import SetupError
-from longstride.models.config import read_model_config
+from longstride.models.registry import read_model_config
 from tests.support.fp8_models import (
     LAYOUTS,
     MOE,
@@ -16,7 +16,7 @@ from tests.support.fp8_models import (
     compressed,
     published_tensors,
     round_in_place,
-    set_quantisation,
+    set_quantization,
     write_fp8,
 )
 from tests.support.lattice_probe import PROMPT
@@ -145,15 +145,15 @@ def test_scales_of_the_kv_cache_and_activations_are_logged(
 
 
 @pytest.mark.parametrize("groups", [None, {"attention": ATTENTION_ONLY}])
-def test_a_checkpoint_that_quantises_only_its_kv_cache_is_a_16_bit_one(tmp_path, caplog, groups):
+def test_a_checkpoint_that_quantizes_only_its_kv_cache_is_a_16_bit_one(tmp_path, caplog, groups):
     model = write_target(tmp_path, "qwen3", num_hidden_layers=2)
     model.save_pretrained(tmp_path)
     add_scales(tmp_path, "k_scale", "v_scale")
     section = {"quant_method": "compressed-tensors", "format": "dense", "config_groups": groups}
-    set_quantisation(tmp_path, section | KV_SCHEME)
+    set_quantization(tmp_path, section | KV_SCHEME)
     caplog.set_level("INFO")
     assert served(tmp_path, model) == []
-    assert "quantised KV cache" in caplog.text
+    assert "quantized KV cache" in caplog.text
     assert target_config(Config(str(tmp_path), quantization="fp8")).quantization.on_load
 
 
@@ -206,6 +206,6 @@ def test_tensors_that_contradict_the_config_are_refused(tmp_path, changes, cause
     write_fp8(tmp_path, "qwen", num_hidden_layers=2)
     tensors = load_file(file := tmp_path / "model.safetensors") | changes
     save_file({key: tensor for key, tensor in tensors.items() if tensor is not None}, file)
-    set_quantisation(tmp_path, QWEN if changes else None)
+    set_quantization(tmp_path, QWEN if changes else None)
     with pytest.raises(SetupError, match=cause):
         Rig(tmp_path, speculation="off")

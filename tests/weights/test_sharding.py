@@ -1,7 +1,6 @@
 """Which part of a model each rank holds, and which models cannot be split."""
 
 import os
-from dataclasses import replace
 from unittest.mock import Mock, patch
 
 import pytest
@@ -9,10 +8,13 @@ import torch
 
 from longstride.errors import SetupError
 from longstride.layers.parallel import TensorParallel
-from longstride.models.config import read_model_config
-from longstride.models.decoder import Decoder
-from longstride.weights.checkpoint import checkpoint_views, load_weights, size_in_bytes
-from longstride.weights.sharding import Split
+from longstride.models.loader import (
+    checkpoint_shards,
+    checkpoint_views,
+    load_weights,
+    size_in_bytes,
+)
+from longstride.models.registry import build_model, read_model_config
 from tests.support.fp8_models import MOE, QWEN
 from tests.support.tiny_models import SHAPE
 
@@ -22,23 +24,25 @@ def shape(family="llama", **settings):
 
 
 def shards(whole, count):
-    with torch.device("meta"):
-        return [Decoder(whole, TensorParallel(own, count)) for own in range(count)]
+    return [build_model(whole, TensorParallel(rank, count)) for rank in range(count)]
 
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(9, 3), (15, 5), (32, 8), (28, 4), (8, 1), (5, 5)])
 def test_every_head_and_column_has_one_rank_and_every_head_its_keys(heads, kv_heads):
-    whole = replace(shape(), heads=heads, kv_heads=kv_heads, head_dim=1, intermediate=1000)
+    sizes = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": 2}
+    whole = shape(
+        "qwen2", **sizes, hidden_size=2 * heads, intermediate_size=1000, num_hidden_layers=1
+    )
     for count in range(1, heads + 1):
         all_queries, all_columns = [], []
-        for own in range(count):
-            cut = Split(whole, TensorParallel(own, count)).cut
-            queries = cut("q_proj.bias", torch.arange(heads))
-            keys = cut("k_proj.bias", torch.arange(kv_heads))
+        for model in shards(whole, count):
+            held = checkpoint_shards(model.layers[0])
+            queries = held["self_attn.q_proj.bias"].of(torch.arange(2 * heads))[::2] // 2
+            keys = held["self_attn.k_proj.bias"].of(torch.arange(2 * kv_heads))[::2] // 2
             used = keys.repeat_interleave(len(queries) // len(keys))
             assert len(queries) and used.equal(queries // (heads // kv_heads))
             all_queries += queries.tolist()
-            all_columns += cut("down_proj.weight", torch.arange(1000)[None])[0].tolist()
+            all_columns += held["mlp.down_proj.weight"].of(torch.arange(1000)[None])[0].tolist()
         assert (all_queries, all_columns) == (list(range(heads)), list(range(1000)))
 
 
@@ -47,7 +51,7 @@ def test_the_shards_together_are_hardly_larger_than_the_model():
     (alone,), (first, second) = (
         [size_in_bytes(each, torch.float32) for each in shards(whole, count)] for count in (1, 2)
     )
-    assert first - second == 2 * whole.vocab * whole.hidden * 4
+    assert first - second == 2 * whole.vocab_size * whole.hidden_size * 4
     assert first + second == pytest.approx(alone, rel=0.002)
 
 
@@ -70,8 +74,16 @@ def test_the_environment_cannot_move_nccl_off_loopback():
     ("count", "settings", "cause"),
     [
         (5, {}, "it has only 4 attention heads"),
-        (2, {"quantization_config": QWEN}, "its heads would part inside an FP8 block of 32"),
-        (3, {"quantization_config": QWEN, "head_dim": 32}, "width 48 has only 2 FP8 blocks"),
+        (
+            2,
+            {"quantization_config": QWEN},
+            "its heads would part inside a quantization block of 32",
+        ),
+        (
+            3,
+            {"quantization_config": QWEN, "head_dim": 32},
+            "width 48 has only 2 quantization blocks",
+        ),
     ],
 )
 def test_a_split_that_cannot_be_made_is_refused(count, settings, cause):

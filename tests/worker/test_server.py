@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from longstride import SetupError
-from longstride.worker.host import naming_memory_errors
+from longstride.worker.server import explain_out_of_memory
 
 
 @pytest.mark.parametrize(
@@ -12,6 +12,6 @@ from longstride.worker.host import naming_memory_errors
     ["out of memory", "Tried to allocate 2 GiB. GPU 0 has 80 GiB of which 1 GiB is free."],
 )
 def test_running_out_of_memory_keeps_its_figures(figures):
-    with pytest.raises(SetupError) as error, naming_memory_errors():
+    with pytest.raises(SetupError) as error, explain_out_of_memory():
         raise torch.OutOfMemoryError(f"{figures} Including non-PyTorch memory, and so on")
     assert str(error.value).endswith(f"({figures})")

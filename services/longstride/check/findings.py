@@ -5,9 +5,6 @@ from dataclasses import dataclass
 from pathlib import PurePath
 
 from longstride.check.trial import Answer, Trial
-from longstride.drafters.registry import target_config
-from longstride.hub import locate
-from longstride.settings_file import read_config
 
 # The gap in logprob within which rounding can swap two tokens.
 NEAR_TIE = {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.3}
@@ -26,28 +23,28 @@ class Findings:
 
 
 def examine(trial: Trial) -> Findings:
-    tree, chain, draft = trial.tree, trial.chain, trial.draft
+    tree, chain, drafter = trial.tree, trial.chain, trial.drafter
     gaps = [
         _gap(answer, plain)
         for decoding in (tree, chain)
         for answer, plain in zip(decoding.answers, trial.plain.answers, strict=False)
     ]
     differences = [gap for gap in gaps if gap is not None]
-    shape, dtype = target_config(trial.config), trial.replica.dtype
-    rounds_inputs = shape.quantization and trial.replica.device_type == "cuda"
-    amplified = rounds_inputs or (shape.mixture and dtype != "float32")
+    target, dtype = drafter.target, trial.replica.dtype
+    quantizes_inputs = target.quantization and trial.replica.device_type == "cuda"
+    amplified = quantizes_inputs or (target.has_experts and dtype != "float32")
     ties = sum(gap <= (AMPLIFIED_TIE if amplified else NEAR_TIE[dtype]) for gap in differences)
     wrong, faults = len(differences) - ties, tree.faults + chain.faults
     first = sum(run > 1 for run in chain.runs) / len(chain.runs)
     tokens = Counter(token for answer in tree.answers for token in answer.tokens)
     chance = max(tokens.values()) / tokens.total()
-    numbers = f"{dtype} with FP8 weights" if shape.quantization else dtype
-    rounded = ", rounded to FP8" if draft.fp8_head else ""
+    numbers = f"{dtype} with {target.quantization.scheme} weights" if target.quantization else dtype
+    quantized = ", quantized to FP8" if drafter.quantized else ""
 
     facts = {
-        "drafter": f"{draft.kind}, in the {draft.layout} layout{rounded}",
-        "taps": f"the states entering layers {list(draft.aux_layers)}"
-        if draft.aux_layers
+        "drafter": f"{drafter.method}, in the {drafter.checkpoint.layout} layout{quantized}",
+        "aux layers": f"the states entering layers {list(drafter.aux_layers)}"
+        if drafter.aux_layers
         else "none",
         "device": f"{trial.replica.device_name}, {numbers}",
         "text": f"{tokens.total()} greedy tokens for {len(tree.answers)} built-in prompts",
@@ -74,7 +71,7 @@ def examine(trial: Trial) -> Findings:
 
 
 def _gap(answer: Answer, plain: Answer) -> float | None:
-    """At the first difference, how much less likely plain decoding found the answer's token."""
+    """Returns the gap in logprob at the first token that differs from plain decoding, if any."""
     for token, expected, score in zip(answer.tokens, plain.tokens, plain.scores, strict=False):
         if token != expected:
             rivals = dict(zip(score.top_token_ids, score.top_logprobs, strict=True))
@@ -93,10 +90,11 @@ def _why_seldom_accepted(trial: Trial, guessing: bool) -> list[str]:
             "instruct model, or give --chat-template."
         )
     if guessing:
-        aux_layers = "its config names the wrong taps, " if trial.draft.aux_layers else ""
+        wrong_layers = "its config names the wrong layers, " if trial.drafter.aux_layers else ""
         causes.append(
-            f"The first depth is no better than chance: {aux_layers}it is untrained, or it was made for "
-            "another model of this shape, such as the base in place of the instruct model."
+            f"The first depth is no better than chance: {wrong_layers}it is untrained, or it was "
+            "made for another model of this shape, such as the base in place of the instruct "
+            "model."
         )
     else:
         causes.append(
@@ -107,8 +105,8 @@ def _why_seldom_accepted(trial: Trial, guessing: bool) -> list[str]:
 
 
 def _declared_target(trial: Trial) -> str | None:
-    assert trial.config.draft
-    config = read_config(locate(trial.config.draft, trial.config.draft_revision))
+    """Returns the model that the drafter's config says it was trained for, if it says."""
+    config = trial.drafter.checkpoint.raw
     try:
         name = config["speculators_config"]["verifier"]["name_or_path"]
     except (KeyError, TypeError):

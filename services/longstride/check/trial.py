@@ -1,6 +1,6 @@
 """Decodes the built-in prompts as a chain, as a tree and plainly.
 
-The scheduler's core and both workers run in this process, so the target is loaded only once.
+They share one process, so the target is loaded only once.
 """
 
 import itertools
@@ -11,17 +11,14 @@ from typing import Any
 import torch
 
 from longstride.config import Config
-from longstride.draft_worker.loading import load_proposer
-from longstride.draft_worker.proposer import Proposer
-from longstride.drafters.limits import draft_limits
-from longstride.drafters.registry import Draft, open_draft
+from longstride.drafters.base import Drafter
+from longstride.drafters.registry import open_drafter
 from longstride.errors import SetupError
+from longstride.offline.engine import OfflineEngine, plain_job
 from longstride.prompts.encoder import PromptEncoder
 from longstride.prompts.reading import read_prompts
 from longstride.router.errors import ApiError
 from longstride.router.text.model_files import load_model_files
-from longstride.scheduler.request import Request
-from longstride.scheduler.scheduler import Scheduler
 from longstride.target_worker.engine import TargetEngine
 from longstride.v1.job_pb2 import FINISH_ERROR, Job, Replica, Score
 from longstride.worker.device import choose_device
@@ -57,7 +54,7 @@ class Decoding:
 class Trial:
     config: Config
     replica: Replica
-    draft: Draft
+    drafter: Drafter
     has_template: bool
     tree: Decoding
     chain: Decoding
@@ -66,7 +63,7 @@ class Trial:
 
 @torch.no_grad()
 def run_trial(settings: dict[str, Any], seconds: float) -> Trial:
-    """`settings` are fields of Config. Decoding takes about `seconds` at most."""
+    """Decodes for about `seconds` at most. `settings` are fields of Config."""
     on_gpu = choose_device(Config(**settings).device).type == "cuda"
     users = 8 if on_gpu else 2
     sizes = {"max_running_requests": users, "kv_tokens": 512 * users, "max_batch_tokens": 512}
@@ -77,18 +74,20 @@ def run_trial(settings: dict[str, Any], seconds: float) -> Trial:
         config, no_suffix=True, speculative_num_draft_tokens=nodes, disable_overlap_schedule=True
     )
     files, engine = load_model_files(config), TargetEngine(config)
-    draft = open_draft(config, engine.verifier.model.config, engine.device)
-    assert draft
+    drafter = open_drafter(config, engine.verifier.model.config, engine.device)
+    assert drafter
     engine.verifier.warm_up()
 
     context, encoder = engine.replica.max_model_len, PromptEncoder(files, engine.replica)
     jobs = [
-        _job(prompt, min(ANSWER_TOKENS, context - len(prompt)), stop_token_ids=encoder.stop_ids)
+        plain_job(
+            prompt, min(ANSWER_TOKENS, context - len(prompt)), stop_token_ids=encoder.stop_ids
+        )
         for prompt in _prompts(encoder, context * 3 // 4)
     ]
     if not jobs:
         raise SetupError(f"no built-in prompt fits a context of {context} tokens")
-    length = min(draft_limits(config, draft, on_gpu).depth + 1, nodes)
+    length = min(drafter.limits(on_gpu).depth + 1, nodes)
     narrow = replace(config, speculative_eagle_topk=1, speculative_num_draft_tokens=length)
     chain = _decode(engine, narrow, jobs, seconds / 4)
     if not chain.runs:
@@ -96,19 +95,14 @@ def run_trial(settings: dict[str, Any], seconds: float) -> Trial:
 
     # The other two repeat the text that the chain had time for.
     text = [(answer.prompt, len(answer.tokens)) for answer in chain.answers]
-    tree = _decode(engine, config, [_job(*answer) for answer in text], seconds * 3 / 8)
-    jobs = [_job(*answer, speculation=False, logprobs=5) for answer in text]
+    tree = _decode(engine, config, [plain_job(*answer) for answer in text], seconds * 3 / 8)
+    jobs = [plain_job(*answer, speculation=False, logprobs=5) for answer in text]
     plain = _decode(engine, replace(config, speculation="off"), jobs, seconds * 3 / 8)
-    return Trial(config, engine.replica, draft, files.template is not None, tree, chain, plain)
-
-
-def _job(prompt: list[int], max_tokens: int, **settings: Any) -> Job:
-    greedy: dict[str, Any] = {"top_p": 1, "repetition_penalty": 1, "speculation": True}
-    return Job(prompt=prompt, max_tokens=max_tokens, **greedy | settings)
+    return Trial(config, engine.replica, drafter, files.template is not None, tree, chain, plain)
 
 
 def _prompts(encoder: PromptEncoder, most: int) -> list[list[int]]:
-    """Those of at most `most` tokens. Categories take turns, so that a short trial sees several."""
+    """Returns the prompts of at most `most` tokens, with their categories interleaved."""
     categories = itertools.groupby(read_prompts(None), lambda prompt: prompt.category)
     turns = itertools.zip_longest(*(list(prompts) for _, prompts in categories))
     try:
@@ -118,31 +112,13 @@ def _prompts(encoder: PromptEncoder, most: int) -> list[list[int]]:
     return [ids for ids in encoded if ids]
 
 
-def load_beside(engine: TargetEngine, config: Config) -> Proposer:
-    """A proposer in the target's own process, which needs no link."""
-    model = engine.verifier.model
-    lent = {"embedding": model.embed_tokens.weight, "head": model.head}
-    shared = vars(engine.verifier.exchange) | lent
-    return load_proposer(config, engine.replica, engine.device, shared)
-
-
-def _decode(engine: TargetEngine, config: Config, jobs: list[Job], seconds: float) -> Decoding:
+def _decode(target: TargetEngine, config: Config, jobs: list[Job], seconds: float) -> Decoding:
     """Runs the jobs until they end or the time is up. Returns the answers that were begun."""
-    proposer = load_beside(engine, config) if config.speculates else None
-    if proposer:
-        proposer.warm_up()
-    core = Scheduler(config, engine.replica)
-    answers = {Request.alone(job, engine.replica): Answer(list(job.prompt)) for job in jobs}
-    for request in answers:
-        core.submit(request)
-
+    engine = OfflineEngine(config, target)
+    answers = {engine.submit(job): Answer(list(job.prompt)) for job in jobs}
     deadline = time.monotonic() + seconds
-    for plan in iter(core.plan, None):
-        round = proposer.propose(plan) if proposer else None
-        result = engine.run(plan).collect()
-        if proposer and round:
-            proposer.extend(round)
-        for request, run in core.apply(result):
+    for rounds, runs in enumerate(iter(engine.step, None), 1):
+        for request, run in runs:
             if run.finish == FINISH_ERROR:
                 raise SetupError(f"the target cannot answer a prompt: {run.error}")
             answer = answers[request]
@@ -150,8 +126,8 @@ def _decode(engine: TargetEngine, config: Config, jobs: list[Job], seconds: floa
                 answer.runs.append(len(run.token_ids))
             answer.tokens += run.token_ids
             answer.scores += run.scores
-        if plan.round >= MIN_ROUNDS and time.monotonic() > deadline:
+        if rounds >= MIN_ROUNDS and time.monotonic() > deadline:
             break
     begun = [answer for answer in answers.values() if answer.tokens]
-    faults = int(proposer.faults) if proposer else 0
+    faults = int(engine.proposer.num_faults) if engine.proposer else 0
     return Decoding(config.speculative_num_draft_tokens or 1, begun, faults)

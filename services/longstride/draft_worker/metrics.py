@@ -22,7 +22,7 @@ class DraftMetrics:
 
     def __init__(self, proposer: Proposer, send: Callable[[LinkMessage], None]) -> None:
         self._send = send
-        self._num_faults = proposer.faults  # a running total on the device, as a scalar tensor
+        self._num_faults = proposer.num_faults  # a running total on the device, as a scalar tensor
         self._device = self._num_faults.device
         self._start = DeviceTimestamp(self._device)
         self._host_faults = torch.zeros((), dtype=torch.int64, pin_memory=self._num_faults.is_cuda)

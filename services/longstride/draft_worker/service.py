@@ -10,10 +10,8 @@ from functools import partial
 import grpc
 
 from longstride.config import Config
-from longstride.draft_worker.handshake import join_link
 from longstride.draft_worker.loading import load_proposer
 from longstride.draft_worker.metrics import DraftMetrics
-from longstride.draft_worker.proposer import Proposer
 from longstride.draft_worker.rounds import run_rounds
 from longstride.draft_worker.weights import DraftWeights
 from longstride.errors import SetupError
@@ -23,7 +21,8 @@ from longstride.v1 import worker_pb2_grpc
 from longstride.v1.job_pb2 import Replica
 from longstride.v1.worker_pb2 import DescribeRequest, DraftReady, LinkMessage, Plan
 from longstride.worker.device import choose_device
-from longstride.worker.host import WorkerServer, start_stream_reader
+from longstride.worker.link.handshake import join_link
+from longstride.worker.server import WorkerServer, start_stream_reader
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +70,7 @@ def run(config: Config) -> None:
         start_stream_reader(lambda: link.receive(messages), unlink)
         try:
             proposer = load_proposer(config, replica, device, shared)
-            if proposer.draft:
+            if proposer.drafter:
                 weights = DraftWeights(proposer, shared)
                 weights.restore()
                 server.updater.weights = weights
@@ -79,7 +78,8 @@ def run(config: Config) -> None:
             log.info("linked to the target by %s", link.name)
             plans = server.start_rounds()
             ready = DraftReady(link=link.name, link_id=link_id)
-            if (link.name == "grpc" and shared) or _has_derived_head(config, proposer):
+            copies_head = proposer.drafter and proposer.drafter.copies_target_head
+            if (link.name == "grpc" and shared) or copies_head:
                 # The drafter holds copies of the target's weights, which an update makes stale.
                 ready.weights_fingerprint = replica.weights_fingerprint
             worker.replies.put(ready)
@@ -87,12 +87,6 @@ def run(config: Config) -> None:
         finally:
             link.release()
         os._exit(0)  # An orderly exit could wait for a GPU whose other worker is gone.
-
-
-def _has_derived_head(config: Config, proposer: Proposer) -> bool:
-    """Return whether the drafter may keep a pruned or quantized copy of the target's LM head."""
-    draft = proposer.draft
-    return bool(config.speculative_token_map or (draft and draft.aux_layers and draft.fp8_head))
 
 
 def _try_describe(target: worker_pb2_grpc.TargetWorkerStub) -> Replica | None:

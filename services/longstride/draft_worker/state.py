@@ -11,23 +11,23 @@ from longstride.config import Config
 from longstride.drafters.head import DraftHead
 from longstride.errors import SetupError
 from longstride.layers.linear import Linear
-from longstride.models.decoder import Decoder
+from longstride.models.base import Model
 from longstride.state import StateFile
 from longstride.weights.files import load_pickled
+from longstride.weights.quantization.base import Weight, from_plain_data, to_plain_data
 from longstride.worker.updates.staging import Staging
-from longstride_kernels.gemm.fp8 import Fp8Tensor, Matrix
 
 log = logging.getLogger(__name__)
 
 
 class DrafterState:
-    """The file holds each tensor that was replaced, and the names of the tables that are borrowed.
+    """The file holds each tensor that was replaced, and says which tables are the target's.
 
-    A head borrows a table if its own equals the target's. The target may have been updated since
+    A head uses the target's table if its own equals that. The target may have been updated since
     the first start, so a later one cannot decide that again.
     """
 
-    def __init__(self, config: Config, folder: str, model: Decoder | DraftHead) -> None:
+    def __init__(self, config: Config, folder: str, model: Model) -> None:
         self._file = StateFile(folder, "drafter", config.draft, config.draft_revision)
         self._model = model
 
@@ -41,10 +41,10 @@ class DrafterState:
         try:
             saved = load_pickled(self._file.path)
             if isinstance(self._model, DraftHead):
-                _borrow_only(self._model, saved["borrowed"])
+                _share_only(self._model, saved["shared"])
             staging = stage()
             for name, kept in saved["tensors"].items():
-                staging.add(name, Fp8Tensor(*kept) if isinstance(kept, tuple) else kept)
+                staging.add(name, from_plain_data(kept))
         except SetupError as error:
             raise SetupError(
                 f"the drafter's updates cannot come back: {error}; "
@@ -56,16 +56,15 @@ class DrafterState:
         return True
 
     def preparing(
-        self, update: Mapping[str, Matrix]
+        self, update: Mapping[str, Weight]
     ) -> AbstractContextManager[Callable[[], object]]:
         """Yields the function that adds `update` to the file."""
         earlier = load_pickled(self._file.path)["tensors"] if self._file.path.exists() else {}
         # The latest go last, since a stack of experts overlaps the single ones.
         tensors = {name: kept for name, kept in earlier.items() if name not in update}
-        for name, matrix in update.items():
-            tensors[name] = matrix[:3] if isinstance(matrix, Fp8Tensor) else matrix
-        borrowed = [name for name in ("embed_tokens", "lm_head") if not getattr(self._model, name)]
-        saved = {"tensors": tensors, "borrowed": borrowed}
+        tensors |= {name: to_plain_data(weight) for name, weight in update.items()}
+        shared = [name for name in ("embed_tokens", "lm_head") if not getattr(self._model, name)]
+        saved = {"tensors": tensors, "shared": shared}
         return self._file.preparing(lambda file: _save(saved, file))
 
 
@@ -76,8 +75,9 @@ def _save(saved: dict[str, Any], file: IO[bytes]) -> None:
         raise error.__context__ or error from None
 
 
-def _borrow_only(head: DraftHead, names: list[str]) -> None:
-    for name, table in zip(("embed_tokens", "lm_head"), head.borrowed, strict=True):
+def _share_only(head: DraftHead, names: list[str]) -> None:
+    """Has the head use the target's tables of these names, and its own for the others."""
+    for name, table in zip(("embed_tokens", "lm_head"), head.target_tables, strict=True):
         if name in names:
             setattr(head, name, None)
         elif not getattr(head, name):  # Its own has come to equal the target's.

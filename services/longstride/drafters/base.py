@@ -1,119 +1,230 @@
-"""What every draft model's drafter uses: its KV, scratch batches and the lattice."""
+"""What a drafter implements.
+
+A drafter is first built on the meta device, which is all that the target worker needs to plan
+memory. The draft worker then calls `load` and `start`, and in each round `propose` and `extend`.
+"""
 
 import abc
-from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
-from longstride.drafters.limits import DraftLimits
+from longstride.config import Config
+from longstride.drafters.checkpoint import DraftCheckpoint
+from longstride.drafters.runner import DraftLimits, DraftRunner
+from longstride.layers.linear import Linear
+from longstride.layers.rotary import RopeTables
+from longstride.models.base import Model
 from longstride.models.config import ModelConfig
-from longstride.v1.job_pb2 import Replica
-from longstride.worker.device import ints
-from longstride.worker.future_map import FutureMap
-from longstride.worker.kv_pool import KVPool, PagedContext
-from longstride_kernels.sampling.gumbel_topk import gumbel_topk
-from longstride_kernels.speculation.expand_frontier import Frontier, expand_frontier
-from longstride_kernels.tables import BRANCHES, Batch, Lattice
+from longstride.models.decoder import Decoder
+from longstride.models.loader import load_weights, read_weights
+from longstride.models.registry import with_fp8_on_load
+from longstride.weights.quantization.base import copy_weight
+from longstride.weights.quantization.fp8 import empty_fp8
+from longstride_kernels.pdl import pdl_options
+from longstride_kernels.tables import MAX_RUN, Batch, Lattice
 
-# (depth, its nodes) -> their logits [entries, nodes, V], and any features for their children
-Step = Callable[[int, Frontier], tuple[Tensor, Tensor | None]]
+# The least hidden size that is quantized by default. FP8 adds a kernel to each product, which a
+# narrower drafter's matrices are too small to pay for.
+FP8_MIN_HIDDEN_SIZE = 2048
 
 
-class ModelDrafter(abc.ABC):
-    shift = 0  # 1 if a row takes the token after its position
-    ahead = 0  # 1 if `extend` also runs the new root
-    vocabulary: Tensor | None = None
+class TargetTables(NamedTuple):
+    """The target's tensors that a draft head may use in place of its own."""
+
+    embedding: Tensor  # [V, hidden]
+    head: Tensor  # [V, hidden]
+
+
+class Drafter(abc.ABC):
+    method: ClassVar[str]  # its name in flags, logs and metrics
+    has_speculators_layout: ClassVar[bool] = False  # `method` is a `speculators_model_type`
+    takes_block_size: ClassVar[bool] = False  # --speculative-dflash-block-size
+    takes_token_map: ClassVar[bool] = False  # --speculative-token-map
+    # 1 if a position's KV depends on the next token. The prefix cache then hashes that token too.
+    lookahead: ClassVar[int] = 0
+    # Whether `extend` also runs the newest token, whose logits then start the next tree.
+    extends_through_root: ClassVar[bool] = False
+
+    model: Model
+    runner: DraftRunner  # from `start` on
 
     def __init__(
-        self, shape: ModelConfig, limits: DraftLimits, replica: Replica, future_map: FutureMap
+        self, checkpoint: DraftCheckpoint, target: ModelConfig, config: Config, device: torch.device
     ) -> None:
-        self.limits, self.device = limits, future_map.requests.seq_lens.device
-        self.requests, self.entries, self.spare = (
-            future_map.requests,
-            future_map.entries,
-            future_map.spare,
-        )
-        scratch = replica.max_trees * limits.scratch
-        self.pool = KVPool(shape, replica, scratch, self.requests)
-        self._layouts: dict[tuple[int, int, int], tuple[Tensor, ...]] = {}
-        self.depths = torch.arange(limits.depth + 1, dtype=torch.int32, device=self.device)
-        # [depth, node] while exploring. Whole rows keep each depth aligned, as kernels prefer.
-        self.node_positions = ints(self.device, limits.depth + 1, replica.max_trees * BRANCHES)
-        zeros = ints(self.device, replica.max_trees, 1)
-        # The first frontier's tokens, which nothing reads, scores and ancestry.
-        self._roots = zeros, zeros.float(), torch.ones_like(zeros, dtype=torch.int8)[:, :, None]
+        """Builds the model as it would be served on `device`, and checks it against the target."""
+        self.checkpoint, self.target, self.config = checkpoint, target, config
+        model_config = self.read_config()
+        self.quantized = _quantizes(config, model_config, device)
+        self.model = self.build(with_fp8_on_load(model_config) if self.quantized else model_config)
+        self.check_fit()
+        # The 16-bit head stays beside this copy, since it may be the target's or an embedding.
+        self.fp8_head: Linear | None = None
+        if self.quantized:
+            with torch.device("meta"):
+                self.fp8_head = Linear(model_config.hidden_size, self.vocab_size, method=empty_fp8)
+        stored = checkpoint.tensors
+        self.tensors = None if stored is None else self.select_tensors(stored)
+
+    # Reading a checkpoint
+
+    @classmethod
+    @abc.abstractmethod
+    def detect(cls, checkpoint: DraftCheckpoint) -> bool:
+        """Whether the checkpoint is of this method, given that no earlier drafter claimed it."""
 
     @abc.abstractmethod
-    def extend(self, batch: Batch, features: Tensor) -> None:
-        """Extend the KV over the batch's rows, given the target's states for them."""
+    def read_config(self) -> ModelConfig:
+        """Returns the settings of the model's decoder layers."""
 
     @abc.abstractmethod
-    def propose(self, lattice: Lattice, deepest: int) -> None:
-        """Fill the lattice from state 0, the root, for as many entries as it has."""
+    def build(self, model_config: ModelConfig) -> Model:
+        """Builds the model on the meta device."""
 
-    def roots(self, count: int) -> tuple[Tensor, Tensor]:
-        """The slots of the first entries, and the positions of their roots."""
-        slots = self.entries.future_indices[:count]
-        return slots, self.requests.seq_lens.index_select(0, slots)
+    def check_fit(self) -> None:  # noqa: B027
+        """Raises SetupError if the model was made for another target."""
 
-    def scratch_context(self, positions: Tensor, paged: Tensor, mask: Tensor) -> PagedContext:
-        """For rows at `positions`, entry by entry, which are the last of the keys in `mask`."""
-        count, rows, keys = mask.shape
-        if (count, rows, keys) not in self._layouts:
-            entry = torch.arange(
-                len(self.entries.future_indices), dtype=torch.int32, device=self.device
-            )
-            used = (entry < count).int()
-            starts = self.pool.scratch_start + entry * self.limits.scratch
-            own = torch.arange(keys - rows, keys, dtype=torch.int32, device=self.device)
-            kv_slots = (starts[:count, None] + own).flatten()
-            self._layouts[count, rows, keys] = (
-                entry * rows,
-                used * rows,
-                starts,
-                used * keys,
-                kv_slots,
-            )
-        query_starts, query_lens, starts, counts, kv_slots = self._layouts[count, rows, keys]
-        batch = Batch(
-            self.entries.future_indices, query_starts, query_lens, paged, starts, counts, mask,
-            kv_slots, positions.reshape(-1).contiguous(), kv_slots,
-        )  # fmt: skip
-        return self.pool.context(batch)
+    def select_tensors(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Returns those of the checkpoint's tensors that fill the model, having checked them."""
+        read_weights(self.model, tensors, self.checkpoint.name)
+        return tensors
 
-    def slots_of_nodes(self, count: int, nodes: int) -> Tensor:
-        return self.entries.future_indices[:count, None].expand(count, nodes).contiguous().view(-1)
+    # What the workers plan with
 
-    def branches(self, logits: Tensor, slots: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """The likeliest tokens at `positions` and their scores, from logits [entries, nodes, V]."""
-        logits, positions = logits.flatten(0, 1), positions.flatten()
-        return gumbel_topk(logits, self.requests, slots, positions, BRANCHES, self.vocabulary)
+    @property
+    def aux_layers(self) -> tuple[int, ...]:
+        """The target's layers whose input it reads. One past the last is the final state."""
+        return ()
 
-    def fill(
-        self, lattice: Lattice, states: slice, best: tuple[Tensor, Tensor], successors: Tensor | int
-    ) -> None:
-        """Write `states`, given their `branches`."""
-        for table, values in zip(lattice, best, strict=False):
-            table[:, states] = values.view(len(table), -1, BRANCHES)
-        lattice.successors[:, states] = successors
+    @property
+    @abc.abstractmethod
+    def vocab_size(self) -> int:
+        """The width of the draft logits, which is less than V if the head is pruned."""
 
-    def explore(
-        self, lattice: Lattice, positions: Tensor, logits: Tensor, features: Tensor | None,
-        step: Step, deepest: int,
-    ) -> None:  # fmt: skip
-        """From the roots' logits and features, expand the likeliest nodes of each depth in turn."""
-        count, width = len(positions), self.limits.frontier
-        slots, ladder = self.slots_of_nodes(count, width), self.node_positions[:, : count * width]
-        ladder.view(-1, count, width).copy_(self.depths[:, None, None] + positions[:, None])
-        best = self.branches(logits, self.entries.future_indices, positions + 1)
-        tokens, scores, ancestry = (table[:count] for table in self._roots)
-        nodes = Frontier(tokens, scores, ancestry, features)
-        for depth in range(1, deepest):
-            children = expand_frontier(lattice, nodes, *best, width)
-            if logits.is_cpu and children.scores.max() <= self.entries.min_score:
-                break  # No deeper node would be kept, and a CPU can see that for free.
-            logits, features = step(depth, children)
-            nodes = children._replace(features=features)
-            best = self.branches(logits, slots, ladder[depth + 1])
-        self.fill(lattice, nodes.states, best, -1)
+    @abc.abstractmethod
+    def limits(self, on_gpu: bool) -> DraftLimits: ...
+
+    def shallower_depths(self, on_gpu: bool) -> list[int]:
+        """The depths, besides the deepest, that save enough time to be worth their own graphs."""
+        return [1, 2, 4, 8]
+
+    def max_depth(self, default: int) -> int:
+        """Returns --speculative-num-steps or else `default`, within what a tree can hold."""
+        nodes = min(self.config.speculative_num_draft_tokens or MAX_RUN, MAX_RUN)
+        return max(min(self.config.speculative_num_steps or default, nodes - 1), 1)
+
+    def frontier_size(self, on_gpu: bool) -> int:
+        """Returns --speculative-eagle-topk, or its default for the device."""
+        wide = (self.config.speculative_num_draft_tokens or 0) > 64
+        return self.config.speculative_eagle_topk or ((16 if wide else 8) if on_gpu else 2)
+
+    # Serving
+
+    def load(self, device: torch.device, dtype: torch.dtype, tables: TargetTables | None) -> None:
+        """Fills the weights. `tables` is given if the drafter has `aux_layers`."""
+        load_weights(self.model, self.tensors, "the drafter", device, dtype)
+        if tables:
+            self.share(tables)
+        if self.fp8_head:
+            self.fp8_head.to_empty(device=device)
+        self.refresh()
+
+    def share(self, tables: TargetTables) -> None:  # noqa: B027
+        """Takes the target's embedding and head in place of its own."""
+
+    def refresh(self) -> None:
+        """Renews, in place, what is derived from the weights. It is called after each update."""
+        if self.fp8_head:
+            copy_weight(self.fp8_head.matrix, self.head_weight)
+
+    @property
+    @abc.abstractmethod
+    def head_weight(self) -> Tensor:
+        """The output matrix [vocab_size, hidden], before any quantization."""
+
+    @property
+    def token_map(self) -> Tensor | None:
+        """[vocab_size] int32: the token behind each logit. None if that is the logit's index."""
+        return None
+
+    @property
+    def copies_target_head(self) -> bool:
+        """Whether it may hold a quantized or pruned copy of the target's head."""
+        is_pruned = self.takes_token_map and self.config.speculative_token_map
+        return bool(self.aux_layers and (self.quantized or is_pruned))
+
+    def start(self, runner: DraftRunner) -> None:
+        """Takes its KV pool. A subclass allocates its buffers here, before graphs are captured."""
+        self.runner = runner
+
+    @abc.abstractmethod
+    def extend(self, layout: Batch, num_tokens: int, aux_hidden: Tensor) -> None:
+        """Extends the KV over the first `num_tokens` of `layout`, which the target has committed.
+
+        `aux_hidden` [T, len(aux_layers) * hidden] holds the target's states for those tokens.
+        """
+
+    @abc.abstractmethod
+    def propose(self, lattice: Lattice, depth: int) -> None:
+        """Fills the lattice to `depth` for as many entries as it has. State 0 is the root."""
+
+
+class TrainableDrafter(Drafter):
+    """A drafter that `longstride train` can make."""
+
+    @property
+    @abc.abstractmethod
+    def train_depth(self) -> int:
+        """The number of depths that the loss covers."""
+
+    @property
+    def eval_depth(self) -> int:
+        """The length of the chain that is scored on held-out answers."""
+        return self.train_depth
+
+    @classmethod
+    @abc.abstractmethod
+    def new_config(cls, target: ModelConfig, token_counts: Tensor) -> dict[str, Any]:
+        """Returns the config.json of a new drafter. `token_counts` [V] is of the answers."""
+
+    @abc.abstractmethod
+    def init_weights(self, target: Decoder, token_counts: Tensor) -> None:
+        """Moves the model to the target's device, and gives it its first weights."""
+
+    @abc.abstractmethod
+    def unroll(
+        self, rope: RopeTables, tokens: Tensor, aux_hidden: Tensor, roots: Tensor, depth: int
+    ) -> Tensor:
+        """Drafts as in serving, but with gradients, and from many roots of a sequence at once.
+
+        `tokens` is [sequences, length], `aux_hidden` [sequences, length, features], and `roots`
+        [sequences, roots] holds positions. Each depth is given the true tokens before it, and the
+        target's states only before the root. Returns logits [sequences, roots, depth, vocab_size].
+        """
+
+    def is_lookup_table(self, parameter: str) -> bool:
+        """Whether a matrix has a row for each token, which Muon does not suit."""
+        return False
+
+    def export(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Renames and completes the model's tensors as the method's standard layout has them."""
+        return tensors
+
+
+def draft_depths(drafter: Drafter | None, on_gpu: bool) -> list[int]:
+    """Returns the depths that the scheduler chooses among. 0 is suffix matching alone."""
+    if not drafter:
+        return [0]
+    config, deepest = drafter.config, drafter.limits(on_gpu).depth
+    if config.speculative_num_steps or config.speculative_num_draft_tokens:
+        return [deepest]
+    shallower = [depth for depth in drafter.shallower_depths(on_gpu) if depth < deepest]
+    return [*([] if config.no_suffix else [0]), *shallower, deepest]
+
+
+def _quantizes(config: Config, model_config: ModelConfig, device: torch.device) -> bool:
+    if config.draft_quantization == "auto":
+        is_hopper_class = pdl_options(device)["USE_PDL"]
+        return model_config.hidden_size >= FP8_MIN_HIDDEN_SIZE and is_hopper_class
+    return config.draft_quantization == "fp8"

@@ -1,126 +1,96 @@
-"""EAGLE heads. Row i takes token i + 1 and a feature of position i, and predicts token i + 2.
+"""EAGLE and EAGLE-2, which differ only in their trees.
 
-The feature is the target's, through `project`, or the head's own from the row before.
+Position i takes token i + 1 and a hidden state of position i, and predicts token i + 2. That state
+is the target's final one, or for a draft token the head's own output at its parent.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterable
 from typing import cast
 
 import torch
 from torch import Tensor, nn
 
-from longstride.drafters.head import Borrowed, DraftHead
+from longstride.drafters.autoregressive import AutoregressiveDrafter
+from longstride.drafters.base import TargetTables
+from longstride.drafters.checkpoint import DraftCheckpoint
+from longstride.drafters.head import DraftHead, HeadDrafter
+from longstride.layers.forward_batch import ForwardBatch
 from longstride.layers.linear import Linear
+from longstride.models.base import DecoderLayer
 from longstride.models.config import ModelConfig
-from longstride.models.layers import Context, Layer, Norm
+from longstride.models.vocabularies import read_token_map
+from longstride.weights.quantization.base import LinearMethod
+from longstride.weights.settings import StrictSettings
 from longstride_kernels.elementwise.combine import reduce_split_k
 
 
-class Eagle(DraftHead):
-    """EAGLE-1 and EAGLE-2, which differ only in their trees."""
+class EagleSettings(StrictSettings):
+    bias: bool = True
 
-    hot_tokens: Tensor | None = None  # if set, only these rows of the target's head are used
 
+class EagleModel(DraftHead):
     def __init__(
-        self, shape: ModelConfig, tap: int, bias: bool, fp8_group: int | None = None
+        self, config: ModelConfig, aux_layer: int, bias: bool, method: LinearMethod | None
     ) -> None:
-        super().__init__(shape, (tap,), own_embedding=False, draft_vocab=0)
-        self.fc = Linear(2 * shape.hidden, shape.hidden, bias, fp8_group)
-        self.layers = nn.ModuleList(Layer(shape, index) for index in range(shape.layers))
+        super().__init__(config, (aux_layer,))
+        self.fc = Linear(2 * config.hidden_size, config.hidden_size, bias, method)
+        self.layers = nn.ModuleList(
+            DecoderLayer(spec, self.layer_args(i)) for i, spec in enumerate(config.layers)
+        )
         del self.layers[0].input_layernorm
 
-    def borrow(self, borrowed: Borrowed) -> None:
-        if self.hot_tokens is not None:
-            self.hot_tokens = self.hot_tokens.to(borrowed.head.device, torch.int32)
-            borrowed = borrowed._replace(head=borrowed.head[self.hot_tokens])
-        super().borrow(borrowed)
+    def forward(self, tokens: Tensor, hidden: Tensor, batch: ForwardBatch) -> Tensor:
+        x = self.fc(torch.cat([self.embed(tokens), hidden], dim=-1))
+        return run_layers_normed(self.layers, x, x, batch)
+
+
+class Eagle(HeadDrafter, AutoregressiveDrafter):
+    method = "eagle"
+    takes_token_map = True
+    lookahead = 1
+    model: EagleModel
+
+    @classmethod
+    def detect(cls, checkpoint: DraftCheckpoint) -> bool:
+        """The first EAGLE heads call themselves plain Llamas, so only `fc` tells them apart."""
+        return checkpoint.has("fc.weight") or "eagle" in checkpoint.architecture
+
+    def build(self, model_config: ModelConfig) -> EagleModel:
+        bias = self.checkpoint.mentions("fc.bias", self.checkpoint.validate(EagleSettings).bias)
+        if location := self.config.speculative_token_map:  # Only these tokens are drafted.
+            self._token_map = read_token_map(location, self.target.vocab_size).int()
+        with torch.device("meta"):
+            return EagleModel(model_config, self.target.num_layers, bias, self.linear_method)
 
     @property
-    def columns(self) -> int:
-        return super().columns if self.hot_tokens is None else len(self.hot_tokens)
+    def vocab_size(self) -> int:
+        return super().vocab_size if self._token_map is None else len(self._token_map)
 
-    def vocabulary(self) -> Tensor | None:
-        return self.hot_tokens
+    def share(self, tables: TargetTables) -> None:
+        super().share(tables)
+        self._target_head = tables.head
+        if self._token_map is not None:
+            self._token_map = self._token_map.to(tables.head.device)
+            self.model.share(tables._replace(head=tables.head[self._token_map]))
 
-    def project(self, features: Tensor) -> Tensor:
-        return features
+    def refresh(self) -> None:
+        if self._token_map is not None:
+            self.head_weight.copy_(self._target_head[self._token_map])
+        super().refresh()
 
-    def forward(self, tokens: Tensor, features: Tensor, context: Context) -> Tensor:
-        x = self.fc(torch.cat([self.embed(tokens), features], dim=-1))
-        return _finish(self.layers, x, x, context)
+    def forward(self, tokens: Tensor, hidden: Tensor, batch: ForwardBatch) -> Tensor:
+        return self.model(tokens, hidden, batch)
 
-    def logits(self, states: Tensor) -> Tensor:
-        return self.head(states)
-
-    def next_features(self, states: Tensor) -> Tensor:
-        return states
-
-
-@dataclass(frozen=True)
-class Eagle3Options:
-    aux_layers: tuple[int, ...]
-    target_hidden: int
-    own_embedding: bool = False
-    draft_vocab: int = 0
-    has_fc: bool = True
-    norm_before_fc: bool = False
-    fc_norm: bool = False
-    norm_before_residual: bool = False
-    norm_output: bool = False  # the next row's feature is normalised
+    def compute_logits(self, states: Tensor) -> Tensor:
+        return self.model.apply_head(states)
 
 
-class _FusingLayer(Layer):
-    """EAGLE-3's first layer, whose attention reads the token and the feature side by side."""
-
-    def __init__(self, shape: ModelConfig) -> None:
-        super().__init__(shape, 0, inputs=2 * shape.hidden)
-        self.hidden_norm = Norm(shape.hidden, shape.eps)
-
-
-class Eagle3(DraftHead):
-    def __init__(
-        self, shape: ModelConfig, options: Eagle3Options, fp8_group: int | None = None
-    ) -> None:
-        super().__init__(shape, options.aux_layers, options.own_embedding, options.draft_vocab)
-        self.options = options
-        aux_layers, width = len(options.aux_layers), options.target_hidden
-        self.input_norm = Norm(aux_layers * width, shape.eps) if options.norm_before_fc else None
-        self.fc_norm = nn.ModuleList(
-            Norm(width, shape.eps) for _ in range(aux_layers * options.fc_norm)
-        )
-        self.fc = (
-            Linear(aux_layers * width, shape.hidden, False, fp8_group) if options.has_fc else None
-        )
-        later = (Layer(shape, index) for index in range(1, shape.layers))
-        self.layers = nn.ModuleList([_FusingLayer(shape), *later])
-        self.norm = Norm(shape.hidden, shape.eps)
-
-    def project(self, features: Tensor) -> Tensor:
-        if self.input_norm:
-            features = self.input_norm(features)
-        if self.fc_norm:
-            aux_layers = zip(self.fc_norm, features.chunk(len(self.fc_norm), dim=-1), strict=True)
-            features = torch.cat([norm(tap) for norm, tap in aux_layers], dim=-1)
-        return self.fc(features) if self.fc else features
-
-    def forward(self, tokens: Tensor, features: Tensor, context: Context) -> Tensor:
-        first = cast(_FusingLayer, self.layers[0])
-        normed = first.hidden_norm(features)
-        both = torch.cat([first.input_layernorm(self.embed(tokens)), normed], dim=-1)
-        residual = normed if self.options.norm_before_residual else features
-        return _finish(self.layers, both, residual, context)
-
-    def logits(self, states: Tensor) -> Tensor:
-        return self.head(self.norm(states))
-
-    def next_features(self, states: Tensor) -> Tensor:
-        return self.norm(states) if self.options.norm_output else states
-
-
-def _finish(layers: nn.ModuleList, normed: Tensor, residual: Tensor, context: Context) -> Tensor:
-    """Run the layers from just after the first one's input norm."""
+def run_layers_normed(
+    layers: Iterable[nn.Module], normed: Tensor, residual: Tensor, batch: ForwardBatch
+) -> Tensor:
+    """Runs the layers from just after the first one's input norm, and returns [T, hidden]."""
     first, *later = layers
-    x, residual = cast(Layer, first).after_norm(normed, residual, context)
+    x, residual = cast(DecoderLayer, first).forward_normed(normed, residual, batch)
     for layer in later:
-        x, residual, _ = layer(x, residual, context)
+        x, residual, _ = layer(x, residual, batch)
     return reduce_split_k(x) + residual

@@ -1,47 +1,83 @@
-"""The causal language model: Llama, Mistral, Qwen2, Qwen3 and Qwen3-MoE."""
+"""The causal language model. A family subclasses it, and overrides what differs."""
 
+import abc
 from collections.abc import Sequence
+from typing import Any, ClassVar
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from longstride.layers.forward_batch import ForwardBatch
 from longstride.layers.linear import Linear
+from longstride.layers.norm import RMSNorm
 from longstride.layers.parallel import NO_TP, TensorParallel
+from longstride.models.base import LM_HEAD, DecoderLayer, Model
 from longstride.models.config import ModelConfig
-from longstride.models.layers import Context, Layer, Norm
-from longstride.weights.sharding import Split
+from longstride_kernels.gemm.linear import linear
 
 
-class Decoder(nn.Module):
-    def __init__(self, whole: ModelConfig, ranks: TensorParallel = NO_TP) -> None:
-        super().__init__()
-        self.ranks, self.split = ranks, Split(whole, ranks)
-        shape = self.config = self.split.shape  # of this rank's shard
-        self.embed_tokens = Linear(shape.hidden, shape.vocab)
-        self.layers = nn.ModuleList(Layer(shape, i, ranks=ranks) for i in range(shape.layers))
-        self.norm = Norm(shape.hidden, shape.eps)
-        self.lm_head = None if shape.tied else Linear(shape.hidden, shape.vocab)
+class Decoder(Model, abc.ABC):
+    """One rank's shard. Rank 0 alone holds the embedding and the head, which drafters share."""
+
+    model_type: ClassVar[str]  # as in config.json
+    layer_class: ClassVar[type[DecoderLayer]] = DecoderLayer
+
+    @classmethod
+    @abc.abstractmethod
+    def read_config(cls, settings: dict[str, Any], name: str) -> ModelConfig:
+        """Reads a config.json. A SetupError names the setting at fault and the model's `name`."""
+
+    def __init__(self, config: ModelConfig, tp: TensorParallel = NO_TP) -> None:
+        super().__init__(config, tp)
+        hidden, vocab = config.hidden_size, 0 if tp.rank else config.vocab_size
+        self.embed_tokens = Linear(hidden, vocab)
+        self.layers = nn.ModuleList(
+            self.layer_class(spec, self.layer_args(i)) for i, spec in enumerate(config.layers)
+        )
+        self.norm = RMSNorm(hidden, config.rms_norm_eps)
+        self.lm_head = None if config.tie_word_embeddings else Linear(hidden, vocab)
 
     @property
     def head(self) -> Tensor:
+        """The output matrix [V, hidden], which may be the embedding."""
         return (self.lm_head or self.embed_tokens).weight
 
-    def forward(
-        self, tokens: Tensor, context: Context, aux_layers: Sequence[int] = ()
-    ) -> tuple[Tensor, list[Tensor]]:
-        """The normalised last state, and the tapped ones.
+    def tied_weights(self) -> dict[str, Tensor]:
+        return {} if self.lm_head else {LM_HEAD: self.head}
 
-        Tap j is the residual stream entering layer j; one past the last layer is the last state.
+    def embed(self, tokens: Tensor) -> Tensor:
+        """Turns `tokens` [T] into the first layer's input [T, hidden]."""
+        return F.embedding(tokens, self.embed_tokens.weight)
+
+    def forward(
+        self, tokens: Tensor, batch: ForwardBatch, aux_layers: Sequence[int] = ()
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Returns the final hidden states, after the norm, and those that enter `aux_layers`.
+
+        `tokens` is [T], and all states are [T, hidden]. One past the last layer, the states that
+        enter are the final ones.
         """
-        table, residual, tapped = self.embed_tokens.weight, None, {}
-        if self.ranks.rank:
-            x = table.new_empty(*tokens.shape, self.config.hidden)
+        if self.tp.rank:
+            x = self.head.new_empty(*tokens.shape, self.config.hidden_size)
         else:
-            x = F.embedding(tokens, table)
-        self.ranks.broadcast(x)
+            x = self.embed(tokens)
+        self.tp.broadcast(x)
+        residual, aux = None, {}
         for index, layer in enumerate(self.layers):
-            x, residual, entering = layer(x, residual, context)
+            x, residual, layer_input = layer(x, residual, batch)
             if index in aux_layers:
-                tapped[index] = entering
-        last = tapped[len(self.layers)] = self.norm(x, residual)
-        return last, [tapped[tap] for tap in aux_layers]
+                aux[index] = layer_input
+        final = aux[len(self.layers)] = self.norm(x, residual)
+        return final, [aux[index] for index in aux_layers]
+
+    def compute_logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
+        """Turns final states [L, hidden] into logits [L, V], in the type of `out` if it is given.
+
+        A family that scales or caps its logits does so here.
+        """
+        if out is None:
+            return F.linear(hidden, self.head)
+        if hidden.is_cuda and hidden.dtype != out.dtype:  # This never rounds to 16 bits.
+            return torch.mm(hidden, self.head.T, out_dtype=out.dtype, out=out)
+        return out.copy_(linear(hidden, self.head, None))

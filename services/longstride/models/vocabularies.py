@@ -16,7 +16,7 @@ _MAX_PADDING = 1024  # rows by which two embedding tables for one tokenizer may 
 
 
 def read_vocabulary(folder: Path, added_tokens: bool = True) -> dict[str, int]:
-    """Empty if the folder has no tokenizer.json, and no files that can be converted to one."""
+    """Maps tokens to ids. Empty if the folder has no tokenizer that can be read as a fast one."""
     try:
         return Tokenizer.from_str(tokenizer_json(folder)).get_vocab(added_tokens)
     except SetupError:
@@ -26,7 +26,10 @@ def read_vocabulary(folder: Path, added_tokens: bool = True) -> dict[str, int]:
 
 
 def check_tokenizers(folders: tuple[Path, Path], sizes: tuple[int, int], name: str) -> None:
-    """One vocabulary may extend the other. Releases of a family rename their added tokens."""
+    """Raises SetupError unless one vocabulary equals or extends the other.
+
+    Added tokens are not compared, since releases of a family rename them.
+    """
     small, large = sorted((read_vocabulary(folder, False) for folder in folders), key=len)
     same = small.items() <= large.items() if small else abs(sizes[0] - sizes[1]) <= _MAX_PADDING
     if not same:
@@ -45,7 +48,7 @@ def check_tokens(tokens: Tensor, vocab: int, name: str) -> None:
 
 
 def read_token_map(location: str, vocab: int) -> Tensor:
-    """The distinct token ids in a torch-saved list: a file, or OWNER/REPO/FILE on the Hub."""
+    """Reads the distinct token ids in a torch-saved list: a file, or OWNER/REPO/FILE on the Hub."""
     name, path = f"token map {location!r}", Path(location).expanduser()
     if not path.is_file():
         try:

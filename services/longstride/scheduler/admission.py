@@ -78,7 +78,7 @@ class AdmissionControl:
         num_reserved = 0 if self._may_overtake_head(request) else self._num_reserved_pages
         if num_reserved > self._kv_cache.pool.num_available() or self._awaits_prefill(request):
             return False
-        self._num_bytes_left -= TOKEN_BYTES * request.length + request.call.job_bytes
+        self._num_bytes_left -= TOKEN_BYTES * request.num_tokens + request.call.job_bytes
         cache_hit = self._kv_cache.find_cache_hit(request)
         if self._num_missing_pages(request, cache_hit) + num_reserved > 0:
             if self._head is None:
@@ -94,7 +94,7 @@ class AdmissionControl:
         """Return the prefill that no plan covers yet. For a waiting request, it is an estimate."""
         if request in self._running.requests:
             return request.prefill_end - request.num_prefill_planned
-        return request.length - self._kv_cache.estimate_hit_tokens(request)
+        return request.num_tokens - self._kv_cache.estimate_hit_tokens(request)
 
     def _ready_candidates(self, admit_new: bool, widest_call: int) -> Iterator[Candidate]:
         """Yield the front of the queue, without the requests that wait for another's prefill."""

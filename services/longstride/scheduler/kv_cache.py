@@ -44,7 +44,7 @@ class KVCacheManager:
 
     def num_pages_needed(self, request: Request) -> int:
         """Return how long the request's page table must be before it joins a round."""
-        num_tokens = min(request.max_length, request.length + self._num_reserved_tokens)
+        num_tokens = min(request.max_length, request.num_tokens + self._num_reserved_tokens)
         return -(-num_tokens // self.page_size)
 
     def allocate(self, request: Request, cache_hit: CacheHit) -> None:
@@ -146,11 +146,13 @@ class KVCacheManager:
         """
         if not self.prefix_caching:
             return 0
-        return max(min(num_tokens, request.length - max(1, self._lookahead)), 0) // self.page_size
+        return (
+            max(min(num_tokens, request.num_tokens - max(1, self._lookahead)), 0) // self.page_size
+        )
 
     def _max_hit_pages(self, request: Request) -> int:
         """Return the most pages that a hit may cover. Prompt scores need every position to run."""
-        return 0 if request.num_unsent_scores else self._num_cacheable(request, request.length)
+        return 0 if request.num_unsent_scores else self._num_cacheable(request, request.num_tokens)
 
     def _keys(self, request: Request, start: int, stop: int) -> Iterator[bytes]:
         """Yield the keys of a range of pages, hashing each only when it is asked for."""

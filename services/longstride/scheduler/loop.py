@@ -64,7 +64,7 @@ class SchedulerLoop:
                 except InvalidJob as error:
                     self._fail(request, str(error), "invalid")
         if self._config.request_log and requests:
-            num_tokens = sum(request.length for request in requests)
+            num_tokens = sum(request.num_tokens for request in requests)
             status = f"refused: {busy_reason}" if busy_reason else f"{num_tokens} tokens known"
             log.info("request %s: %s", requests[0].call.job.request_id, status)
 

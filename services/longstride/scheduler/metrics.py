@@ -99,7 +99,7 @@ class SchedulerCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         scheduler = self.scheduler
         pages = GaugeMetricFamily("longstride_kv_pages", "Pages of the KV pool.", labels=["state"])
-        for state, count in scheduler.pool.census().items():
+        for state, count in scheduler.pool.count_by_state().items():
             pages.add_metric([state], count)
         yield pages
         yield GaugeMetricFamily(

@@ -27,7 +27,7 @@ class PagePool:
         self._page_by_key: dict[bytes, int] = {}
         self._key_by_page: dict[int, bytes] = {}
 
-    def census(self) -> dict[str, int]:
+    def count_by_state(self) -> dict[str, int]:
         """Return the number of pages in each state."""
         free, cached = len(self._free), len(self._cached)
         return {"free": free, "cached": cached, "used": self.size - free - cached}

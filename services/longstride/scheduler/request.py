@@ -11,7 +11,7 @@ from typing import Self
 import numpy as np
 
 from longstride.scheduler.pages import PageTable
-from longstride.v1.job_pb2 import Job, Replica, Run
+from longstride.v1.job_pb2 import Job, Run
 
 _CALL_IDS = itertools.count(1)
 
@@ -79,7 +79,7 @@ class Request:
         self.started = False  # admitted at least once
         self.ended = False  # finished, failed or cancelled
         self.num_plain_rounds_left = 0  # to go without drafts, because its grammar's mask was late
-        self.cached_tokens = 0  # prompt tokens that its first admission took from the prefix cache
+        self.num_cached_tokens = 0  # prompt tokens that its first admission found in the cache
         # Prompt scores precede all output, so a request that comes with output has sent them.
         wants_scores = self.call.job.HasField("prompt_logprobs") and not output
         self.num_unsent_scores = self.num_prompt_tokens - 1 if wants_scores else 0
@@ -97,7 +97,7 @@ class Request:
         self.num_emitting_rounds = 0  # those of them that are planned to emit tokens
 
     @classmethod
-    def alone(cls, job: Job, replica: Replica, output: Sequence[int] = ()) -> Self:
+    def from_job(cls, job: Job, output: Sequence[int] = ()) -> Self:
         """Return the request of a call that has only this job's prompt, with one choice."""
         return cls(Prompt(Call(job), job.prompt, job.max_tokens), job.seed, output)
 
@@ -116,7 +116,7 @@ class Request:
         return self.prompt.tokens + self.output
 
     @property
-    def length(self) -> int:
+    def num_tokens(self) -> int:
         """The number of known tokens, prompt and output together."""
         return self.num_prompt_tokens + len(self.output)
 

@@ -94,7 +94,7 @@ class RouterStream:
 
     def _add_update(self, request: Request, run: Run, refusal: Refusal) -> None:
         job_id, updates = self._job_ids[request], self._unsent.updates
-        update = updates.add(id=job_id, run=run, cached_tokens=request.cached_tokens)
+        update = updates.add(id=job_id, run=run, cached_tokens=request.num_cached_tokens)
         if run.finish:
             update.invalid, update.busy = refusal == "invalid", refusal == "busy"
             del self._job_ids[request]

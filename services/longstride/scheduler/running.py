@@ -29,13 +29,13 @@ class RunningSet:
         num_hit_tokens = cache_hit.num_pages * self._kv_cache.page_size
         request.future_index = self.free_future_indices.pop()
         request.num_prefill_planned = request.num_computed_tokens = num_hit_tokens
-        request.prefill_end = request.length
+        request.prefill_end = request.num_tokens
         if not request.started:
             request.started = True
-            request.cached_tokens = min(num_hit_tokens, request.num_prompt_tokens)
+            request.num_cached_tokens = min(num_hit_tokens, request.num_prompt_tokens)
             metrics.QUEUE_TIME.observe(time.monotonic() - request.arrival_time)
             metrics.PROMPT_TOKENS.inc(request.num_prompt_tokens)
-            metrics.CACHED_TOKENS.inc(request.cached_tokens)
+            metrics.CACHED_TOKENS.inc(request.num_cached_tokens)
         admission = Admission(
             future_index=request.future_index,
             job=request.job,

@@ -43,12 +43,12 @@ class Scheduler:
         self.kv_cache = KVCacheManager(replica)
         self.pool = self.kv_cache.pool
         self.queue = WaitingQueue(max_running_requests)
-        self.seating = RunningSet(max_running_requests, self.kv_cache, self.queue)
-        self.running = self.seating.requests
+        self.running_set = RunningSet(max_running_requests, self.kv_cache, self.queue)
+        self.running = self.running_set.requests
         self.budget = DraftBudget(config, replica)
         self.admitting = True  # If False, only requests that have run before leave the queue.
         self.node_budget = 1  # nodes of the widest tree in the latest round that decoded
-        self._admission = AdmissionControl(self.queue, self.seating, self.kv_cache)
+        self._admission = AdmissionControl(self.queue, self.running_set, self.kv_cache)
         self._in_flight: deque[InFlightRound] = deque()
         self._max_in_flight = 1 if config.disable_overlap_schedule else 2
         self._num_rounds = 0  # planned so far
@@ -75,13 +75,13 @@ class Scheduler:
         request.ended = True
         self.queue.discard(request)
         if request in self.running:
-            self.seating.stop(request)
+            self.running_set.stop(request)
 
     def reset_kv_cache(self) -> None:
         """Retract every request and empty the prefix cache. No round may be in flight."""
         assert not self._in_flight
         while self.running:
-            self.seating.retract()
+            self.running_set.retract()
         self.pool.flush()
 
     @property
@@ -94,7 +94,7 @@ class Scheduler:
         if len(self._in_flight) == self._max_in_flight:
             return None
         # Rounds in flight may free pages. If they do not, a retraction after them loses no work.
-        if not self.seating.reserve_pages(may_retract=not self._in_flight):
+        if not self.running_set.reserve_pages(may_retract=not self._in_flight):
             return None
 
         plan = Plan(round=self._num_rounds + 1)
@@ -108,7 +108,7 @@ class Scheduler:
 
         round = InFlightRound(plan, [*decoding, *chunks], [0] * len(decoding) + [*chunks.values()])
         self._add_entries(round, num_drafts + [0] * len(chunks))
-        self.budget.launch(plan, round.requests)
+        self.budget.finish_plan(plan, round.requests)
         self._in_flight.append(round)
         self._num_rounds += 1
         return plan
@@ -133,8 +133,8 @@ class Scheduler:
                 if num_emitted and not chunk_len:
                     decode_run_lens.append(num_emitted)
                     num_drafted += run.drafted
-            if self.seating.stopping:
-                self.seating.finish_stopping(request)
+            if self.running_set.stopping:
+                self.running_set.finish_stopping(request)
         metrics.count_round(num_generated, num_drafted, decode_run_lens)
         metrics.count_trees(round.plan, result)
         return updates
@@ -149,11 +149,11 @@ class Scheduler:
         """
         num_tokens = self.replica.max_batch_tokens - len(decoding)
         num_logits = self.replica.max_logit_rows - len(decoding)
-        num_drafts = self.budget.drafts(decoding, min(num_tokens, num_logits))
+        num_drafts = self.budget.allocate_drafts(decoding, min(num_tokens, num_logits))
         token_budget = num_tokens - min(sum(num_drafts), num_tokens // 2)
         if chunks := self._schedule_prefills(plan, candidates, token_budget):
             max_drafts = min(num_tokens - sum(chunks.values()), num_logits - len(chunks))
-            num_drafts = self.budget.drafts(decoding, max_drafts)
+            num_drafts = self.budget.allocate_drafts(decoding, max_drafts)
         if decoding:
             self.node_budget = 1 + max(num_drafts)
         return num_drafts, chunks
@@ -218,7 +218,7 @@ class Scheduler:
         if finish != FINISH_ERROR:
             num_computed = request.num_computed_tokens + (chunk_len or len(token_ids))
             # The last known token has no KV, even if its chunk ran: see Entry.chunk.
-            request.num_computed_tokens = min(num_computed, request.length - 1)
+            request.num_computed_tokens = min(num_computed, request.num_tokens - 1)
             self.kv_cache.commit(request)
         if finish:
             self.end(request)

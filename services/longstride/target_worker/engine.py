@@ -5,25 +5,26 @@ import logging
 import torch
 
 from longstride.config import Config
-from longstride.drafters.registry import open_draft
+from longstride.drafters.registry import open_drafter
 from longstride.errors import SetupError
 from longstride.hub import locate
 from longstride.layers.parallel import TensorParallel
 from longstride.models.decoder import Decoder
+from longstride.models.loader import load_weights, size_in_bytes
+from longstride.models.registry import build_model
 from longstride.rpc.tensors import dtype_name
 from longstride.settings_file import read_config
 from longstride.target_worker.fingerprint import fingerprint
-from longstride.target_worker.handover import Handover
+from longstride.target_worker.link_sync import LinkSync
 from longstride.target_worker.memory_plan import GIB, plan_memory
 from longstride.target_worker.metrics import StageTimes
 from longstride.target_worker.parallel.launcher import RankLauncher
 from longstride.target_worker.results import PendingResult
-from longstride.target_worker.sampling.grammar import Compiler
+from longstride.target_worker.sampling.grammar import GrammarCompiler
 from longstride.target_worker.source import WeightSource
 from longstride.target_worker.verifier import Verifier
 from longstride.v1.rank_pb2 import RankOrder
 from longstride.v1.worker_pb2 import Plan
-from longstride.weights.checkpoint import load_weights, size_in_bytes
 from longstride.worker.device import choose_device, choose_dtype
 from longstride.worker.link.base import Link
 
@@ -31,55 +32,55 @@ log = logging.getLogger(__name__)
 
 
 class TargetEngine:
-    def __init__(self, config: Config, team: RankLauncher | None = None) -> None:
-        """`team` holds the other ranks, if there are any."""
-        if config.tp > 1 and not team:
+    def __init__(self, config: Config, launcher: RankLauncher | None = None) -> None:
+        """Plans memory, then loads the model. `launcher` has started any other ranks."""
+        if config.tp > 1 and not launcher:
             raise SetupError("--tp is only for serving: this command runs in one process")
-        self.team = team
+        self.launcher, self.device = launcher, choose_device(config.device)
         source = WeightSource(config)
-        name = source.name
-        self.device = choose_device(config.device)
+        model_config = source.model_config()
+        dtype = choose_dtype(config.dtype, self.device, model_config)
+        ranks = (TensorParallel(rank, config.tp) for rank in range(config.tp))
+        model, *shards = (build_model(model_config, tp) for tp in ranks)
+        # This drafter stays on the meta device. It gives its sizes, and the layers that it reads.
+        drafter = open_drafter(config, model_config, self.device)
+        reports = launcher.receive_memory_reports() if launcher else []
+        other_ranks = list(zip(shards, reports, strict=True))
+        self.replica = plan_memory(config, model, drafter, self.device, dtype, other_ranks)
+        self._load(model, source, dtype)
+
         folder = locate(config.model, config.revision)
-        settings = read_config(folder)
-        shape = source.shape()
-        dtype = choose_dtype(config.dtype, self.device, shape)
-        with torch.device("meta"):
-            model, *shards = (
-                Decoder(shape, TensorParallel(own, config.tp)) for own in range(config.tp)
-            )
-        # Its precision matters here only if it shares this device, and so its memory.
-        draft = open_draft(config, shape, self.device)
-        others = list(zip(shards, team.supplies(), strict=True)) if team else []
-        self.replica = plan_memory(config, model, draft, self.device, dtype, others)
-        size = size_in_bytes(model, dtype) / GIB
-        log.info("loading %s on %s: %.1f GiB of %s", name, self.device, size, dtype_name(dtype))
-        tensors = source.open()
-        if team:  # Only now, so that the files are downloaded once.
-            team.order(RankOrder(replica=self.replica))
-        load_weights(model, tensors, name, self.device, dtype)
-        if team:
-            team.join()
-        self.replica.weights_fingerprint = fingerprint(model)
-        source.confirm(self.replica.weights_fingerprint)
-        compiler = Compiler(folder, shape.vocab, settings.get("eos_token_id"))
-        self.verifier = Verifier(
-            config, self.replica, model, draft.aux_layers if draft else (), compiler
-        )
+        eos_token_id = read_config(folder).get("eos_token_id")
+        compiler = GrammarCompiler(folder, model_config.vocab_size, eos_token_id)
+        aux_layers = drafter.aux_layers if drafter else ()
+        self.verifier = Verifier(config, self.replica, model, aux_layers, compiler)
         self.links: dict[int, Link] = {}  # the one in use, if any, under its id
-        self.handover = Handover(self.verifier, self.links)
-        self.stages = StageTimes(self.device)
+        self.link_sync = LinkSync(self.verifier, self.links)
+        self.stage_times = StageTimes(self.device)
 
     def run(self, plan: Plan) -> PendingResult:
-        """Enqueue a round."""
+        """Enqueues a round. It starts once the drafter has posted its trees, if there are any."""
         verifier = self.verifier
-        if self.team:
-            self.team.order(RankOrder(plan=plan))
-        self.handover.prepare(plan)
+        if self.launcher:
+            self.launcher.send_to_followers(RankOrder(plan=plan))
+        self.link_sync.append_or_end_streak(plan)
         round = verifier.load(plan)
-        self.handover.wait(plan, round)
-        self.stages.begin(round)
-        scores = verifier.verify(round)
-        self.handover.post(round)
-        self.stages.end(round)
-        problems = verifier.masking.problems
-        return PendingResult(round, verifier.exchange.results, verifier.trace, scores, problems)
+        self.link_sync.wait_for_trees(plan, round)
+        self.stage_times.start_verify(round)
+        logprobs = verifier.verify(round)
+        self.link_sync.post_accepted(round)
+        self.stage_times.end_verify(round)
+        results, errors = verifier.exchange.results, verifier.grammar_masker.errors
+        return PendingResult(round, results, verifier.paths_and_guesses, logprobs, errors)
+
+    def _load(self, model: Decoder, source: WeightSource, dtype: torch.dtype) -> None:
+        name, size = source.name, size_in_bytes(model, dtype) / GIB
+        log.info("loading %s on %s: %.1f GiB of %s", name, self.device, size, dtype_name(dtype))
+        tensors = source.open()
+        if self.launcher:  # Only now, so that the files are downloaded once.
+            self.launcher.send_to_followers(RankOrder(replica=self.replica))
+        load_weights(model, tensors, name, self.device, dtype)
+        if self.launcher:
+            self.launcher.init_process_group()
+        self.replica.weights_fingerprint = fingerprint(model)
+        source.confirm(self.replica.weights_fingerprint)

@@ -1,4 +1,7 @@
-"""Fixes a replica's limits, and gives the KV pool the memory that is left."""
+"""Fixes a replica's limits, and gives the KV pool the memory that is left.
+
+It knows a model only by its parameters, its layers' activation sizes and their cache specs.
+"""
 
 import logging
 from collections.abc import Sequence
@@ -9,16 +12,17 @@ import torch
 from triton import cdiv
 
 from longstride.config import Config
-from longstride.drafters.head import DraftHead
-from longstride.drafters.limits import MAX_TREES, draft_depths, draft_limits
-from longstride.drafters.registry import Draft
+from longstride.drafters.base import Drafter, draft_depths
 from longstride.errors import SetupError
+from longstride.layers.kv_pool import CacheSpec
+from longstride.models.base import Model
 from longstride.models.config import ModelConfig
 from longstride.models.decoder import Decoder
+from longstride.models.loader import checkpoint_views, quantized_weights, size_in_bytes, unsharded
 from longstride.rpc.tensors import dtype_name
 from longstride.v1.job_pb2 import Replica
 from longstride.v1.rank_pb2 import Supply
-from longstride.weights.checkpoint import size_in_bytes
+from longstride.worker.caches import describe_caches
 from longstride.worker.device import device_name
 from longstride.worker.future_map import entry_capacity, position_capacity
 from longstride.worker.memory import free_host_memory
@@ -27,13 +31,14 @@ from longstride_kernels.tables import MAX_RUN
 log = logging.getLogger(__name__)
 
 GIB = 2**30
+MAX_TREES = 128  # requests that get a tree in one round
 _GPU_PROCESS_BYTES = GIB  # CUDA's context, loaded kernels, graphs and cuBLAS's workspace
 _NCCL_BYTES = GIB  # its kernels and buffers
 _CPU_POOL_BYTES = 4 * GIB
-_LEAST_CONTEXT = 256  # to which the default may shrink
+_MIN_CONTEXT = 256  # to which the default may shrink
 
 
-def measure_supply(device: torch.device) -> Supply:
+def measure_memory(device: torch.device) -> Supply:
     on_gpu = device.type == "cuda"
     free, total = torch.cuda.mem_get_info(device) if on_gpu else (free_host_memory(), 0)
     return Supply(
@@ -41,210 +46,228 @@ def measure_supply(device: torch.device) -> Supply:
     )
 
 
-@dataclass(frozen=True)
-class _Memory:
-    """One device's memory, and who uses it. Ranks on a CPU share one."""
-
-    config: Config
-    supply: Supply
-    shards: list[Decoder]
-    draft: Draft | None
-    dtype: torch.dtype
-
-    @property
-    def on_gpu(self) -> bool:
-        return self.supply.device != "cpu"
-
-    @property
-    def models(self) -> list[Decoder | DraftHead]:
-        return [*self.shards, *([self.draft.model] if self.draft else [])]
-
-    @property
-    def token_bytes(self) -> int:
-        return sum(each.config.kv_width for each in self.models) * self.dtype.itemsize
-
-    @property
-    def allowed(self) -> int:
-        free, share = self.supply.free_bytes, self.config.gpu_memory_utilization
-        return min(free, int(self.supply.total_bytes * share)) if self.on_gpu else free
-
-    @cached_property
-    def room(self) -> int:
-        """What the weights and the processes leave."""
-        config, first, itemsize = self.config, self.shards[0], self.dtype.itemsize
-        shape = first.split.whole
-        copies = [self.draft.fp8_head] if self.draft and self.draft.fp8_head else []
-        modules = [*self.models, *copies]
-        fixed = sum(size_in_bytes(each, self.dtype) for each in modules)
-        if self.draft and self.draft.aux_layers and (config.link == "grpc" or not self.on_gpu):
-            fixed += (2 - shape.tied) * shape.vocab * shape.hidden * itemsize  # borrowed tables
-        if self.on_gpu:
-            fixed += _GPU_PROCESS_BYTES * (1 + (config.speculates and not first.ranks.rank))
-        else:
-            # A CPU keeps a prepacked copy of the weights, and widens FP8 for it.
-            fixed *= 2
-            held = (weight for each in modules for weight in each.parameters())
-            fixed += sum(w.numel() for w in held if w.dtype == torch.uint8) * (itemsize - 1)
-        if config.tp > 1:  # Fingerprints and updates hold whole matrices, two at most.
-            widest = shape.hidden * max(shape.intermediate, shape.heads * shape.head_dim)
-            fixed += 2 * widest * itemsize * len(self.shards) + _NCCL_BYTES * self.on_gpu
-        return self.allowed - fixed
-
-    def context_bytes(self, replica: Replica) -> int:
-        """For each token of the context: the masks and gathered keys of attention on a CPU."""
-        if self.on_gpu:
-            return 0
-        keys = sum(each.config.kv_width // each.config.layers for each in self.shards)
-        return 12 * replica.max_batch_tokens * len(self.shards) + keys * self.dtype.itemsize
-
-    def buffers(self, replica: Replica) -> int:
-        """With the least context that would do."""
-        first, *others = self.shards
-        total = _working_bytes(self.config, replica, first.config, self.draft)
-        total += sum(_working_bytes(self.config, replica, each.config, None) for each in others)
-        return total + _least_context(self.config, replica) * self.context_bytes(replica)
-
-    def pool_tokens(self, replica: Replica) -> int:
-        pool = self.room - self.buffers(replica)
-        if not self.on_gpu:
-            wanted = (replica.max_model_len + replica.page_size) * self.token_bytes
-            pool = min(pool // 2, max(_CPU_POOL_BYTES, wanted))
-        return pool // self.token_bytes
-
-    def spare(self, replica: Replica, tokens: int) -> int:
-        """The bytes left beside a pool of `tokens`. Raises SetupError if it does not fit."""
-        left, pool = self.room - self.buffers(replica), tokens * self.token_bytes
-        if pool <= left:
-            return left - pool
-        supply = f"{self.allowed / GIB:.1f} GiB is free"
-        if self.on_gpu:
-            supply = (
-                f"{self.allowed / GIB:.1f} GiB may be used ({self.supply.free_bytes / GIB:.1f} GiB "
-                f"free, --gpu-memory-utilization {self.config.gpu_memory_utilization})"
-            )
-        raise SetupError(
-            f"too little memory on {self.supply.device}: weights and buffers need "
-            f"{(self.allowed - left) / GIB:.1f} GiB and KV for {tokens} tokens needs "
-            f"{pool / GIB:.1f} GiB, but {supply}"
-        )
-
-
 def plan_memory(
     config: Config,
     model: Decoder,
-    draft: Draft | None,
+    drafter: Drafter | None,
     device: torch.device,
     dtype: torch.dtype,
-    others: Sequence[tuple[Decoder, Supply]] = (),
+    other_ranks: Sequence[tuple[Decoder, Supply]] = (),
 ) -> Replica:
-    """Call this before either worker allocates anything. `others` are the ranks after 0."""
+    """Sizes the replica. The models are on the meta device: neither worker has allocated yet."""
     own_names = {None, config.device, str(device), *(() if device.index else ("auto", device.type))}
-    beside = draft if config.draft_device in own_names else None
-    first = _Memory(config, measure_supply(device), [model], beside, dtype)
-    memories = [first]
-    for shard, supply in others:
+    local_drafter = drafter if config.draft_device in own_names else None
+    first = _DevicePlan(config, measure_memory(device), [model], local_drafter, dtype)
+    plans = [first]
+    for shard, memory in other_ranks:
         if not first.on_gpu:
             first.shards.append(shard)
-        elif supply.device_name == first.supply.device_name:
-            memories.append(_Memory(config, supply, [shard], None, dtype))
+        elif memory.device_name == first.memory.device_name:
+            plans.append(_DevicePlan(config, memory, [shard], None, dtype))
         else:  # They could round differently, and so choose different experts.
             raise SetupError(
-                f"--tp needs GPUs of one kind, but {device} is {first.supply.device_name} "
-                f"and {supply.device} is {supply.device_name}"
+                f"--tp needs GPUs of one kind, but {device} is {first.memory.device_name} "
+                f"and {memory.device} is {memory.device_name}"
             )
 
     # Where memory is tight the default batch shrinks, until the buffers leave half of it for KV.
     for divisor in 1, 2, 4, 8:
-        replica = _limits(config, model.split.whole, draft, device, dtype, divisor)
-        if all(2 * memory.buffers(replica) <= memory.room for memory in memories):
+        replica = _limits(config, model.config, drafter, device, dtype, divisor)
+        if all(2 * plan.buffer_bytes(replica) <= plan.bytes_after_weights for plan in plans):
             break
-    fitting = min(memory.pool_tokens(replica) for memory in memories)
-    tokens = config.kv_tokens or max(fitting, config.max_model_len or _LEAST_CONTEXT)
-    spare = min(memory.spare(replica, tokens) for memory in memories)
+    fitting = min(plan.pool_tokens(replica) for plan in plans)
+    tokens = config.kv_tokens or max(fitting, config.max_model_len or _MIN_CONTEXT)
+    spare_bytes = min(plan.spare_bytes(replica, tokens) for plan in plans)
     if divisor > 1:
         limits = replica.max_running_requests, replica.max_batch_tokens
-        log.info("memory is tight: at most %d requests and %d rows in a round", *limits)
+        log.info("memory is tight: at most %d requests and %d tokens in a round", *limits)
     replica.pages = cdiv(tokens, config.page_size)
     context = tokens = replica.pages * config.page_size
-    if each := first.context_bytes(replica):
-        context = min(context, _least_context(config, replica) + spare // each)
+    if per_token := first.attention_bytes_per_token(replica):
+        context = min(context, _min_context(config, replica) + spare_bytes // per_token)
     if context < replica.max_model_len:
         cause = "the KV pool" if context == tokens else "free memory"
         log.warning("%s limits the context to %d tokens", cause, context)
         replica.max_model_len = context
-    size = tokens * sum(memory.token_bytes for memory in memories) / GIB
+    models = [model, drafter.model] if drafter else [model]
+    replica.caches.extend(describe_caches(s for each in models for s in each.cache_specs(dtype)))
+    size = tokens * sum(plan.bytes_per_token for plan in plans) / GIB
     log.info("KV pool: %d tokens in %.1f GiB", tokens, size)
     return replica
 
 
-def _least_context(config: Config, replica: Replica) -> int:
-    wanted = config.max_model_len or _LEAST_CONTEXT
+@dataclass(frozen=True)
+class _DevicePlan:
+    """One device's memory, and the models that use it. Ranks on a CPU share one."""
+
+    config: Config
+    memory: Supply
+    shards: list[Decoder]
+    drafter: Drafter | None
+    dtype: torch.dtype
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.memory.device != "cpu"
+
+    @property
+    def models(self) -> list[Model]:
+        return [*self.shards, *([self.drafter.model] if self.drafter else [])]
+
+    @cached_property
+    def cache_specs(self) -> list[CacheSpec]:
+        return [spec for model in self.models for spec in model.cache_specs(self.dtype)]
+
+    @property
+    def bytes_per_token(self) -> int:
+        return sum(spec.bytes_per_token for spec in self.cache_specs)
+
+    @property
+    def usable_bytes(self) -> int:
+        free, share = self.memory.free_bytes, self.config.gpu_memory_utilization
+        return min(free, int(self.memory.total_bytes * share)) if self.on_gpu else free
+
+    @cached_property
+    def bytes_after_weights(self) -> int:
+        """What the weights and the processes leave for buffers and the KV pool."""
+        config, first, drafter, itemsize = (
+            self.config,
+            self.shards[0],
+            self.drafter,
+            self.dtype.itemsize,
+        )
+        modules = [*self.models, *([drafter.fp8_head] if drafter and drafter.fp8_head else [])]
+        used = sum(size_in_bytes(each, self.dtype) for each in modules)
+        if drafter and drafter.aux_layers and (config.link == "grpc" or not self.on_gpu):
+            tables = 1 if first.config.tie_word_embeddings else 2  # The drafter gets copies.
+            used += tables * first.head.numel() * itemsize
+        if self.on_gpu:
+            used += _GPU_PROCESS_BYTES * (1 + (config.speculates and not first.tp.rank))
+        else:  # A CPU keeps a prepacked copy of the weights, in which none is quantized.
+            quantized = (weight for each in modules for weight in quantized_weights(each))
+            used = 2 * used + sum(
+                w.shape.numel() * itemsize - w.tensors["weight"].nbytes for w in quantized
+            )
+        if config.tp > 1:  # Fingerprints and updates hold whole matrices, two at most.
+            largest = max(
+                view.shape.numel() for _, view in checkpoint_views(unsharded(first).layers)
+            )
+            used += 2 * largest * itemsize * len(self.shards) + _NCCL_BYTES * self.on_gpu
+        return self.usable_bytes - used
+
+    def attention_bytes_per_token(self, replica: Replica) -> int:
+        """For each token of the context: the masks and gathered keys of attention on a CPU."""
+        if self.on_gpu:
+            return 0
+        keys = (
+            max(s.bytes_per_token for s in each.cache_specs(self.dtype)) for each in self.shards
+        )
+        return 12 * replica.max_batch_tokens * len(self.shards) + sum(keys)
+
+    def buffer_bytes(self, replica: Replica) -> int:
+        """Everything but weights and pages, with the shortest context that would do."""
+        total = sum(_target_buffer_bytes(replica, each, self.dtype) for each in self.shards)
+        if self.drafter:
+            total += _drafter_buffer_bytes(replica, self.drafter, self.dtype)
+        rows = replica.max_running_requests + 16  # of the FutureMap, with its padding
+        total += rows * sum(spec.bytes_per_request for spec in self.cache_specs)
+        return total + _min_context(self.config, replica) * self.attention_bytes_per_token(replica)
+
+    def pool_tokens(self, replica: Replica) -> int:
+        """The tokens that the KV pool holds by default."""
+        size = self.bytes_after_weights - self.buffer_bytes(replica)
+        if not self.on_gpu:
+            one_context = (replica.max_model_len + replica.page_size) * self.bytes_per_token
+            size = min(size // 2, max(_CPU_POOL_BYTES, one_context))
+        return size // self.bytes_per_token
+
+    def spare_bytes(self, replica: Replica, tokens: int) -> int:
+        """The bytes left beside a pool of `tokens`. Raises SetupError if that does not fit."""
+        left = self.bytes_after_weights - self.buffer_bytes(replica)
+        if (pool := tokens * self.bytes_per_token) <= left:
+            return left - pool
+        usable = f"{self.usable_bytes / GIB:.1f} GiB"
+        available = f"{usable} is free"
+        if self.on_gpu:
+            available = (
+                f"{usable} may be used ({self.memory.free_bytes / GIB:.1f} GiB free, "
+                f"--gpu-memory-utilization {self.config.gpu_memory_utilization})"
+            )
+        raise SetupError(
+            f"too little memory on {self.memory.device}: weights and buffers need "
+            f"{(self.usable_bytes - left) / GIB:.1f} GiB and KV for {tokens} tokens needs "
+            f"{pool / GIB:.1f} GiB, but {available}"
+        )
+
+
+def _min_context(config: Config, replica: Replica) -> int:
+    wanted = config.max_model_len or _MIN_CONTEXT
     return min(wanted, replica.max_model_len, config.kv_tokens or wanted)
 
 
 def _limits(
     config: Config,
-    shape: ModelConfig,
-    draft: Draft | None,
+    target: ModelConfig,
+    drafter: Drafter | None,
     device: torch.device,
     dtype: torch.dtype,
     divisor: int,
 ) -> Replica:
-    """`divisor` shrinks the sizes that the user has not set."""
-    context = config.max_model_len or shape.max_positions
-    if context > shape.max_positions:
+    """Returns a replica without pages. `divisor` shrinks the sizes that the user has not set."""
+    context = config.max_model_len or target.max_positions
+    if context > target.max_positions:
         raise SetupError(
-            f"--max-model-len {context} exceeds the model's {shape.max_positions} positions"
+            f"--max-model-len {context} exceeds the model's {target.max_positions} positions"
         )
     on_gpu = device.type == "cuda"
     running = config.max_running_requests or (256 if on_gpu else 32) // divisor
-    widest = 64 if draft and on_gpu else MAX_RUN  # A suffix match alone is a chain.
-    nodes = (config.speculative_num_draft_tokens or widest) if config.speculates else 1
-    rows = max(config.max_batch_tokens or (4096 if on_gpu else 512) // divisor, running, nodes)
-    depth = MAX_RUN - 1
-    if draft and config.no_suffix:
-        depth = draft_limits(config, draft, on_gpu).depth
+    default_nodes = 64 if drafter and on_gpu else MAX_RUN  # A suffix match alone is a chain.
+    nodes = (config.speculative_num_draft_tokens or default_nodes) if config.speculates else 1
+    tokens = max(config.max_batch_tokens or (4096 if on_gpu else 512) // divisor, running, nodes)
+    depth = drafter.limits(on_gpu).depth if drafter and config.no_suffix else MAX_RUN - 1
     return Replica(
         max_model_len=context,
-        vocab_size=shape.vocab,
+        vocab_size=target.vocab_size,
         page_size=config.page_size,
         max_running_requests=running,
-        max_batch_tokens=rows,
-        max_logit_rows=min(rows, running * nodes, max(1024 // divisor, running, nodes)),
+        max_batch_tokens=tokens,
+        max_logit_rows=min(tokens, running * nodes, max(1024 // divisor, running, nodes)),
         max_nodes=nodes,
         max_run=min(depth + 1, nodes),
-        lookahead=int(draft is not None and draft.kind in ("eagle", "eagle3")),
+        lookahead=drafter.lookahead if drafter else 0,
         device_type=device.type,
         device_name=device_name(device),
         dtype=dtype_name(dtype),
-        drafter=draft.kind if draft else "",
-        draft_depths=draft_depths(config, draft, on_gpu),
+        drafter=drafter.method if drafter else "",
+        draft_depths=draft_depths(drafter, on_gpu),
         max_trees=min(running, MAX_TREES),
     )
 
 
-def _working_bytes(
-    config: Config, replica: Replica, shape: ModelConfig, draft: Draft | None
-) -> int:
-    """An upper estimate of both workers' buffers and activations in their largest round."""
-    itemsize = getattr(torch, replica.dtype).itemsize
+def _pass_bytes(model: Model, dtype: torch.dtype, tokens: int, draft_tokens: int) -> int:
+    """An upper estimate of one forward pass's activations, and of its scratch."""
+    layers = model.decoder_layers()
+    widest = max(layer.self_attn.activation_size + layer.mlp.activation_size for layer in layers)
+    scratch = draft_tokens * sum(spec.bytes_per_draft_token for spec in model.cache_specs(dtype))
+    return 2 * tokens * widest * dtype.itemsize + scratch
 
-    def one_pass(shape: ModelConfig, rows: int, scratch: int) -> int:
-        inner = 4 * shape.intermediate  # FP8's rounded inputs fit where its fused gate saves.
-        if moe := shape.mixture:
-            inner = max(inner, moe.top * (2 * moe.width + shape.hidden) + 4 * moe.experts)
-        row = inner + 8 * max(shape.hidden, shape.heads * shape.head_dim)
-        return (2 * rows * row + scratch * shape.kv_width) * itemsize
 
+def _target_buffer_bytes(replica: Replica, model: Decoder, dtype: torch.dtype) -> int:
     entries = entry_capacity(replica)
-    total = one_pass(shape, replica.max_batch_tokens, replica.max_logit_rows)
+    total = _pass_bytes(model, dtype, replica.max_batch_tokens, replica.max_logit_rows)
     # Logits, two copies of them for logprobs, and token counts for penalties.
-    total += (3 * replica.max_logit_rows + entries) * shape.vocab * 4
-    total += (entries + 16) * position_capacity(replica) * (3 * 4 + 2 * 4 // replica.page_size + 1)
-    if draft:
-        limits = draft_limits(config, draft, replica.device_type == "cuda")
-        rows = replica.max_trees * limits.scratch
-        total += one_pass(draft.model.config, max(replica.max_batch_tokens, rows), rows)
-        total += 5 * replica.max_batch_tokens * len(draft.aux_layers) * shape.hidden * itemsize
-        total += 3 * replica.max_trees * limits.logit_rows * shape.vocab * itemsize
-    return total
+    total += (3 * replica.max_logit_rows + entries) * len(model.head) * 4
+    # Both workers' FutureMaps: three rows of tokens and two page tables for each request.
+    per_position = 3 * 4 + 2 * 4 // replica.page_size + 1
+    return total + (entries + 16) * position_capacity(replica) * per_position
+
+
+def _drafter_buffer_bytes(replica: Replica, drafter: Drafter, dtype: torch.dtype) -> int:
+    limits, target = drafter.limits(replica.device_type == "cuda"), drafter.target
+    draft_tokens = replica.max_trees * limits.scratch
+    total = _pass_bytes(
+        drafter.model, dtype, max(replica.max_batch_tokens, draft_tokens), draft_tokens
+    )
+    aux_hidden = 5 * replica.max_batch_tokens * len(drafter.aux_layers) * target.hidden_size
+    logits = 3 * replica.max_trees * limits.logit_rows * target.vocab_size
+    return total + (aux_hidden + logits) * dtype.itemsize

@@ -42,12 +42,12 @@ class StageTimes:
         self._round_number = 0
         self._seconds: dict[str, float] = {}
 
-    def begin(self, round: Round) -> None:
+    def start_verify(self, round: Round) -> None:
         """Mark the start of a verification, after the wait for the drafter."""
         if round.number % SAMPLE_INTERVAL == 0:
             self._start = DeviceTimestamp(self._device)
 
-    def end(self, round: Round) -> None:
+    def end_verify(self, round: Round) -> None:
         """Mark the end of a verification, after the post to the drafter."""
         if round.number % SAMPLE_INTERVAL == SAMPLE_INTERVAL - 1:
             self._previous_end = DeviceTimestamp(self._device)

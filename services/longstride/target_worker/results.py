@@ -6,10 +6,10 @@ Shapes: B entries in a batch (padded).
 import numpy as np
 from torch import Tensor
 
-from longstride.target_worker.sampling.logprobs import PendingScores
+from longstride.target_worker.sampling.logprobs import PendingLogprobs
 from longstride.v1.job_pb2 import FINISH_ERROR, Run
 from longstride.v1.worker_pb2 import Result
-from longstride.worker.device import Milestone, download
+from longstride.worker.device import StreamEvent, download
 from longstride.worker.future_map import Round
 from longstride.worker.link.exchange import view_accepted
 
@@ -24,7 +24,7 @@ class PendingResult:
         round: Round,
         accepted_buffer: Tensor,
         paths_and_guesses: Tensor,
-        logprobs: list[PendingScores],
+        logprobs: list[PendingLogprobs],
         grammar_errors: dict[int, str],
     ) -> None:
         """Enqueue the copies, before the next round overwrites these device tensors.
@@ -36,7 +36,7 @@ class PendingResult:
         self._round, self._logprobs, self._grammar_errors = round, logprobs, grammar_errors
         self._accepted_buffer = download(accepted_buffer)
         self._paths_and_guesses = download(paths_and_guesses) if round.num_trees else None
-        self._copies_done = Milestone(accepted_buffer.device)
+        self._copies_done = StreamEvent(accepted_buffer.device)
 
     def collect(self) -> Result:
         """Wait for the copies, and build the message for the scheduler. Any thread may do this."""
@@ -56,7 +56,9 @@ class PendingResult:
                 run.invalid = entry in self._grammar_errors
                 run.error = self._grammar_errors.get(entry, _NO_TOKEN_ERROR)
 
-        order = self._round.places  # The scheduler expects the plan's order, not the batch's.
+        order = (
+            self._round.batch_indices
+        )  # The scheduler expects the plan's order, not the batch's.
         result = Result(round=self._round.number, runs=[runs[i] for i in order])
         if self._paths_and_guesses is not None:
             paths, guesses = self._paths_and_guesses.numpy()[:, order]

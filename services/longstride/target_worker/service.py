@@ -11,7 +11,6 @@ from contextlib import ExitStack
 from functools import partial
 
 import grpc
-from torch import Tensor
 
 from longstride.config import Config
 from longstride.rpc.child import abandon
@@ -19,7 +18,6 @@ from longstride.target_worker.engine import TargetEngine
 from longstride.target_worker.metrics import HOST_TIME, LINK, LOSSY, ROWS
 from longstride.target_worker.parallel.launcher import RankLauncher
 from longstride.target_worker.results import PendingResult
-from longstride.target_worker.verifier import Verifier
 from longstride.target_worker.weights import TargetWeights
 from longstride.v1 import worker_pb2_grpc
 from longstride.v1.job_pb2 import Replica
@@ -32,8 +30,8 @@ from longstride.v1.worker_pb2 import (
     RescueResponse,
     Result,
 )
-from longstride.worker.host import EXIT_TIMEOUT_SECONDS, WorkerServer, start_stream_reader
 from longstride.worker.link.handshake import offer_link, resolve_link
+from longstride.worker.server import EXIT_TIMEOUT_SECONDS, WorkerServer, start_stream_reader
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +73,7 @@ class TargetWorker(worker_pb2_grpc.TargetWorkerServicer):
         self._link_context = context
         engine = self.engine
         outbox: queue.SimpleQueue[LinkMessage | None] = queue.SimpleQueue()
-        weights = _weights_for_drafter(engine.verifier)
+        weights = engine.verifier.tables_for_drafter()
         link = yield from offer_link(engine.verifier.exchange, weights, messages, outbox.put)
         link_id = 1 + secrets.randbits(63)
         engine.links[link_id] = link
@@ -87,14 +85,14 @@ class TargetWorker(worker_pb2_grpc.TargetWorkerServicer):
             LINK.labels(link.name).set(0)
             outbox.put(None)
 
-        posts = engine.stages.extract_draft_times(messages)
+        posts = engine.stage_times.extract_draft_times(messages)
         start_stream_reader(lambda: link.receive(posts), unlink)
         yield LinkMessage(linked=Linked(id=link_id))
         yield from iter(outbox.get, None)
 
     def Rescue(self, request: RescueRequest, context: grpc.ServicerContext) -> RescueResponse:
         """Drop the link if a stuck round is waiting for the drafter, and say whether it was."""
-        blocked = any(link.held_up() for link in list(self.engine.links.values()))
+        blocked = any(link.is_blocked_on_drafter() for link in list(self.engine.links.values()))
         if blocked and self._link_context:
             self._link_context.cancel()  # This unlinks, just as the drafter's death would.
         return RescueResponse(released=blocked)
@@ -105,17 +103,6 @@ def _wait_or_abort(event: threading.Event, context: grpc.ServicerContext) -> Non
     while not event.wait(0.2):
         if not context.is_active():
             context.abort(grpc.StatusCode.UNAVAILABLE, "the target worker did not start")
-
-
-def _weights_for_drafter(verifier: Verifier) -> dict[str, Tensor]:
-    """Return the embedding and any untied LM head, each [V, hidden], if the drafter uses them."""
-    model = verifier.model
-    weights: dict[str, Tensor] = {}
-    if verifier.aux_layers:
-        weights["embedding"] = model.embed_tokens.weight
-        if model.lm_head:
-            weights["head"] = model.head
-    return weights
 
 
 def run(config: Config) -> None:
@@ -136,7 +123,7 @@ def run(config: Config) -> None:
         if engine.device.type == "cuda":
             log.info("compiling kernels and capturing graphs")
         engine.verifier.warm_up()
-        engine.handover.warm_up()
+        engine.link_sync.warm_up()
         server.updater.weights = TargetWeights(engine)
         if launcher:
             launcher.is_serving = True

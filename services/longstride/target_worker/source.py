@@ -7,8 +7,8 @@ from longstride.drafters.registry import target_config
 from longstride.errors import SetupError
 from longstride.hub import locate
 from longstride.models.config import ModelConfig
+from longstride.models.registry import with_stored_head
 from longstride.state import START_AFRESH, TargetState
-from longstride.weights.checkpoint import with_stored_head
 from longstride.weights.files import open_tensors
 
 
@@ -17,13 +17,17 @@ class WeightSource:
         self._config, self._before = config, TargetState.read(config)
         self.name = f"model {self._before.folder if self._before else config.model!r}"
 
-    def shape(self) -> ModelConfig:
-        """Only for a tied model does it need the weights, which may have to be downloaded."""
-        shape = target_config(self._config)
-        return with_stored_head(shape, self.open()) if shape.tied else shape
+    def model_config(self) -> ModelConfig:
+        """Reads the config. Only for a tied model does that open, and download, the weights."""
+        model_config = target_config(self._config)
+        return (
+            with_stored_head(model_config, self.open())
+            if model_config.tie_word_embeddings
+            else model_config
+        )
 
     def open(self) -> dict[str, Tensor] | None:
-        """None stands for random weights."""
+        """Opens the checkpoint's tensors, or returns None for random weights."""
         config, before = self._config, self._before
         if not (before and before.folder):
             return None if config.random_weights else open_tensors(config.model, config.revision)

@@ -11,7 +11,7 @@ from torch import Tensor
 @dataclass(frozen=True)
 class Answer:
     tokens: np.ndarray  # the prompt, then the answer
-    start: int
+    start: int  # where the answer begins
     temperature: float
     held_out: bool
 

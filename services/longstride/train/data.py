@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from longstride.layers.forward_batch import DenseBatch
+from longstride.layers.rotary import RopeTables
 from longstride.models.decoder import Decoder
 from longstride.train.answers import Answer
-from longstride.train.dense import DenseContext
 from longstride.worker.device import upload
 from longstride.worker.memory import free_host_memory
 from longstride_kernels.sampling.gumbel_topk import gumbel_topk
@@ -25,63 +25,67 @@ GREEDY_LABEL_TEMPERATURE = 0.5
 class TrainBatch(NamedTuple):
     tokens: Tensor  # [sequences, length]
     starts: Tensor  # [sequences, 1] where each answer begins
-    ends: Tensor  # [sequences, 1]
-    features: Tensor  # [sequences, length, taps * H]
-    labels: Tensor  # [sequences, length, BRANCHES] the likeliest next tokens
-    probabilities: Tensor  # theirs, summing to 1
+    ends: Tensor  # [sequences, 1] where it ends
+    aux_hidden: Tensor  # [sequences, length, len(aux_layers) * hidden] the target's states
+    labels: Tensor  # [sequences, length, BRANCHES] the target's likeliest next tokens
+    probabilities: Tensor  # [sequences, length, BRANCHES] of the labels, summing to 1
 
 
-def _padded(answer: Answer) -> int:
-    """One of a few lengths, since each needs a CUDA graph."""
+def _padded_length(answer: Answer) -> int:
+    """Rounds up to one of a few lengths, since each needs a CUDA graph."""
     step = 64 if len(answer.tokens) <= 512 else 256
     return -(-len(answer.tokens) // step) * step
 
 
-def batches(answers: list[Answer], tokens: int, whole: bool) -> Iterator[list[Answer]]:
-    """Batches of one padded length and about `tokens` tokens. `whole` fills up with repeats."""
-    for length, alike in itertools.groupby(sorted(answers, key=_padded), _padded):
+def group_by_length(answers: list[Answer], tokens: int, fill: bool) -> Iterator[list[Answer]]:
+    """Yields groups of one padded length and about `tokens` tokens. `fill` tops up with repeats."""
+    for length, alike in itertools.groupby(sorted(answers, key=_padded_length), _padded_length):
         group, size = list(alike), max(tokens // length, 1)
-        source = itertools.cycle(group) if whole else iter(group)
+        source = itertools.cycle(group) if fill else iter(group)
         for _ in range(0, len(group), size):
             yield list(itertools.islice(source, size))
 
 
 class Teacher:
+    """Runs the target over answers, to give the drafter its inputs and its labels."""
+
     def __init__(
         self, target: Decoder, aux_layers: tuple[int, ...], requests: Requests, context: int
     ) -> None:
-        """The last slot of `requests` must be greedy: it lets `gumbel_topk` rank the plain logits."""
-        self._target, self._taps, self._requests = target, aux_layers, requests
-        self._rope = target.config.rope_table(context, target.head.device)
+        """The last row of `requests` must be greedy, so that `gumbel_topk` adds no noise."""
+        self._target, self._aux_layers, self._requests = target, aux_layers, requests
+        self._device = target.head.device
+        self._rope = RopeTables(context, self._device)
 
-    def course(self, groups: list[list[Answer]], shuffler: random.Random) -> Iterator[TrainBatch]:
-        """Lessons without end. Those that fit in half of the free memory are made only once."""
-        on_gpu = self._rope.is_cuda
+    def epochs(self, groups: list[list[Answer]], shuffler: random.Random) -> Iterator[TrainBatch]:
+        """Yields batches without end. Those that fit in half of the free memory are made once."""
+        on_gpu = self._device.type == "cuda"
         room = (torch.cuda.mem_get_info()[0] if on_gpu else free_host_memory()) // 2
-        kept: dict[int, TrainBatch] = {}
+        cached: dict[int, TrainBatch] = {}
         while True:
             for index in shuffler.sample(range(len(groups)), len(groups)):
-                lesson = kept.get(index) or self.teach(groups[index])
-                if index not in kept and room > 0:
-                    kept[index] = lesson
-                    room -= sum(tensor.nbytes for tensor in lesson)
-                yield lesson
+                batch = cached.get(index) or self.make_batch(groups[index])
+                if index not in cached and room > 0:
+                    cached[index] = batch
+                    room -= sum(tensor.nbytes for tensor in batch)
+                yield batch
 
     @torch.no_grad()
-    def teach(self, answers: list[Answer]) -> TrainBatch:
-        length = max(map(_padded, answers))
-        table = np.zeros((len(answers), length + 3), np.int64)
+    def make_batch(self, answers: list[Answer]) -> TrainBatch:
+        length = max(map(_padded_length, answers))
+        table = np.zeros((len(answers), length + 3), np.int64)  # One upload carries it all.
         for row, answer in zip(table, answers, strict=True):
             row[: len(answer.tokens)] = answer.tokens
             row[length:] = answer.start, len(answer.tokens), 1000 * answer.temperature
-        uploaded = upload(table, self._rope.new_empty(table.shape, dtype=torch.int64))
-        tokens, starts, ends, heat = uploaded.split([length, 1, 1, 1], dim=1)
+        uploaded = upload(table, torch.empty(table.shape, dtype=torch.int64, device=self._device))
+        tokens, starts, ends, temperature_x1000 = uploaded.split([length, 1, 1, 1], dim=1)
 
-        last, tapped = self._target(tokens, DenseContext(self._rope[:length]), self._taps)
-        logits = F.linear(last, self._target.head).flatten(0, 1)
+        batch = DenseBatch(self._rope, torch.arange(length, device=self._device))
+        final, aux = self._target(tokens, batch, self._aux_layers)
+        logits = self._target.compute_logits(final.flatten(0, 1))
         greedy = tokens.new_full([len(logits)], len(self._requests.seq_lens) - 1, dtype=torch.int32)
-        best, scores = gumbel_topk(logits, self._requests, greedy, greedy, BRANCHES)
-        temperature = (heat / 1000).clamp(min=GREEDY_LABEL_TEMPERATURE)[:, :, None]
+        top_tokens, scores = gumbel_topk(logits, self._requests, greedy, greedy, BRANCHES)
+        temperature = (temperature_x1000 / 1000).clamp(min=GREEDY_LABEL_TEMPERATURE)[:, :, None]
         probabilities = (scores.view(*tokens.shape, -1) / temperature).softmax(-1).nan_to_num()
-        labels = best.view(*tokens.shape, -1).clamp(min=0).long()
-        return TrainBatch(tokens, starts, ends, torch.cat(tapped, -1), labels, probabilities)
+        labels = top_tokens.view(*tokens.shape, -1).clamp(min=0).long()
+        return TrainBatch(tokens, starts, ends, torch.cat(aux, -1), labels, probabilities)

@@ -1,6 +1,5 @@
-"""Has the target write the training text, on the server's own scheduler core and target engine."""
+"""Has the target write the training text, on the server's own scheduler and kernels."""
 
-import copy
 import itertools
 import random
 from collections import deque
@@ -10,16 +9,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from longstride.errors import SetupError
-from longstride.offline.multi_step import STEPS, MultiStep
+from longstride.offline.engine import plain_job
+from longstride.offline.multi_step import MultiStepEngine
 from longstride.prompts.encoder import PromptEncoder
 from longstride.prompts.reading import ChatPrompt, Remarks
 from longstride.router.errors import ApiError
 from longstride.router.text.model_files import ModelFiles
 from longstride.scheduler.request import Request
-from longstride.scheduler.scheduler import Scheduler
 from longstride.target_worker.engine import TargetEngine
 from longstride.train.answers import Answer
-from longstride.v1.job_pb2 import FINISH_ERROR, Job
+from longstride.v1.job_pb2 import FINISH_ERROR
 
 QUESTION_TOKENS, ANSWER_TOKENS = 128, 384
 HELD_OUT = 64  # answers at most, and at most one in eight
@@ -33,15 +32,15 @@ class _Task:
     prompt: list[int]
     temperature: float
     held_out: bool = False
-    asks: bool = False  # The target writes the rest of a user's turn, not an answer.
+    is_question: bool = False  # The target writes the rest of a user's turn, not an answer.
 
 
-class Writer:
+class AnswerGenerator:
     def __init__(
         self, engine: TargetEngine, files: ModelFiles, answers: list[Answer], seed: int
     ) -> None:
         """Adds to `answers`, which may hold those of an interrupted run."""
-        self._engine, self.answers = engine, answers
+        self._engine, self.answers = MultiStepEngine(engine.verifier.config, engine), answers
         self._encoder, self._remarks = PromptEncoder(files, engine.replica), Remarks()
         self._waiting: deque[ChatPrompt] = deque()
         self._random = random.Random(f"{seed} {len(answers)}")
@@ -50,66 +49,61 @@ class Writer:
         self._running: dict[Request, _Task] = {}
         self.tokens = sum(len(a.tokens) - a.start for a in answers)  # Questions will count too.
 
-    def write(self, prompts: list[ChatPrompt] | None, enough: Callable[[int], bool]) -> None:
-        """Runs until the prompts are used up or `enough(answers so far)`, unfinished ones too."""
+    def generate(self, prompts: list[ChatPrompt] | None, is_enough: Callable[[int], bool]) -> None:
+        """Runs until the prompts are used up or `is_enough(answers so far)`, begun or done."""
         try:
-            self._run(self._own_questions() if prompts is None else self._given(prompts), enough)
+            self._run(
+                self._generated_questions() if prompts is None else self._user_prompts(prompts),
+                is_enough,
+            )
         finally:  # On a CPU, an interruption may find all of the work unfinished.
-            for request, task in filter(_usable, self._running.items()):
+            for request, task in filter(_is_usable, self._running.items()):
                 self._keep(request, task)
             for prompt in self._waiting:
                 self._remarks.add("writing ended before the prompt's turn", prompt.place)
             self._remarks.log()
 
-    def _run(self, tasks: Iterator[_Task], enough: Callable[[int], bool]) -> None:
-        verifier, replica = self._engine.verifier, copy.copy(self._engine.replica)
-        replica.max_run = STEPS
-        core, running = Scheduler(verifier.config, replica), self._running
-        flights: deque[MultiStep] = deque()
+    def _run(self, tasks: Iterator[_Task], is_enough: Callable[[int], bool]) -> None:
+        running = self._running
         while True:
             room = self._engine.replica.max_running_requests - len(running)
             for task in itertools.islice(tasks, room):
-                running[self._submit(core, task)] = task
-            flights.extend(MultiStep(verifier, plan) for plan in iter(core.plan, None))
-            if not flights:
+                self._submit(task)
+            if (runs := self._engine.step()) is None:
                 return
-            for request, run in core.apply(flights.popleft().collect()):
+            for request, run in runs:
                 self.tokens += len(run.token_ids)
                 if not run.finish:
                     continue
                 task = running.pop(request)
                 if run.finish == FINISH_ERROR:
                     raise SetupError("the target's logits are not finite")
-                if task.asks:
-                    follow_up = self._answer_to(request.tokens.tolist())
-                    running[self._submit(core, follow_up)] = follow_up
+                if task.is_question:
+                    self._submit(self._answer_to(request.tokens.tolist()))
                 else:
                     self._keep(request, task)
-            if enough(len(self.answers) + sum(map(_usable, running.items()))):
+            if is_enough(len(self.answers) + sum(map(_is_usable, running.items()))):
                 return
 
-    def _submit(self, core: Scheduler, task: _Task) -> Request:
-        most = min(QUESTION_TOKENS, self._context // 8) if task.asks else ANSWER_TOKENS
-        job = Job(
-            prompt=task.prompt,
-            max_tokens=min(most, self._context - len(task.prompt)),
+    def _submit(self, task: _Task) -> None:
+        most = min(QUESTION_TOKENS, self._context // 8) if task.is_question else ANSWER_TOKENS
+        job = plain_job(
+            task.prompt,
+            min(most, self._context - len(task.prompt)),
+            speculation=False,
             temperature=task.temperature,
-            top_p=1,
-            repetition_penalty=1,
             seed=self._random.getrandbits(64),
             stop_token_ids=self._encoder.stop_ids,
         )
-        request = Request.alone(job, self._engine.replica)
-        core.submit(request)
-        return request
+        self._running[self._engine.submit(job)] = task
 
     def _keep(self, request: Request, task: _Task) -> None:
-        if request.length > len(task.prompt) + 1:
+        if request.num_tokens > len(task.prompt) + 1:
             tokens = np.array(request.tokens, np.int32)
             self.answers.append(Answer(tokens, len(task.prompt), task.temperature, task.held_out))
 
-    def _own_questions(self) -> Iterator[_Task]:
-        """Given the chat template up to the user's first word, a model writes what users ask."""
+    def _generated_questions(self) -> Iterator[_Task]:
+        """Has the target write prompts, by filling in the user's turn of its chat template."""
         opening, self._closing = self._encoder.around_question()
         gap = self._encoder.encode_text("\n\n")
         opening = opening or self._encoder.stop_ids[:1] or gap
@@ -119,7 +113,7 @@ class Writer:
                 for answer in self._random.choices(self.answers, k=self._random.randint(1, 5)):
                     if not answer.held_out:
                         quoted += answer.tokens[answer.start : -1].tolist() + gap
-            yield _Task(opening + quoted[: self._context * 2 // 3], temperature=1, asks=True)
+            yield _Task(opening + quoted[: self._context * 2 // 3], temperature=1, is_question=True)
 
     def _answer_to(self, question: list[int]) -> _Task:
         prompt = question[:-1] + self._closing
@@ -129,8 +123,8 @@ class Writer:
         sampled = not held_out and self._random.random() < SAMPLED_SHARE
         return _Task(prompt, float(sampled), held_out)
 
-    def _given(self, prompts: list[ChatPrompt]) -> Iterator[_Task]:
-        """A prompt is encoded when its turn comes: a file may hold more than time allows."""
+    def _user_prompts(self, prompts: list[ChatPrompt]) -> Iterator[_Task]:
+        """Yields the user's prompts. Each is encoded late, as time may not allow them all."""
         self._waiting.extend(random.Random(0).sample(prompts, len(prompts)))
         answered = {tuple(answer.tokens[: answer.start].tolist()) for answer in self.answers}
         fitting: list[tuple[int, ...]] = []
@@ -153,7 +147,7 @@ class Writer:
                 yield _Task(list(ids), self._random.uniform(0.5, 1))
 
     def _encode(self, prompt: ChatPrompt) -> tuple[int, ...]:
-        """Empty for a prompt that is left out."""
+        """Returns the prompt's token ids, or nothing if it is left out."""
         most = self._context * 7 // 8
         try:
             if ids := self._encoder.encode(prompt, most):
@@ -164,6 +158,7 @@ class Writer:
         return ()
 
 
-def _usable(item: tuple[Request, _Task]) -> bool:
+def _is_usable(item: tuple[Request, _Task]) -> bool:
+    """Whether an unfinished request is an answer that is long enough to train on."""
     request, task = item
-    return not task.asks and request.length >= len(task.prompt) + 32
+    return not task.is_question and request.num_tokens >= len(task.prompt) + 32

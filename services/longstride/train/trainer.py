@@ -11,19 +11,17 @@ import psutil
 import torch
 
 from longstride.config import Config
-from longstride.drafters.dflash import DFlash
-from longstride.drafters.eagle import Eagle3
-from longstride.drafters.registry import open_draft, target_config
+from longstride.drafters.base import TrainableDrafter
+from longstride.drafters.registry import open_drafter, target_config, trainable_drafters
 from longstride.errors import SetupError
 from longstride.models.decoder import Decoder
 from longstride.prompts.reading import read_prompts
 from longstride.router.text.model_files import ModelFiles, load_model_files
 from longstride.target_worker.engine import TargetEngine
 from longstride.train.answers import Answer, all_tokens, pack_answers, unpack_answers
-from longstride.train.blueprint import draft_config, initialise
-from longstride.train.data import Teacher, batches
+from longstride.train.data import Teacher, group_by_length
 from longstride.train.distill import Student
-from longstride.train.generation import Writer
+from longstride.train.generation import AnswerGenerator
 from longstride.train.settings import Training
 from longstride.train.workspace import Workspace
 from longstride.worker.device import choose_device
@@ -33,7 +31,7 @@ log = logging.getLogger(__name__)
 CONTEXT = 2048  # the longest training sequence
 GENERATION_SHARE = 0.3  # of the minutes left once the target is loaded
 MIN_ANSWERS, MIN_ANSWERS_IF_LATE = 16, 4  # Late is when writing has had twice its share.
-# Progress is shown and saved that often, in a stage or in seconds.
+# Progress is shown and saved this many times in a stage, and at least this often in seconds.
 REPORTS, MAX_REPORT_GAP = 6, 120
 CLOSING_SECONDS = 3  # kept back for the last score and for writing the drafter
 
@@ -48,42 +46,45 @@ class Trainer:
         self.answers: list[Answer] = []
 
     def clock(self) -> float:
-        """Seconds spent on this run, over all attempts at it."""
+        """Returns the seconds spent on this run, over all attempts at it."""
         return self._earlier + time.time() - self._started
 
     def run(self) -> float:
-        """Returns held-out tokens a round."""
+        """Trains and writes the drafter. Returns its tokens a round on held-out answers."""
         with self.workspace.claimed():
-            written, learnt = self.workspace.load("answers"), self.workspace.load("student")
-            if written:
+            saved_answers, saved_student = (
+                self.workspace.load("answers"),
+                self.workspace.load("student"),
+            )
+            if saved_answers:
                 self.answers, self._earlier = (
-                    unpack_answers(written),
-                    (learnt or written)["seconds"],
+                    unpack_answers(saved_answers),
+                    (saved_student or saved_answers)["seconds"],
                 )
                 log.info("resuming a run that has had %.0f s", self._earlier)
             config = self._engine_config()
             files, engine = load_model_files(config), TargetEngine(config)
-            if not (written and written["complete"]):
-                self._write(engine, files)
+            if not (saved_answers and saved_answers["complete"]):
+                self._generate_answers(engine, files)
             target, requests = engine.verifier.model, engine.verifier.requests
             del engine  # Its KV pool and graphs make room for training.
             gc.collect()
             torch.cuda.empty_cache()
 
-            model = self._new_drafter(config, target)
-            teacher = Teacher(target, model.aux_layers, requests, CONTEXT)
+            drafter = self._new_drafter(config, target)
+            teacher = Teacher(target, drafter.aux_layers, requests, CONTEXT)
             longest = max(self.answers[:256], key=lambda answer: len(answer.tokens))
-            student = Student(model, teacher.teach([longest]), CONTEXT)
-            if learnt:
-                student.restore(learnt)
-            score = self._study(student, teacher, learnt["done"] if learnt else 0)
+            student = Student(drafter, teacher.make_batch([longest]), CONTEXT)
+            if saved_student:
+                student.load_state_dict(saved_student)
+            score = self._train(student, teacher, saved_student["done"] if saved_student else 0)
             self._publish(student)
         return score
 
     def _engine_config(self) -> Config:
         training = self.training
         on_gpu = choose_device(training.device).type == "cuda"
-        shape = target_config(Config(training.model, revision=training.revision))
+        target = target_config(Config(training.model, revision=training.revision))
         return Config(
             training.model,
             revision=training.revision,
@@ -92,26 +93,26 @@ class Trainer:
             device=training.device,
             dtype="bfloat16" if on_gpu else "float32",
             speculation="off",
-            max_model_len=min(CONTEXT, shape.max_positions),
+            max_model_len=min(CONTEXT, target.max_positions),
             max_running_requests=1024 if on_gpu else 32,
             max_batch_tokens=8192 if on_gpu else None,
             gpu_memory_utilization=training.gpu_memory_utilization,
         )
 
     @torch.no_grad()
-    def _write(self, engine: TargetEngine, files: ModelFiles) -> None:
+    def _generate_answers(self, engine: TargetEngine, files: ModelFiles) -> None:
         wanted = self.training.answers
         engine.verifier.warm_up()
         reported = self.clock()
         span = GENERATION_SHARE * (self._end - reported)
         deadline = reported - self._earlier + span
-        writer = Writer(engine, files, self.answers, self.training.seed)
+        generator = AnswerGenerator(engine, files, self.answers, self.training.seed)
 
-        def enough(count: int) -> bool:
+        def is_enough(count: int) -> bool:
             nonlocal reported
             now = self.clock()
             if now > reported + min(max(span / 3, 5), MAX_REPORT_GAP):
-                log.info("%.0f s: the target has written %d tokens", now, writer.tokens)
+                log.info("%.0f s: the target has written %d tokens", now, generator.tokens)
                 self._save_answers(complete=False)
                 reported = self.clock()
             if wanted:
@@ -120,7 +121,7 @@ class Trainer:
             return (count >= fewest and now > deadline) or self._out_of_time()
 
         try:
-            writer.write(self.prompts, enough)
+            generator.generate(self.prompts, is_enough)
         except KeyboardInterrupt:
             self._save_answers(complete=False)
             raise
@@ -149,60 +150,76 @@ class Trainer:
         state = pack_answers(self.answers) | {"complete": complete, "seconds": self.clock()}
         self.workspace.save("answers", state)
 
-    def _new_drafter(self, config: Config, target: Decoder) -> DFlash | Eagle3:
-        """Built from its config.json by the code that will later serve it."""
-        counts = torch.bincount(all_tokens(self.answers), minlength=target.config.vocab)
-        self.workspace.write_config(draft_config(self.training.method, target.config, counts))
+    def _new_drafter(self, config: Config, target: Decoder) -> TrainableDrafter:
+        """Writes a config.json, and builds the drafter from it by the code that will serve it."""
+        counts = torch.bincount(all_tokens(self.answers), minlength=target.config.vocab_size)
+        method = trainable_drafters()[self.training.method]
+        self.workspace.write_config(method.new_config(target.config, counts))
         folder = str(self.workspace.progress)
         blank = replace(config, draft=folder, speculation="auto", random_weights=True)
-        draft = open_draft(replace(blank, draft_quantization="unquant"), target.config)
-        assert draft and isinstance(draft.model, DFlash | Eagle3)
+        drafter = open_drafter(replace(blank, draft_quantization="unquant"), target.config)
+        assert isinstance(drafter, method)
         torch.manual_seed(self.training.seed)
-        initialise(draft.model, target, counts)
-        return draft.model
+        drafter.init_weights(target, counts)
+        return drafter
 
-    def _study(self, student: Student, teacher: Teacher, done: float) -> float:
-        """Trains from `done` of the way through to the end. Returns the last score."""
-        rows, shuffler = student.rows, random.Random(f"{self.training.seed} {student.steps}")
-        studied = [answer for answer in self.answers if not answer.held_out]
-        shuffler.shuffle(studied)
-        held_out = [answer for answer in self.answers if answer.held_out][: max(rows // 512, 4)]
-        exam = [teacher.teach(batch) for batch in batches(held_out, rows // 2, whole=False)]
-        lessons = teacher.course(list(batches(studied, rows // 2, whole=True)), shuffler)
-        begun, first = self.clock(), done
+    def _train(self, student: Student, teacher: Teacher, progress: float) -> float:
+        """Trains from `progress` of the way through to the end. Returns the last score."""
+        predictions, shuffler = (
+            student.predictions_per_step,
+            random.Random(f"{self.training.seed} {student.steps}"),
+        )
+        train_answers = [answer for answer in self.answers if not answer.held_out]
+        shuffler.shuffle(train_answers)
+        held_out = [answer for answer in self.answers if answer.held_out][
+            : max(predictions // 512, 4)
+        ]
+        eval_batches = [
+            teacher.make_batch(batch)
+            for batch in group_by_length(held_out, predictions // 2, fill=False)
+        ]
+        train_batches = teacher.epochs(
+            list(group_by_length(train_answers, predictions // 2, fill=True)), shuffler
+        )
+        begun, first = self.clock(), progress
         if not student.steps:
             self._stop_if_out_of_time()
 
-        reported, reported_at = done, begun
+        reported, reported_at = progress, begun
         try:
-            while done < 1:
-                loss = student.learn(next(lessons), done)
+            while progress < 1:
+                loss = student.step(next(train_batches), progress)
                 if self.training.steps:
-                    done = student.steps / self.training.steps
+                    progress = student.steps / self.training.steps
                 else:
-                    done = first + (1 - first) * (self.clock() - begun) / max(
+                    progress = first + (1 - first) * (self.clock() - begun) / max(
                         self._end - begun, 1e-3
                     )
-                due = done > reported + 1 / REPORTS or self.clock() > reported_at + MAX_REPORT_GAP
-                if due and done < 0.95:
+                due = (
+                    progress > reported + 1 / REPORTS or self.clock() > reported_at + MAX_REPORT_GAP
+                )
+                if due and progress < 0.95:
                     log.info(
                         "%.0f s, %.0f%%: step %d, loss %.2f, %.2f held-out tokens a round (chain)",
-                        self.clock(), 100 * done, student.steps, loss, student.score(exam),
+                        self.clock(), 100 * progress, student.steps, loss,
+                        student.evaluate(eval_batches),
                     )  # fmt: skip
-                    self._save_student(student, done)
-                    reported, reported_at = done, self.clock()
-            return student.score(exam)
+                    self._save_student(student, progress)
+                    reported, reported_at = progress, self.clock()
+            return student.evaluate(eval_batches)
         except KeyboardInterrupt:
-            self._save_student(student, done)
+            self._save_student(student, progress)
             raise
 
-    def _save_student(self, student: Student, done: float) -> None:
-        self.workspace.save("student", student.state() | {"seconds": self.clock(), "done": done})
+    def _save_student(self, student: Student, progress: float) -> None:
+        self.workspace.save(
+            "student", student.state_dict() | {"seconds": self.clock(), "done": progress}
+        )
 
     def _publish(self, student: Student) -> None:
         try:
             self.workspace.publish(student.export())
         except (SetupError, KeyboardInterrupt):
             with contextlib.suppress(SetupError):  # The previous save then stands.
-                self._save_student(student, done=1)
+                self._save_student(student, progress=1)
             raise

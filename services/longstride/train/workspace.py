@@ -37,6 +37,7 @@ class Workspace:
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
+        """Locks the folder for this run, unless it holds a model that may not be replaced."""
         finished = [self.output / "config.json", *self.output.glob("*.safetensors")]
         if any(path.exists() for path in finished) and not self._overwrite:
             raise SetupError(f"{self.output} already holds a model; --overwrite replaces it")
@@ -70,7 +71,7 @@ class Workspace:
         return saved
 
     def save(self, stage: str, state: dict[str, Any]) -> None:
-        """An interruption or a failure leaves the previous save whole."""
+        """Saves a stage's state. An interruption or a failure leaves the previous save whole."""
         with self._writing(self.progress / f"{stage}.pt") as partial, partial.open("wb") as file:
             torch.save(state | self._origins[stage], file)
 

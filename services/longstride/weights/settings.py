@@ -12,7 +12,7 @@ T = TypeVar("T", bound=BaseModel)
 
 
 class StrictSettings(BaseModel, strict=True, allow_inf_nan=False, extra="allow"):
-    """No value is converted from another type. Undeclared keys are kept in `model_extra`."""
+    """A schema that converts no value between types. Undeclared keys are kept in `model_extra`."""
 
 
 class Unsupported(NamedTuple):
@@ -23,7 +23,7 @@ class Unsupported(NamedTuple):
 
 
 def validate(schema: type[T], settings: Mapping[str, Any], name: str, *section: str) -> T:
-    """`section` is where the settings lie in the config.json of the model called `name`."""
+    """Checks the `settings` that lie under `section` in the config.json of the model `name`."""
     try:
         return schema.model_validate(settings)
     except ValidationError as error:

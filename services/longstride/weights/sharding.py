@@ -1,95 +1,74 @@
-"""Which part of a model a rank holds.
+"""Divides heads and features among tensor-parallel ranks, and cuts a rank's shard of a weight.
 
-Attention is split by heads, and each MLP or expert by its width. Rank 0 alone holds the embedding
-and the head, which drafters borrow, so where parts are uneven it has a small one.
+Where the parts are uneven, rank 0 gets a small one, since it alone holds the embedding and head.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass
+from typing import Literal
 
 from torch import Tensor
 from triton import cdiv
 
 from longstride.errors import SetupError
-from longstride.layers.parallel import TensorParallel
-from longstride.models.config import ModelConfig
-from longstride_kernels.gemm.fp8 import Fp8Tensor, Matrix, index_matrix
+from longstride.weights.quantization.base import Weight
 
-_ALIGNED = 16  # A width is cut in such steps, which keeps its lines aligned in memory.
+_ALIGNMENT = (
+    16  # Features are divided in such steps, which keeps a matrix's rows aligned in memory.
+)
 
 
-class Split:
-    def __init__(self, whole: ModelConfig, ranks: TensorParallel) -> None:
-        self.whole, self.ranks = whole, ranks
-        self._block = how.block[1] if (how := whole.quantization) and how.block else 0
-        heads, kv_heads = self._heads()
-        queries, keys = (_scale(each, whole.head_dim) for each in (heads, kv_heads))
-        if self._block and queries.start % self._block:
-            raise self._refusal(f"its heads would part inside an FP8 block of {self._block}")
-        moe = whole.mixture
-        has_mlp = not moe or len(moe.layers) < whole.layers
-        self._mlp = self._width(whole.intermediate) if has_mlp else range(whole.intermediate)
-        self._expert = self._width(moe.width) if moe else range(0)
-        vocab = range(0 if ranks.rank else whole.vocab)
-        self._spans = {"q_proj": queries, "k_proj": keys, "v_proj": keys, "o_proj": queries}
-        self._spans |= {"embed_tokens": vocab, "lm_head": vocab}
-        self.shape = replace(
-            whole,
-            vocab=len(vocab),
-            heads=len(heads),
-            kv_heads=len(kv_heads),
-            intermediate=len(self._mlp),
-            mixture=moe and replace(moe, width=len(self._expert)),
-        )
+@dataclass(frozen=True)
+class Shard:
+    """The part of a checkpoint's tensor that one rank holds."""
 
-    def cut(self, key: str, whole: Matrix) -> Matrix:
-        """A view of this rank's part of the checkpoint's tensor `key`."""
-        module, leaf = key.split(".")[-2:]
-        span = self._spans.get(module)
-        if module in ("gate_proj", "up_proj", "down_proj"):
-            span = self._expert if ".experts." in key else self._mlp
-        by_columns = module in ("o_proj", "down_proj")
-        if span is None or (by_columns and leaf == "bias"):
+    span: range | None = None  # None is the whole tensor
+    dim: Literal[0, 1] = 0  # of a matrix [out_features, in_features]
+
+    def of(self, whole: Weight) -> Weight:
+        """Returns a view of this part of `whole`."""
+        if self.span is None:
             return whole
-        part = slice(span.start, span.stop)
-        if not by_columns:
-            return index_matrix(whole, part)
-        if isinstance(whole, Tensor):
-            return whole[:, part]
-        values, scales, group, _ = whole
-        if group:
-            scales = scales[:, span.start // group : cdiv(span.stop, group)]
-        return Fp8Tensor(values[:, part], scales, group)
+        part = slice(self.span.start, self.span.stop)
+        if self.dim == 0:
+            return whole[part]
+        return whole[:, part] if isinstance(whole, Tensor) else whole.columns(self.span)
 
-    def _heads(self) -> tuple[range, range]:
-        """With too few KV heads, several ranks hold the same one and divide its queries."""
-        whole, own, count = self.whole, self.ranks.rank, self.ranks.size
-        group = whole.heads // whole.kv_heads
-        if count > whole.heads:
-            raise self._refusal(f"it has only {whole.heads} attention heads")
-        if count <= whole.kv_heads:
-            kv_heads = _part(range(whole.kv_heads), own, count)
-            return _scale(kv_heads, group), kv_heads
-        holders = [_part(range(count), head, whole.kv_heads) for head in range(whole.kv_heads)]
-        head, sharing = next(each for each in enumerate(holders) if own in each[1])
-        kv_heads = range(head, head + 1)
-        return _part(_scale(kv_heads, group), sharing.index(own), len(sharing)), kv_heads
 
-    def _width(self, width: int) -> range:
-        count = self.ranks.size
-        step = self._block or (_ALIGNED if width >= _ALIGNED * count else 1)
-        if (steps := cdiv(width, step)) < count:
-            unit = f"FP8 blocks of {step}" if self._block else "columns"
-            raise self._refusal(f"an MLP of width {width} has only {steps} {unit}")
-        span = _scale(_part(range(steps), self.ranks.rank, count), step)
-        return range(span.start, min(span.stop, width))
+def cannot_shard(tp_size: int, cause: str) -> SetupError:
+    return SetupError(f"--tp {tp_size} cannot split this model: {cause}")
 
-    def _refusal(self, cause: str) -> SetupError:
-        return SetupError(f"--tp {self.ranks.size} cannot split this model: {cause}")
+
+def split_heads(num_heads: int, num_kv_heads: int, rank: int, tp_size: int) -> tuple[range, range]:
+    """Returns a rank's query heads and KV heads.
+
+    With fewer KV heads than ranks, several ranks hold the same one and divide its queries.
+    """
+    group = num_heads // num_kv_heads
+    if tp_size > num_heads:
+        raise cannot_shard(tp_size, f"it has only {num_heads} attention heads")
+    if tp_size <= num_kv_heads:
+        kv_heads = _part(range(num_kv_heads), rank, tp_size)
+        return scale_span(kv_heads, group), kv_heads
+    ranks_by_head = [_part(range(tp_size), head, num_kv_heads) for head in range(num_kv_heads)]
+    head, ranks = next(each for each in enumerate(ranks_by_head) if rank in each[1])
+    kv_heads = range(head, head + 1)
+    return _part(scale_span(kv_heads, group), ranks.index(rank), len(ranks)), kv_heads
+
+
+def split_features(width: int, group_size: int, rank: int, tp_size: int) -> range:
+    """Returns a rank's part of an MLP's `width`. No quantization group is divided."""
+    step = group_size or (_ALIGNMENT if width >= _ALIGNMENT * tp_size else 1)
+    if (steps := cdiv(width, step)) < tp_size:
+        unit = f"quantization blocks of {step}" if group_size else "columns"
+        raise cannot_shard(tp_size, f"an MLP of width {width} has only {steps} {unit}")
+    span = scale_span(_part(range(steps), rank, tp_size), step)
+    return range(span.start, min(span.stop, width))
+
+
+def scale_span(span: range, factor: int) -> range:
+    """Turns a span of units, such as heads, into the span of their `factor` features each."""
+    return range(span.start * factor, span.stop * factor)
 
 
 def _part(span: range, index: int, parts: int) -> range:
     return span[len(span) * index // parts : len(span) * (index + 1) // parts]
-
-
-def _scale(span: range, factor: int) -> range:
-    return range(span.start * factor, span.stop * factor)

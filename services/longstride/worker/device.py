@@ -103,7 +103,7 @@ def choose_dtype(name: str, device: torch.device, model_config: ModelConfig) -> 
     if device.type == "cpu":
         use_bfloat16 = (
             model_config.dtype == torch.bfloat16
-            and model_config.hidden >= CPU_BFLOAT16_MIN_HIDDEN
+            and model_config.hidden_size >= CPU_BFLOAT16_MIN_HIDDEN
             and torch.cpu._is_avx512_bf16_supported()
         )
         return torch.bfloat16 if use_bfloat16 else torch.float32
@@ -116,7 +116,7 @@ def device_name(device: torch.device) -> str:
     return f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
 
 
-def ints(device: torch.device, *shape: int) -> Tensor:
+def zeros_int32(device: torch.device, *shape: int) -> Tensor:
     return torch.zeros(shape, dtype=torch.int32, device=device)
 
 
@@ -137,7 +137,7 @@ def download(tensor: Tensor) -> Tensor:
     return empty_pinned_like(tensor).copy_(tensor, non_blocking=True)
 
 
-class Milestone:
+class StreamEvent:
     """An event recorded on the current CUDA stream. On a CPU it does nothing."""
 
     def __init__(self, device: torch.device) -> None:

@@ -19,7 +19,7 @@ from triton import cdiv, next_power_of_2
 from longstride.config import MAX_STOP_TOKENS
 from longstride.v1.job_pb2 import Job, Replica
 from longstride.v1.worker_pb2 import Admission, Entry, Plan
-from longstride.worker.device import ints, upload
+from longstride.worker.device import upload, zeros_int32
 from longstride_kernels.tables import MAX_RUN, Entries, Requests
 
 # A lower temperature counts as greedy. Dividing by it could overflow, and would change no choice
@@ -55,7 +55,7 @@ class Round:
 
     number: int
     entries: list[Entry]  # in batch order: entries with drafts come first
-    places: list[int]  # for each entry in the plan's own order, its index in `entries`
+    batch_indices: list[int]  # for each entry in the plan's own order, its index in `entries`
     num_trees: int  # entries with drafts
     num_tokens: int  # T: tokens in the target's forward pass, both chunks and draft nodes
     num_nodes: int  # L: rows with logits, one for each entry's root and each draft node
@@ -69,26 +69,26 @@ class FutureMap:
     current plan. Both are only ever updated in place, because CUDA graphs hold their addresses.
     """
 
-    def __init__(self, replica: Replica, device: torch.device, token_sections: int = 1) -> None:
-        """A request's row of tokens has `token_sections` sections, each one context long.
+    def __init__(self, replica: Replica, device: torch.device, num_token_sections: int = 1) -> None:
+        """A request's row of tokens has `num_token_sections` sections, each one context long.
 
         The first holds the prompt and the output. Suffix matching keeps a request's predicted
         output in a second.
         """
         self.replica = replica
         # One extra row belongs to no request. The unused entries of a batch point to it.
-        self.spare = replica.max_running_requests
+        self.padding_index = replica.max_running_requests
         num_rows = cdiv(replica.max_running_requests + 1, 16) * 16
         num_positions = position_capacity(replica)
 
         # Per-request scalars are stacked, so that an admission uploads one column of each stack.
-        self._int_fields = ints(device, 7, num_rows)  # [7, R]
+        self._int_fields = zeros_int32(device, 7, num_rows)  # [7, R]
         self._float_fields = torch.zeros(3, num_rows, device=device)  # [3, R]
         seq_lens, num_tokens, finished, max_lens, top_k, seed_low, seed_high = self._int_fields
         temperature, top_p, min_p = self._float_fields
-        tokens = ints(device, num_rows, token_sections * num_positions)
-        page_table = ints(device, num_rows, cdiv(num_positions, replica.page_size))
-        stop_tokens = ints(device, num_rows, MAX_STOP_TOKENS)
+        tokens = zeros_int32(device, num_rows, num_token_sections * num_positions)
+        page_table = zeros_int32(device, num_rows, cdiv(num_positions, replica.page_size))
+        stop_tokens = zeros_int32(device, num_rows, MAX_STOP_TOKENS)
         self.requests = Requests(
             tokens, page_table, stop_tokens,
             seq_lens, num_tokens, finished, max_lens, top_k, seed_low, seed_high,
@@ -97,9 +97,9 @@ class FutureMap:
         )  # fmt: skip
 
         # The whole plan is one buffer, so that a round uploads it in one copy.
-        self._plan_buffer = ints(device, 4, entry_capacity(replica))  # [4, B]
+        self._plan_buffer = zeros_int32(device, 4, entry_capacity(replica))  # [4, B]
         future_indices, chunk_lens, num_drafts, scalars = self._plan_buffer
-        future_indices.fill_(self.spare)
+        future_indices.fill_(self.padding_index)
         round_number, min_score = scalars[:1], scalars[4:5].view(torch.float32)
         self.entries = Entries(future_indices, chunk_lens, num_drafts, round_number, min_score)
 
@@ -120,7 +120,7 @@ class FutureMap:
         entries = [planned[index] for index in order]
 
         table = np.zeros(self._plan_buffer.shape, np.int32)  # laid out like `_plan_buffer`
-        table[0] = self.spare
+        table[0] = self.padding_index
         table[:3, : len(entries)].T[:] = [(e.future_index, e.chunk, e.drafts) for e in entries]
         table[3, 0] = plan.round % 2**31
         min_score = math.log(plan.min_probability) if plan.min_probability else -math.inf
@@ -133,7 +133,7 @@ class FutureMap:
         return Round(
             plan.round,
             entries,
-            places=np.argsort(order).tolist(),
+            batch_indices=np.argsort(order).tolist(),
             num_trees=int(np.count_nonzero(num_drafts)),
             num_tokens=num_chunk_tokens + total_drafts,
             num_nodes=len(entries) + total_drafts,

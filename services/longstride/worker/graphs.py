@@ -18,7 +18,7 @@ from longstride.rpc.buckets import buckets
 Stage = Callable[[int], None]  # takes an upper bound on its size, and works on fixed buffers
 
 
-def live(bucket_size: int, counts: Tensor) -> int:
+def num_rows_to_run(bucket_size: int, counts: Tensor) -> int:
     """Return how many rows a stage should run, given each entry's true row count in `counts` [B].
 
     A GPU runs the whole bucket, because reading `counts` would make the host wait. A CPU can read
@@ -39,7 +39,7 @@ def gc_paused() -> Iterator[None]:
             gc.enable()
 
 
-class Graphs:
+class GraphRunner:
     """Captures a worker's stages as CUDA graphs.
 
     All the graphs share one memory pool, so a tensor that one stage allocates may be overwritten by

@@ -12,12 +12,12 @@ import torch
 from llguidance import LLMatcher
 
 from longstride.config import Config
-from longstride.draft_worker.handshake import join_link
 from longstride.scheduler import metrics
 from longstride.target_worker.fingerprint import fingerprint
 from longstride.target_worker.weights import TargetWeights
 from longstride.v1.worker_pb2 import LinkMessage
 from longstride.worker.link import cuda_ipc
+from longstride.worker.link.handshake import join_link
 from tests.support.rig import Rig, job
 from tests.support.serving_probes import wait_until
 from tests.support.tiny_models import write_head, write_target
@@ -47,7 +47,7 @@ def test_a_continued_job_ends_as_it_would_have(tiny, options):
 def test_the_fingerprint_follows_every_weight_the_config_and_the_dtype(tmp_path):
     def load(name, dtype="float32", **settings):
         write_target(tmp_path / name, **settings)
-        return Rig(tmp_path / name, speculation="off", dtype=dtype).engine
+        return Rig(tmp_path / name, speculation="off", dtype=dtype).target
 
     engine = load("first")
     original, model = engine.replica.weights_fingerprint, engine.verifier.model
@@ -142,14 +142,14 @@ def test_the_counters_of_an_ipc_link(monkeypatch):
     monkeypatch.setattr(cuda_ipc, "_call", call)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: type("", (), {"cuda_stream": 0}))
     drafter, target = connect()
-    assert not target.held_up()
+    assert not target.is_blocked_on_drafter()
     target.wait(None, None)
-    assert target.held_up() and not passes()
+    assert target.is_blocked_on_drafter() and not passes()
     drafter.post(None, None)
     target.wait(None, None)
-    assert not target.held_up()  # The drafter waits for the target's first round.
+    assert not target.is_blocked_on_drafter()  # The drafter waits for the target's first round.
     target.post(None, None)
-    assert target.held_up()
+    assert target.is_blocked_on_drafter()
     target.wait(None, None)
     target.release()
     wait_until(passes)

@@ -103,7 +103,7 @@ def test_updated_weights_serve_as_fresh_ones_over_cuda_ipc(old, new, tmp_path):
 
 
 def test_some_tensors_can_be_replaced_in_parts(client, admin, old, tmp_path, monkeypatch):
-    monkeypatch.setattr("longstride.worker.link.grpc_link._PART_BYTES", 100)
+    monkeypatch.setattr("longstride.rpc.tensors._PART_BYTES", 100)
     changed, name = Pair(tmp_path, 0), "model.layers.1.self_attn.k_proj.weight"
     tensor = changed.model.state_dict()[name]
     tensor.copy_(-tensor.bfloat16())
@@ -177,7 +177,7 @@ def test_wrong_weights_change_nothing(client, admin, old, new, tmp_path):
         (False, [*GOOD.items()] * 2, "sent twice"),
         (False, {}, "none of the model's tensors"),
         (False, tmp_path / "absent", "no folder"),
-        (False, tmp_path / "wider", r"intermediate \(64, not 48\)"),
+        (False, tmp_path / "wider", r"intermediate_size \(64, not 48\)"),
         (False, tmp_path / "rope", "frequencies"),
         (False, tmp_path / "cut", "cannot read"),
         (False, tmp_path / "words", "different tokenizers"),

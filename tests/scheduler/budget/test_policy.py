@@ -22,8 +22,8 @@ from tests.scheduler.simulated_speed import (
 
 def drafts(jobs, max_drafts=1000, max_nodes=64, max_trees=128, **options):
     replica = make_replica(max_nodes=max_nodes, max_trees=max_trees, draft_depths=[0, 15])
-    requests = [Request.alone(make_job([1], **fields), replica) for fields in jobs]
-    return DraftBudget(Config("model", **options), replica).drafts(requests, max_drafts)
+    requests = [Request.from_job(make_job([1], **fields)) for fields in jobs]
+    return DraftBudget(Config("model", **options), replica).allocate_drafts(requests, max_drafts)
 
 
 def test_trees_stay_within_the_replica_and_the_round():
@@ -53,8 +53,8 @@ def test_a_grammar_gets_a_small_tree_unless_the_size_is_fixed():
 def test_only_a_cpu_leaves_out_unlikely_nodes(device, fixed, lowest, highest):
     replica, plan = make_replica(device_type=device), Plan()
     budget = DraftBudget(Config("model", speculative_num_draft_tokens=fixed), replica)
-    budget.drafts([Request.alone(make_job([1]), replica)], 100)
-    budget.launch(plan, [])
+    budget.allocate_drafts([Request.from_job(make_job([1]))], 100)
+    budget.finish_plan(plan, [])
     assert lowest <= plan.min_probability <= highest
 
 
@@ -134,7 +134,7 @@ def test_rows_go_to_the_requests_that_gain_from_them():
     shares = []
     for _ in range(9):
         sim.run(8)
-        shares.append(sim.scheduler.budget.drafts(list(sim.scheduler.running), 1000))
+        shares.append(sim.scheduler.budget.allocate_drafts(list(sim.scheduler.running), 1000))
     assert median(min(nodes[:4]) for nodes in shares) >= 15
     assert median(mean(nodes[4:]) for nodes in shares) < 3  # They fill the rest of a bucket.
 

@@ -82,13 +82,13 @@ def test_two_ranks_serve_every_kind_of_request_and_take_updates(split_rig, tmp_p
         job(prompt(4), 13, grammar=grammar(r"[a-z]{20}"), logprobs=2),
     )
     reference.check(*outcomes)
-    assert outcomes[0].request.cached_tokens == 64
+    assert outcomes[0].request.num_cached_tokens == 64
     assert all(run_lengths(each) == [3] * 4 for each in outcomes)
     script(split, reference, [(5, 0), (10**6, 1)])  # Every rank must drop a bad tree.
     reference.check(*split.run(job(prompt(5), 4)))
 
     name, before = "layers.0.self_attn.o_proj.weight", split.replica.weights_fingerprint
-    weights = TargetWeights(split.engine)
+    weights = TargetWeights(split.target)
     assert "[32, 32] is needed" in update(weights, *streamed({name: torch.zeros(32, 16)}))
     assert split.replica.weights_fingerprint == before
     split.tamper = lambda round: None
@@ -110,7 +110,7 @@ def test_three_ranks_share_two_kv_heads_and_split_fp8_experts(split_rig, tmp_pat
         for name, size in stacks.items()
     }
     for rig in split, alone:
-        assert not update(TargetWeights(rig.engine), *streamed(tensors))
+        assert not update(TargetWeights(rig.target), *streamed(tensors))
     assert split.replica.weights_fingerprint != before
     assert_alike(split, alone, seed=2)
 

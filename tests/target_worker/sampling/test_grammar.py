@@ -83,7 +83,7 @@ def test_a_preemption_at_each_stage_of_a_grammar(tiny_rig, reference, rounds, mi
     outcome = rig.submit(job(prompt(0, 20), grammar=grammar("[a-z]{4}=[0-9]{5}"), **settings))
     while len(outcome.runs) < rounds:
         rig.step()
-    rig.core.seating.retract()
+    rig.scheduler.running_set.retract()
     rig.run()
     reference.check(outcome)
 

@@ -6,8 +6,8 @@ from collections import Counter
 
 import pytest
 
-from longstride.target_worker.sampling.grammar import Compiler, GrammarState
-from longstride.target_worker.sampling.mask_pool import Allowance
+from longstride.target_worker.sampling.grammar import GrammarCompiler, GrammarState
+from longstride.target_worker.sampling.mask_pool import MaskBudget
 from tests.support.engine_reference import EOS, grammar, prompt, right_for, run_lengths, spell
 from tests.support.rig import job
 
@@ -22,8 +22,11 @@ def test_others_finish_while_a_mask_never_comes(
     tiny_rig, reference, device, monkeypatch, kind, num_masks
 ):
     rig = tiny_rig(kind, device=device, page_size=4)
-    rig.verifier.masking.allowance = Allowance(overrun_wait=0.02)
-    slow_grammar, unblock = rig.verifier.masking.compiler.get_grammar(b"", SLOW), threading.Event()
+    rig.verifier.grammar_masker.budget = MaskBudget(overrun_wait=0.02)
+    slow_grammar, unblock = (
+        rig.verifier.grammar_masker.compiler.get_grammar(b"", SLOW),
+        threading.Event(),
+    )
     compute_mask, num_started = GrammarState._compute_mask, Counter()
 
     def blocking_mask(state, phase):
@@ -41,7 +44,7 @@ def test_others_finish_while_a_mask_never_comes(
     unblock.set()
     rig.run()
     reference.check(slow, *others)
-    assert rig.core.pool.census()["used"] == 0
+    assert rig.scheduler.pool.count_by_state()["used"] == 0
 
 
 def test_trees_that_are_cut_anywhere_give_the_same_tokens(tiny_rig, reference, monkeypatch):
@@ -63,24 +66,24 @@ def test_trees_that_are_cut_anywhere_give_the_same_tokens(tiny_rig, reference, m
 
 def test_an_ambiguous_grammar_moves_to_the_background_and_still_finishes(tiny_rig):
     rig = tiny_rig(speculation="off")
-    rig.verifier.masking.allowance = Allowance(per_round=0, per_call=0, each=1e-4)
+    rig.verifier.grammar_masker.budget = MaskBudget(per_round=0, per_call=0, per_request=1e-4)
     ambiguous = "start: e\ne: e e | /[a-z ]/"
     slow = rig.submit(job(prompt(0), 100, grammar=ambiguous, logit_bias={EOS: -100}))
     rig.run()
-    assert rig.verifier.masking._requests[0].call.mask_seconds > 1e-4
+    assert rig.verifier.grammar_masker._requests[0].call.mask_seconds > 1e-4
     assert len(spell(slow.tokens)) == 100 and set(spell(slow.tokens)) <= set(
         map(chr, range(32, 123))
     )
 
 
 def test_each_of_many_grammars_is_compiled_once_and_never_by_the_round(tiny_rig, monkeypatch):
-    compile, threads = Compiler.compile, []
+    compile, threads = GrammarCompiler.compile, []
 
     def recording_compile(compiler, text):
         threads.append(threading.current_thread())
         return compile(compiler, text)
 
-    monkeypatch.setattr(Compiler, "compile", recording_compile)
+    monkeypatch.setattr(GrammarCompiler, "compile", recording_compile)
     rig = tiny_rig(speculation="off", max_running_requests=32)
     outcomes = rig.run(*(job([5], 3, grammar=f'start: "{n}"') for n in range(100, 400)))
     assert [spell(outcome.tokens) for outcome in outcomes] == [str(n) for n in range(100, 400)]

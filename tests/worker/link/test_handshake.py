@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from longstride import Config, SetupError
-from longstride.draft_worker import handshake as draft_handshake
 from longstride.v1.worker_pb2 import IpcOffer, IpcTensor, Linked, LinkMessage
 from longstride.worker.link import handshake
 from longstride.worker.link.cuda_ipc import CudaError
@@ -36,13 +35,13 @@ def test_a_target_that_cannot_share_plans_for_the_grpc_link(monkeypatch):
 def test_a_drafter_falls_back_only_within_the_memory_plan(
     monkeypatch, caplog, offered, gpu, falls_back
 ):
-    monkeypatch.setattr(draft_handshake, "_map_offer", Mock(side_effect=CudaError("the cause")))
+    monkeypatch.setattr(handshake, "_map_offer", Mock(side_effect=CudaError("the cause")))
     offer = IpcOffer(tensors=dict.fromkeys(offered, IpcTensor()), error="" if offered else "no")
     messages = iter([LinkMessage(offer=offer), LinkMessage(linked=Linked(id=1))])
     arguments = Config("model"), torch.device("cuda", gpu), messages, lambda _: None
     if falls_back:
-        assert draft_handshake.join_link(*arguments)[0].name == "grpc"
+        assert handshake.join_link(*arguments)[0].name == "grpc"
         assert "cannot share GPU memory: the cause" in caplog.text
     else:
         with pytest.raises(SetupError, match=r"the cause.*one container.*--link grpc"):
-            draft_handshake.join_link(*arguments)
+            handshake.join_link(*arguments)

@@ -20,16 +20,16 @@ PROMPTS = [list(range(10, 33)), list(range(40, 45)), list(range(50, 90))]
 
 def serve(rig, jobs, should_draft, use_streaks):
     """Run the jobs, and return their runs, the drafter's KV and the target's posts."""
-    model, scheduler = rig.verifier.model, rig.core
+    model, scheduler = rig.verifier.model, rig.scheduler
     shared = {"embedding": model.embed_tokens.weight, "head": model.head}
     proposer, posts, plans = rig.proposer, [], queue.SimpleQueue()
     if use_streaks:
-        proposer = load_proposer(rig.config, rig.replica, rig.engine.device, shared)
-        proposer.drafter.pool.tensor.fill_(torch.nan)
+        proposer = load_proposer(rig.config, rig.replica, rig.target.device, shared)
+        proposer.drafter.runner.pool.caches[0].tensor.fill_(torch.nan)
         proposer.warm_up()
         draft_end = GrpcLink(lambda message: target_end.receive([message]))
         target_end = GrpcLink(lambda message: (posts.append(message), draft_end.receive([message])))
-        rig.engine.links[1] = target_end
+        rig.target.links[1] = target_end
         loop = iter(plans.get, None), proposer, draft_end, DraftMetrics(proposer, lambda _: None)
         thread = threading.Thread(target=torch.no_grad()(run_rounds), args=loop, daemon=True)
         thread.start()
@@ -44,7 +44,7 @@ def serve(rig, jobs, should_draft, use_streaks):
         plan = pending.pop(0)
         plan.link_id = int(use_streaks)
         loaded = plans.put(plan) if use_streaks else proposer.propose(plan)
-        result = rig.engine.run(plan).collect()
+        result = rig.target.run(plan).collect()
         if loaded:
             proposer.extend(loaded)
         for request, run in scheduler.apply(result):
@@ -52,8 +52,12 @@ def serve(rig, jobs, should_draft, use_streaks):
     if use_streaks:
         plans.put(None)
         thread.join()
-    pool = proposer.drafter.pool
-    return [outcome.runs for outcome in outcomes], pool.tensor[:, :, : pool.scratch_start], posts
+    pool = proposer.drafter.runner.pool
+    return (
+        [outcome.runs for outcome in outcomes],
+        pool.caches[0].tensor[:, :, : pool.scratch_start],
+        posts,
+    )
 
 
 @pytest.mark.parametrize("kind", ["dflash", "eagle3", "standalone"])

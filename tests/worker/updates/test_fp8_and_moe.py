@@ -22,7 +22,7 @@ def test_experts_follow_a_folder_and_the_tensors_of_transformers(tmp_path, quant
     old = write_target(tmp_path / "old", "qwen3_moe", **MOE)
     write_target(tmp_path / "new", "qwen3_moe", seed=2, **MOE)
     rig = Rig(tmp_path / "old", speculation="off", quantization=quantization)
-    first, weights = rig.replica.weights_fingerprint, TargetWeights(rig.engine)
+    first, weights = rig.replica.weights_fingerprint, TargetWeights(rig.target)
     assert not update(weights, WeightStep(folder=str(tmp_path / "new")))
     assert first != weights.fingerprint()
     assert weights.fingerprint() == fingerprint_of(tmp_path / "new", quantization=quantization)
@@ -35,7 +35,7 @@ def test_an_fp8_checkpoint_takes_a_folder_like_it_and_refuses_the_rest_unchanged
         write_fp8(tmp_path / name, layout, seed=seed)
     rig = Rig(tmp_path / "old", speculation="off")
     weights, key, ones = (
-        TargetWeights(rig.engine),
+        TargetWeights(rig.target),
         "layers.0.mlp.up_proj.weight",
         torch.ones(48, 32),
     )

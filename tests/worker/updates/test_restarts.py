@@ -35,12 +35,12 @@ def start(tmp_path):
     def start(target, draft=None, **options):
         options |= TREES if draft else {"speculation": "off"}
         rig = Rig(target, draft, state_dir=str(tmp_path / "state"), **options)
-        rig.target, rig.drafter = TargetWeights(rig.engine), None
+        rig.target_weights, rig.draft_weights = TargetWeights(rig.target), None
         if draft:
             model = rig.verifier.model
             shared = {"embedding": model.embed_tokens.weight, "head": model.head}
-            rig.drafter = DraftWeights(rig.proposer, shared)
-            rig.drafter.restore()
+            rig.draft_weights = DraftWeights(rig.proposer, shared)
+            rig.draft_weights.restore()
         return rig
 
     return start
@@ -53,26 +53,30 @@ def folder(path):
 @pytest.mark.parametrize("options", [{}, {"quantization": "fp8"}, {"dtype": "bfloat16"}])
 def test_the_target_restarts_on_the_folder_of_its_last_update(start, old, new, options):
     rig = start(old.target, **options)
-    first = rig.target.fingerprint()
-    assert not update(rig.target, *streamed(GAINS))
-    assert not update(rig.target, folder(new.target))
-    assert "no folder" in update(rig.target, folder(new.target / "absent"))
+    first = rig.target_weights.fingerprint()
+    assert not update(rig.target_weights, *streamed(GAINS))
+    assert not update(rig.target_weights, folder(new.target))
+    assert "no folder" in update(rig.target_weights, folder(new.target / "absent"))
     (new.target / "tokenizer.json").unlink()  # Only the weights are the folder's.
-    assert start(old.target, **options).target.fingerprint() == rig.target.fingerprint() != first
+    assert (
+        start(old.target, **options).target_weights.fingerprint()
+        == rig.target_weights.fingerprint()
+        != first
+    )
 
 
 def test_streamed_tensors_bar_a_restart_unless_they_changed_nothing(start, old, new):
     rig = start(old.target)
-    assert not update(rig.target, folder(new.target))
-    assert not update(rig.target, *streamed(new.model.state_dict()))
-    assert start(old.target).target.fingerprint() == rig.target.fingerprint()
-    assert not update(rig.target, *streamed(GAINS))
+    assert not update(rig.target_weights, folder(new.target))
+    assert not update(rig.target_weights, *streamed(new.model.state_dict()))
+    assert start(old.target).target_weights.fingerprint() == rig.target_weights.fingerprint()
+    assert not update(rig.target_weights, *streamed(GAINS))
     with pytest.raises(SetupError, match="would undo an update by streamed tensors"):
         start(old.target)
 
 
 def test_a_folder_that_changed_or_went_is_named(start, old, new):
-    assert not update(start(old.target).target, folder(new.target))
+    assert not update(start(old.target).target_weights, folder(new.target))
     write_target(new.target, seed=3)
     with pytest.raises(SetupError, match=f"{new.target}' no longer holds the weights that were"):
         start(old.target)
@@ -82,11 +86,11 @@ def test_a_folder_that_changed_or_went_is_named(start, old, new):
 
 
 def test_a_model_that_changed_is_named_but_another_model_starts_afresh(start, old, new):
-    first = start(old.target).target.fingerprint()
+    first = start(old.target).target_weights.fingerprint()
     write_target(old.target, seed=3)
     with pytest.raises(SetupError, match="no longer holds the weights that were served"):
         start(old.target)
-    assert start(new.target).target.fingerprint() != first
+    assert start(new.target).target_weights.fingerprint() != first
 
 
 def test_a_head_that_overrules_its_config_is_updated_and_comes_back(start, old, new):
@@ -95,7 +99,7 @@ def test_a_head_that_overrules_its_config_is_updated_and_comes_back(start, old, 
         config.write_text(
             json.dumps(json.loads(config.read_text()) | {"tie_word_embeddings": True})
         )
-    assert not update(start(old.target).target, folder(new.target))
+    assert not update(start(old.target).target_weights, folder(new.target))
     assert start(old.target).verifier.model.head.equal(new.model.lm_head.weight)
 
 
@@ -103,7 +107,7 @@ def test_an_update_needs_nothing_of_the_first_checkpoint(start, old, new):
     """Trainers delete their oldest checkpoints."""
     rig = start(old.target)
     shutil.rmtree(old.target)
-    assert not update(rig.target, folder(new.target))
+    assert not update(rig.target_weights, folder(new.target))
     assert rig.verifier.model.head.equal(new.model.lm_head.weight)
 
 
@@ -117,30 +121,32 @@ def test_a_drafter_keeps_its_updates_without_their_folder(start, old, tmp_path, 
         else:
             write_head(draft, kind, seed)
     rig = start(old.target, drafts[0], draft_quantization=rounding)
-    stale = {name: tensor.clone() for name, tensor in rig.drafter.model.state_dict().items()}
-    assert not update(rig.drafter, folder(drafts[1]))
+    stale = {name: tensor.clone() for name, tensor in rig.draft_weights.model.state_dict().items()}
+    assert not update(rig.draft_weights, folder(drafts[1]))
     shutil.rmtree(drafts[1])
-    assert not update(rig.drafter, *streamed(GAINS))
+    assert not update(rig.draft_weights, *streamed(GAINS))
 
     restarted = start(old.target, drafts[0], draft_quantization=rounding)
-    served, restored = (each.drafter.model.state_dict() for each in (rig, restarted))
+    served, restored = (each.draft_weights.model.state_dict() for each in (rig, restarted))
     torch.testing.assert_close(restored, served, rtol=0, atol=0)
     assert sum(not tensor.equal(stale[name]) for name, tensor in restored.items()) > 4
     assert rounds_of(restarted) == rounds_of(rig)
 
 
 def test_a_head_that_borrowed_the_embedding_still_does(start, old, new, tmp_path):
-    assert not update(start(old.target, old.draft).target, folder(new.target))
+    assert not update(start(old.target, old.draft).target_weights, folder(new.target))
     restarted = start(old.target, old.draft)
-    assert restarted.drafter.model.embed_tokens is None
+    assert restarted.draft_weights.model.embed_tokens is None
     assert rounds_of(restarted) == fresh_rounds(new.target, without_embedding(old, tmp_path / "d"))
 
 
 def test_a_head_that_had_its_own_embedding_still_has(start, old, new):
     rig = start(old.target, new.draft)
-    assert not update(rig.drafter, folder(old.draft))
-    assert not update(rig.target, folder(new.target))  # Whose embedding equals that in --draft.
-    own = start(old.target, new.draft).drafter.model.embed_tokens.weight
+    assert not update(rig.draft_weights, folder(old.draft))
+    assert not update(
+        rig.target_weights, folder(new.target)
+    )  # Whose embedding equals that in --draft.
+    own = start(old.target, new.draft).draft_weights.model.embed_tokens.weight
     assert own.equal(old.draft_tensors["embed_tokens.weight"])
 
 
@@ -152,7 +158,7 @@ def test_a_drafters_update_that_cannot_be_kept_changes_nothing(start, old, tmp_p
     steps = streamed(load_file(second / "model.safetensors"))
     resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
     try:
-        refusal = update(rig.drafter, *steps)
+        refusal = update(rig.draft_weights, *steps)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert "cannot keep the weights for a restart" in refusal and "File too large" in refusal

@@ -47,7 +47,7 @@ class PlannedRound(NamedTuple):
 
 
 class DraftBudget:
-    """For each round, the scheduler calls `drafts`, then `launch`, and later `observe`."""
+    """For each round, the scheduler calls `allocate_drafts`, `finish_plan` and later `observe`."""
 
     def __init__(self, config: Config, replica: Replica) -> None:
         self.drafting = config.speculates  # False while the draft worker is lost
@@ -72,7 +72,7 @@ class DraftBudget:
         self._last_round_prefilled = False
         self._last_round_was_fitted = False  # whether its time updated the cost model's weights
 
-    def drafts(self, decoding: list[Request], max_drafts: int) -> list[int]:
+    def allocate_drafts(self, decoding: list[Request], max_drafts: int) -> list[int]:
         """Return each request's draft nodes, roots left out, with at most `max_drafts` in all."""
         if not self.drafting:
             return [0] * len(decoding)
@@ -98,12 +98,12 @@ class DraftBudget:
         num_drafts = dict(zip(eligible, counts, strict=True))
         return [num_drafts.get(request, 0) for request in decoding]
 
-    def launch(self, plan: Plan, requests: list[Request]) -> None:
+    def finish_plan(self, plan: Plan, requests: list[Request]) -> None:
         """Write the current setting into a plan whose entries are for `requests`."""
         plan.draft_depth = self._replica.draft_depths[self._depth_index]
         plan.min_probability = self._min_probability if self._prunes_nodes else 0
         if self._is_adaptive:
-            seq_lens = [request.length for request in requests]
+            seq_lens = [request.num_tokens for request in requests]
             self._in_flight.append(PlannedRound(plan, self._depth_index, seq_lens))
             for admission in plan.admissions:
                 has_prediction = bool(admission.job.prediction)
@@ -170,7 +170,7 @@ class DraftBudget:
 
         Plain decoding comes first. Then each depth has a setting that fills each bucket of rows.
         """
-        num_roots, context = len(decoding), sum(request.length for request in decoding)
+        num_roots, context = len(decoding), sum(request.num_tokens for request in decoding)
         max_nodes = min(rankings[0].prefix_sums[0, -1], self._replica.max_logit_rows - num_roots)
         sizes = np.unique(
             (self._buckets[self._buckets > num_roots] - num_roots).clip(max=max_nodes)
@@ -201,7 +201,7 @@ class DraftBudget:
         limits = np.array(
             [MAX_GRAMMAR_DRAFTS if r.call.has_grammar else starts[-1] for r in eligible]
         )
-        seq_lens = np.array([request.length for request in eligible])
+        seq_lens = np.array([request.num_tokens for request in eligible])
         rankings = []
         for gains, rows in zip(accepted, grown, strict=True):  # each [requests, tiers]
             rows = np.broadcast_to(sizes, rows.shape) if self._pads_rows else rows

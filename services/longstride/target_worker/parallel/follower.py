@@ -12,19 +12,19 @@ import torch
 from longstride.config import Config
 from longstride.errors import SetupError
 from longstride.layers.parallel import TensorParallel
-from longstride.models.decoder import Decoder
+from longstride.models.loader import load_weights
+from longstride.models.registry import build_model
 from longstride.rpc.child import CHECK_SECONDS
 from longstride.target_worker.fingerprint import fingerprint
-from longstride.target_worker.memory_plan import measure_supply
-from longstride.target_worker.parallel.gather import Shards
-from longstride.target_worker.parallel.launcher import awaiting_the_cause
+from longstride.target_worker.memory_plan import measure_memory
+from longstride.target_worker.model_runner import ModelRunner
+from longstride.target_worker.parallel.gather import ShardedWeights
+from longstride.target_worker.parallel.launcher import delay_collective_errors
 from longstride.target_worker.source import WeightSource
-from longstride.target_worker.verifier import Rank
 from longstride.v1.rank_pb2 import RankOrder, RankReport
 from longstride.v1.worker_pb2 import Done
-from longstride.weights.checkpoint import load_weights
 from longstride.worker.device import choose_device
-from longstride.worker.host import naming_memory_errors
+from longstride.worker.server import explain_out_of_memory
 
 
 class _Leader:
@@ -32,7 +32,7 @@ class _Leader:
 
     def __init__(self, descriptor: int) -> None:
         self._socket, self._sending = Connection(descriptor), threading.Lock()
-        threading.Thread(target=self._beat, daemon=True).start()
+        threading.Thread(target=self._send_heartbeats, daemon=True).start()
 
     def report(self, report: RankReport) -> None:
         with self._sending, suppress(ConnectionError):
@@ -44,41 +44,40 @@ class _Leader:
         except (EOFError, OSError):
             os._exit(0)
 
-    def _beat(self) -> None:
+    def _send_heartbeats(self) -> None:
         while True:
             self.report(RankReport())
             time.sleep(CHECK_SECONDS / 4)
 
 
 def run(config: Config, rank: int, socket: int, rendezvous: int) -> None:
+    """`socket` and `rendezvous` are file descriptors that rank 0 has passed on."""
     leader = _Leader(socket)
     try:
-        with torch.no_grad(), awaiting_the_cause(), naming_memory_errors():
+        with torch.no_grad(), delay_collective_errors(), explain_out_of_memory():
             _serve(config, TensorParallel(rank, config.tp), leader, rendezvous)
     except SetupError as error:
         leader.report(RankReport(error=str(error)))
 
 
-def _serve(config: Config, ranks: TensorParallel, leader: _Leader, rendezvous: int) -> None:
+def _serve(config: Config, tp: TensorParallel, leader: _Leader, rendezvous: int) -> None:
     """Each step has its counterpart in TargetEngine or TargetWeights."""
     device = choose_device(config.device)
-    leader.report(RankReport(supply=measure_supply(device)))
+    leader.report(RankReport(supply=measure_memory(device)))
     replica = leader.order().replica
     source = WeightSource(config)
-    shape = source.shape()
-    with torch.device("meta"):
-        model = Decoder(shape, ranks)
+    model = build_model(source.model_config(), tp)
     load_weights(model, source.open(), source.name, device, getattr(torch, replica.dtype))
     leader.report(RankReport(loaded=Done()))
-    ranks.join(rendezvous, device)
+    tp.join(rendezvous, device)
     fingerprint(model)
-    rank = Rank(config, replica, model)
-    rank.warm_up()
+    runner = ModelRunner(config, replica, model)
+    runner.warm_up()
     gc.freeze()
     while True:
         order = leader.order()
         if order.HasField("plan"):
-            rank.follow(order.plan)
+            runner.follow(order.plan)
         else:
-            Shards(model).scatter(order.replacement.names, {})
+            ShardedWeights(model).scatter(order.replacement.names, {})
             fingerprint(model)

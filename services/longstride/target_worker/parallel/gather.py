@@ -8,57 +8,60 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from longstride.layers.linear import Linear
 from longstride.models.decoder import Decoder
-from longstride.weights.checkpoint import checkpoint_views, outline, parts_of
-from longstride.weights.fp8 import write
-from longstride_kernels.gemm.fp8 import Fp8Tensor, Matrix, raw_values
+from longstride.models.loader import checkpoint_shards, checkpoint_views, unsharded
+from longstride.weights.quantization.base import Weight, copy_weight, storage
 
 
-class Shards:
+class ShardedWeights:
     def __init__(self, model: Decoder) -> None:
-        self._model, self._split = model, model.split
-        self._whole = outline(model)
-        self._views, self._own = (dict(checkpoint_views(each)) for each in (self._whole, model))
+        self._model, self._whole = model, unsharded(model)
+        self._whole_views = dict(checkpoint_views(self._whole))
+        self._views, self._shards = dict(checkpoint_views(model)), checkpoint_shards(model)
 
     def gather(self) -> Iterator[Iterator[Tensor]]:
-        """Each of the whole model's parameters, in pieces. Only rank 0 gets those of all."""
+        """Yields each parameter of the whole model, in pieces. Only rank 0 gets every one."""
         for name, _ in self._whole.named_parameters():
-            if _is_split(name):
-                scales = name.endswith(".scales")
-                yield (self._gather(key, scales) for key in parts_of(self._whole, name))
-            else:
-                yield iter([self._model.get_parameter(name)])
+            yield (
+                self._pieces(name)
+                if _is_in_a_layer(name)
+                else iter([self._model.get_parameter(name)])
+            )
 
-    def scatter(self, keys: Sequence[str], staged: Mapping[str, Matrix]) -> None:
-        """Writes the tensors that rank 0 has staged. The other ranks know only their keys."""
+    def scatter(self, keys: Sequence[str], staged: Mapping[str, Weight]) -> None:
+        """Writes the weights that rank 0 has staged. The other ranks know only their keys."""
         for key in keys:
             whole = staged.get(key)
-            if _is_split(key):
-                whole = self._blank(key)
+            if _is_in_a_layer(key):
+                whole = self._zeros(key)
                 if key in staged:
-                    write(whole, staged[key])
-                self._split.ranks.broadcast(
-                    *(whole[:2] if isinstance(whole, Fp8Tensor) else [whole])
-                )
-            if whole is not None and key in self._own:
-                write(self._own[key], self._split.cut(key, whole))
+                    copy_weight(whole, staged[key])
+                self._model.tp.broadcast(*storage(whole).values())
+            if whole is not None and key in self._shards:
+                copy_weight(self._views[key], self._shards[key].of(whole))
 
-    def _gather(self, key: str, scales: bool) -> Tensor:
-        whole = self._blank(key)
-        if key in self._own:
-            write(self._split.cut(key, whole), self._own[key])
-        wanted = whole.scales if scales and isinstance(whole, Fp8Tensor) else raw_values(whole)
-        return self._split.ranks.merge_nonzero(wanted)
+    def _pieces(self, name: str) -> Iterator[Tensor]:
+        """Gathers each of the checkpoint's tensors that the parameter `name` fuses."""
+        owner, _, parameter = name.rpartition(".")
+        module, keys, tensor = self._whole.get_submodule(owner), [name], "weight"
+        if isinstance(module, Linear):
+            leaf, tensor = ("bias", "weight") if parameter == "bias" else ("weight", parameter)
+            keys = [f"{part}.{leaf}" for part, _ in module.unfuse(owner, module.matrix)]
+        for key in keys:
+            whole = self._zeros(key)
+            if key in self._shards:
+                copy_weight(self._shards[key].of(whole), self._views[key])
+            yield self._model.tp.merge_nonzero(storage(whole)[tensor])
 
-    def _blank(self, key: str) -> Matrix:
+    def _zeros(self, key: str) -> Weight:
         def zeros(like: Tensor) -> Tensor:
             return torch.zeros(like.shape, dtype=like.dtype, device=self._model.head.device)
 
-        view = self._views[key]
-        if isinstance(view, Fp8Tensor):
-            return Fp8Tensor(zeros(view.values), zeros(view.scales), view.group)
-        return zeros(view)
+        view = self._whole_views[key]
+        return zeros(view) if isinstance(view, Tensor) else view.map(zeros)
 
 
-def _is_split(name: str) -> bool:
+def _is_in_a_layer(name: str) -> bool:
+    """Outside the layers nothing is sharded, and only rank 0's copy is used."""
     return name.startswith("layers.")

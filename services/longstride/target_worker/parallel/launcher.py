@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 
 
 @contextmanager
-def awaiting_the_cause() -> Iterator[None]:
+def delay_collective_errors() -> Iterator[None]:
     """Delay a RuntimeError, so that the leader has time to report the rank that caused it.
 
     When one rank dies, a collective fails on all the others too.
@@ -84,7 +84,7 @@ class RankLauncher:
         try:
             for rank in range(1, self.ranks.size):
                 self._start_follower(rank)
-            with awaiting_the_cause():
+            with delay_collective_errors():
                 yield self
         finally:
             self._shut_down(None)
@@ -92,19 +92,19 @@ class RankLauncher:
             if self._device.type == "cpu" and torch.distributed.is_initialized():
                 torch.distributed.destroy_process_group()
 
-    def order(self, message: RankOrder) -> None:
+    def send_to_followers(self, message: RankOrder) -> None:
         """Send a message to every follower."""
         data = message.SerializeToString()
         for follower in self._followers:
             with suppress(ConnectionError):  # The thread that watches it reports the cause.
                 follower.socket.send_bytes(data)
 
-    def supplies(self) -> list[Supply]:
+    def receive_memory_reports(self) -> list[Supply]:
         """Wait for each follower to report its device's memory, and return them in rank order."""
         log.info("waiting for the other ranks")
         return [follower.reports.get().supply for follower in self._followers]
 
-    def join(self) -> None:
+    def init_process_group(self) -> None:
         """Wait until the followers have loaded their shards, and set up the process group."""
         for follower in self._followers:
             follower.reports.get()

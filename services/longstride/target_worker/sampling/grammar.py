@@ -28,7 +28,7 @@ class GrammarError(ValueError):
     """A grammar cannot be compiled, or has reached a state that no token can follow."""
 
 
-class Compiler:
+class GrammarCompiler:
     """Compiles grammars for one model's vocabulary, and caches the most recent ones."""
 
     def __init__(self, folder: Path, vocab_size: int, eos_token_id: object) -> None:
@@ -103,7 +103,7 @@ class Compiler:
 class Grammar:
     """A grammar that is compiled once, by the first thread that asks it for a matcher."""
 
-    def __init__(self, compiler: Compiler, text: str) -> None:
+    def __init__(self, compiler: GrammarCompiler, text: str) -> None:
         self._compile = functools.cache(functools.partial(compiler.compile, text))
         self._lock = threading.Lock()
 
@@ -138,7 +138,7 @@ class GrammarState:
     _num_read: int  # output tokens that have been processed
     _num_consumed: int  # tokens given to the matcher, which gets only those of the active phase
 
-    def __init__(self, compiler: Compiler, job: Job) -> None:
+    def __init__(self, compiler: GrammarCompiler, job: Job) -> None:
         self.lock = threading.Lock()
         # False while there is a grammar to compile or earlier output to replay, which may be slow.
         self.is_initialized = False

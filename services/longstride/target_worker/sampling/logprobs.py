@@ -22,7 +22,7 @@ from longstride_kernels.tables import MAX_RUN, Accepted, Batch, Trees
 
 
 @dataclass(frozen=True)
-class PendingScores:
+class PendingLogprobs:
     """Rows of log-probabilities that are being copied to the host, one row for each token."""
 
     # In the order of the rows: (entry, its number of rows, the number of top tokens that it wants).
@@ -45,51 +45,55 @@ class PendingScores:
             start += num_rows
 
 
-class Scorer:
+class LogprobsComputer:
     """Enqueues the log-probabilities that a round's requests ask for, outside the CUDA graphs."""
 
     def __init__(self, future_map: FutureMap, trees: Trees, batch: Batch, paths: Tensor) -> None:
         """The arguments are the target's buffers. `paths` [B, MAX_RUN] holds the accepted nodes."""
         self._future_map, self._trees, self._batch, self._paths = future_map, trees, batch, paths
-        self._padding_indices = torch.full_like(trees.node_future_indices, future_map.spare)  # [L]
+        self._padding_indices = torch.full_like(
+            trees.node_future_indices, future_map.padding_index
+        )  # [L]
         # By future index, for each request that wants logprobs: how many top tokens it wants.
-        self.wanted: dict[int, int] = {}
+        self.num_top_logprobs: dict[int, int] = {}
         # By future index, while prompt logprobs remain to be sent: where the next chunk starts.
         self._prompt_positions: dict[int, int] = {}
 
     def admit(self, admission: Admission) -> None:
         """Forget the last request at this future index, and note what the new one asks for."""
         future_index, job = admission.future_index, admission.job
-        self.wanted.pop(future_index, None)
+        self.num_top_logprobs.pop(future_index, None)
         self._prompt_positions.pop(future_index, None)
         if job.HasField("logprobs"):
-            self.wanted[future_index] = job.logprobs
+            self.num_top_logprobs[future_index] = job.logprobs
         if job.HasField("prompt_logprobs"):
             num_cached = len(admission.cached_pages) * self._future_map.replica.page_size
             self._prompt_positions[future_index] = num_cached
 
-    def score_runs(self, round: Round, logits: Tensor, accepted: Accepted) -> PendingScores:
+    def compute_run_logprobs(
+        self, round: Round, logits: Tensor, accepted: Accepted
+    ) -> PendingLogprobs:
         """Enqueue the logprobs of the round's emitted tokens, given its raw `logits` [L, V].
 
         The host does not know a run's length yet, so this covers the longest possible run. The rows
         past its real end are dropped on the host.
         """
         spans = [
-            (index, min(entry.drafts + 1, MAX_RUN), self.wanted[entry.future_index])
+            (index, min(entry.drafts + 1, MAX_RUN), self.num_top_logprobs[entry.future_index])
             for index, entry in enumerate(round.entries)
-            if entry.future_index in self.wanted
+            if entry.future_index in self.num_top_logprobs
         ]
         # These index a flattened [B, MAX_RUN] table, such as the paths or the emitted tokens.
         flat = [index * MAX_RUN + step for index, num_rows, _ in spans for step in range(num_rows)]
         offsets = upload(flat, self._paths.new_empty(len(flat)))
         rows = self._trees.first_nodes[offsets // MAX_RUN] + self._paths.view(-1)[offsets]
         path_logits = logits.index_select(0, rows.clamp(max=len(logits) - 1))
-        tables = self.score(path_logits, accepted.tokens.view(-1)[offsets])
-        return PendingScores(spans, is_prompt=False, tables=tables)
+        tables = self.compute_logprobs(path_logits, accepted.tokens.view(-1)[offsets])
+        return PendingLogprobs(spans, is_prompt=False, tables=tables)
 
-    def score_prompts(
+    def compute_prompt_logprobs(
         self, round: Round, hidden_states: Tensor, compute_logits: Callable[[Tensor], Tensor]
-    ) -> Iterator[PendingScores]:
+    ) -> Iterator[PendingLogprobs]:
         """Enqueue the logprobs of the round's prompt chunks, given `hidden_states` [T, hidden].
 
         `compute_logits` maps [rows, hidden] to [rows, V], for at most `max_logit_rows` rows.
@@ -110,9 +114,11 @@ class Scorer:
                 rows = self._batch.query_starts[index] + offsets
                 logits = compute_logits(hidden_states.index_select(0, rows))
                 spans = [(index, len(part), job.prompt_logprobs)]
-                yield PendingScores(spans, is_prompt=True, tables=self.score(logits, tokens))
+                yield PendingLogprobs(
+                    spans, is_prompt=True, tables=self.compute_logprobs(logits, tokens)
+                )
 
-    def score(self, logits: Tensor, tokens: Tensor) -> tuple[Tensor, ...]:
+    def compute_logprobs(self, logits: Tensor, tokens: Tensor) -> tuple[Tensor, ...]:
         """Enqueue the logprobs of `tokens` [rows] under `logits` [rows, V], and copies to the host.
 
         Return the tokens' logprobs [rows], the top tokens [rows, K] and their logprobs [rows, K].

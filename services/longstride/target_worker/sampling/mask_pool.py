@@ -21,7 +21,7 @@ from weakref import WeakValueDictionary
 
 from llguidance import LLMatcher
 
-from longstride.target_worker.sampling.grammar import Compiler, GrammarState, Mask
+from longstride.target_worker.sampling.grammar import GrammarCompiler, GrammarState, Mask
 from longstride.v1.worker_pb2 import Admission
 
 BACKGROUND_TASK_SECONDS = 0.1  # A background task stops after this. A later round can resubmit it.
@@ -33,7 +33,7 @@ STALE_TASK_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
-class Allowance:
+class MaskBudget:
     """How many seconds grammars may take in one round.
 
     A request's share of CPU time is the sum of its parts of the first three fields.
@@ -41,9 +41,9 @@ class Allowance:
 
     per_round: float = 0.004  # divided among all the requests that need masks
     per_call: float = 0.001  # divided among the requests of one API call
-    each: float = 0.0003  # for each request
+    per_request: float = 0.0003  # for each request
     overrun_wait: float = 0.05  # the wait beyond the shares, for a mask that is slow unexpectedly
-    background: float = 0.002  # the wait for background tasks that this round submitted
+    background_wait: float = 0.002  # the wait for background tasks that this round submitted
 
 
 @dataclass(eq=False)
@@ -87,7 +87,7 @@ class TreeMasks:
 class MaskPool:
     """The threads that compute masks. Only the thread that enqueues rounds calls these methods."""
 
-    def __init__(self, compiler: Compiler, max_requests: int) -> None:
+    def __init__(self, compiler: GrammarCompiler, max_requests: int) -> None:
         self._compiler = compiler
         self._calls: WeakValueDictionary[int, _CallState] = WeakValueDictionary()
         self._prefetch_tasks: list[Future[None]] = []
@@ -110,7 +110,7 @@ class MaskPool:
             [request for request in requests if not request.state.is_initialized]
         )
 
-    def compute(self, trees: list[TreeMasks], budget: Allowance, is_whole_batch: bool) -> None:
+    def compute(self, trees: list[TreeMasks], budget: MaskBudget, is_whole_batch: bool) -> None:
         """Compute the masks of `trees`, and return when they are done or the budget is spent.
 
         Any mask may still be missing afterwards. `is_whole_batch` says that the round has no other
@@ -123,7 +123,7 @@ class MaskPool:
             tree.share_seconds = (
                 budget.per_round / len(trees)
                 + budget.per_call / num_trees_by_call[call]
-                + budget.each
+                + budget.per_request
             )
             fits_share = call.mask_seconds < tree.share_seconds
             if state.is_initialized and fits_share and not call.is_in_foreground:
@@ -141,7 +141,7 @@ class MaskPool:
             except TimeoutError:
                 timed_out.set()
         if not all(request.state.has_root_mask for request in slow_requests):
-            wait(new_tasks, start + budget.background - time.monotonic())
+            wait(new_tasks, start + budget.background_wait - time.monotonic())
             if is_whole_batch and not any(tree.request.state.has_root_mask for tree in trees):
                 # No request could emit a token anyway, so a longer wait delays nobody.
                 tasks = (request.call.background_task for request in slow_requests)
@@ -194,7 +194,7 @@ def _compute_tree_masks(trees: list[TreeMasks], timed_out: threading.Event) -> N
             state.lock.release()
 
 
-def _compute_root_masks(compiler: Compiler, requests: list[GrammarRequest]) -> None:
+def _compute_root_masks(compiler: GrammarCompiler, requests: list[GrammarRequest]) -> None:
     """Run a background task: the root masks of one call's requests, until its time is up."""
     if time.monotonic() > requests[0].call.last_needed + STALE_TASK_SECONDS:
         return

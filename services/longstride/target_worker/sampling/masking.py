@@ -16,40 +16,40 @@ import numpy as np
 from torch import Tensor
 from triton import cdiv
 
-from longstride.target_worker.sampling.grammar import Compiler, Mask, mask_allows
+from longstride.target_worker.sampling.grammar import GrammarCompiler, Mask, mask_allows
 from longstride.target_worker.sampling.mask_pool import (
-    Allowance,
     GrammarRequest,
+    MaskBudget,
     MaskPool,
     TreeMasks,
 )
 from longstride.v1.worker_pb2 import Admission
-from longstride.worker.device import Milestone, download, empty_pinned_like, upload
+from longstride.worker.device import StreamEvent, download, empty_pinned_like, upload
 from longstride.worker.future_map import Round
 from longstride.worker.link.exchange import view_accepted
 from longstride_kernels.sampling.bitmask import apply_bitmask
 from longstride_kernels.tables import Trees
 
 
-class Masking:
+class GrammarMasker:
     """Constrains each request that has a grammar. A round calls these methods, in this order:
 
-    1. `begin`, before the forward pass. If it returns False, the round skips the rest.
+    1. `start_round`, before the forward pass. If it returns False, the round skips the rest.
     2. `apply`, once the logits have been enqueued.
-    3. `trim`, before acceptance.
-    4. `end`, after acceptance.
+    3. `trim_trees`, before acceptance.
+    4. `finish_round`, after acceptance.
     """
 
-    def __init__(self, compiler: Compiler, trees: Trees) -> None:
+    def __init__(self, compiler: GrammarCompiler, trees: Trees) -> None:
         """`trees` are the target's device tables, which every round overwrites."""
         self.compiler, self._trees = compiler, trees
-        self.allowance = Allowance()
+        self.budget = MaskBudget()
         self._pool = MaskPool(compiler, max_requests=len(trees.chunk_lens))
         self._requests: dict[int, GrammarRequest] = {}  # by future index
         # These three describe the latest round, by index in its batch.
         self._batch_requests: dict[int, GrammarRequest] = {}
         self.deferred_entries: list[int] = []  # those that emit nothing, for lack of a root mask
-        self.problems: dict[int, str] = {}  # why an entry's grammar allows no token
+        self.errors: dict[int, str] = {}  # why an entry's grammar allows no token
         # The requests of the last round that had grammars, and the host's copy of its runs.
         self._previous_round: tuple[dict[int, GrammarRequest], Tensor] | None = None
 
@@ -64,9 +64,9 @@ class Masking:
         if admission.job.grammar:
             self._requests[admission.future_index] = self._pool.new_request(admission)
 
-    def begin(self, round: Round) -> bool:
+    def start_round(self, round: Round) -> bool:
         """Return whether the round has grammars. If so, start copying its trees to the host."""
-        self.deferred_entries, self.problems = [], {}
+        self.deferred_entries, self.errors = [], {}
         self._batch_requests = {
             index: request
             for index, entry in enumerate(round.entries)
@@ -76,7 +76,7 @@ class Masking:
             trees, num_entries = self._trees, len(round.entries)
             tables = trees.starts, trees.chunk_lens, trees.num_drafts, trees.tokens, trees.parents
             self._host_trees = [download(table[:num_entries]) for table in tables]
-            self._trees_copied = Milestone(trees.chunk_lens.device)
+            self._trees_copied = StreamEvent(trees.chunk_lens.device)
             self._pool.prefetch(list(self._batch_requests.values()))
         return bool(self._batch_requests)
 
@@ -91,7 +91,7 @@ class Masking:
             # Only a chunk that reaches the request's last token emits one, and so needs masks.
             if starts[i] + chunk_lens[i] == request.state.num_tokens
         ]
-        self._pool.compute(trees, self.allowance, is_whole_batch=len(trees) == len(chunk_lens))
+        self._pool.compute(trees, self.budget, is_whole_batch=len(trees) == len(chunk_lens))
 
         node_masks: list[tuple[int, int, bytes]] = []  # (entry, node, mask)
         sizes = np.array([chunk_lens, num_drafts], np.int32)  # [2, num_entries], trimmed below
@@ -103,7 +103,7 @@ class Masking:
                 sizes[:, tree.entry] = chunk_lens[tree.entry] - 1, 0
                 continue
             if state.error:
-                self.problems[tree.entry] = state.error
+                self.errors[tree.entry] = state.error
             # This is a snapshot, since a thread that ran out of time may still add draft masks.
             masks = {0: state.root_mask} | tree.draft_masks
             sizes[1, tree.entry] = _count_usable_nodes(tree, masks) - 1
@@ -112,14 +112,14 @@ class Masking:
         if node_masks:
             apply_bitmask(logits, self._trees, self._upload_masks(node_masks))
 
-    def trim(self) -> None:
+    def trim_trees(self) -> None:
         """Shorten the device's chunks and trees, so that acceptance sees no node without a mask."""
         if self._trimmed_sizes is not None:
             chunk_lens, num_drafts = self._trimmed_sizes
             upload(chunk_lens, self._trees.chunk_lens[: len(chunk_lens)])
             upload(num_drafts, self._trees.num_drafts[: len(num_drafts)])
 
-    def end(self, accepted_buffer: Tensor) -> None:
+    def finish_round(self, accepted_buffer: Tensor) -> None:
         """Start copying the runs [4 + MAX_RUN, B] to the host, for the next round with grammars."""
         self._previous_round = self._batch_requests, download(accepted_buffer)
 

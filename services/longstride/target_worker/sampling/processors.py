@@ -10,7 +10,7 @@ from torch import Tensor
 
 from longstride.config import MAX_LOGIT_BIAS
 from longstride.v1.job_pb2 import Job
-from longstride.worker.device import ints, upload
+from longstride.worker.device import upload, zeros_int32
 from longstride.worker.future_map import FutureMap
 from longstride_kernels.sampling.logit_bias import Biases, apply_logit_bias
 from longstride_kernels.sampling.penalties import Penalties, apply_penalties
@@ -40,24 +40,24 @@ class LogitsProcessors:
         self._requests, self._entries, self._trees = future_map.requests, future_map.entries, trees
         replica = future_map.replica
         num_rows, device = len(self._requests.seq_lens), self._requests.seq_lens.device
-        self._int_fields = ints(device, 2, num_rows)  # [2, R]
+        self._int_fields = zeros_int32(device, 2, num_rows)  # [2, R]
         self._float_fields = torch.zeros(3, num_rows, device=device)  # [3, R]
         prompt_lens, first_stop_positions = self._int_fields
         repetition, frequency, presence = self._float_fields
         repetition.fill_(1)
         self._penalties = Penalties(prompt_lens, repetition, frequency, presence)
-        bias_tokens = ints(device, num_rows, MAX_LOGIT_BIAS) - 1  # [R, MAX_LOGIT_BIAS]
+        bias_tokens = zeros_int32(device, num_rows, MAX_LOGIT_BIAS) - 1  # [R, MAX_LOGIT_BIAS]
         self._bias_tables = bias_tokens, torch.zeros_like(bias_tokens, dtype=torch.float32)
         self._biases = Biases(*self._bias_tables, first_stop_positions)
         # [max_running_requests, V] working space, in which the penalty kernel counts tokens
-        self._token_counts = ints(device, replica.max_running_requests, replica.vocab_size)
+        self._token_counts = zeros_int32(device, replica.max_running_requests, replica.vocab_size)
         # By future index: the flags of the processors that the request needs.
-        self.steps = [0] * replica.max_running_requests
+        self.flags = [0] * replica.max_running_requests
 
     def admit(self, future_index: int, job: Job) -> None:
         """Upload a new request's settings, unless they and the row's old ones are both neutral."""
         flags = _flags_for(job)
-        stale, self.steps[future_index] = flags | self.steps[future_index], flags
+        stale, self.flags[future_index] = flags | self.flags[future_index], flags
         if stale & (BIAS | PENALTIES):
             # Without min_tokens this is 0, so that it also fits later jobs that upload nothing.
             first_stop_position = job.min_tokens and len(job.prompt) + job.min_tokens

@@ -34,5 +34,5 @@ class Link(Protocol):
     def release(self) -> None:
         """Unblock the current wait and all later ones, because the peer is gone."""
 
-    def held_up(self) -> bool:
+    def is_blocked_on_drafter(self) -> bool:
         """Return whether the target is waiting for a drafter that has all it needs to proceed."""

@@ -117,7 +117,7 @@ class IpcLink:
         self._released = True
         threading.Thread(target=self._keep_unblocked, daemon=True).start()
 
-    def held_up(self) -> bool:
+    def is_blocked_on_drafter(self) -> bool:
         # The target has answered every post of the drafter's, and has enqueued a wait for another.
         own, peer = self._counters[self._own_index], self._counters[self._peer_index]
         return own == peer != self._num_waits % 2**32

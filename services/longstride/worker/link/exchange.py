@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from longstride.v1.job_pb2 import Replica
-from longstride.worker.device import ints
+from longstride.worker.device import zeros_int32
 from longstride.worker.future_map import Round, entry_capacity, node_capacity
 from longstride_kernels.tables import MAX_RUN, Accepted, Proposals
 
@@ -44,10 +44,10 @@ class Exchange:
         """`aux_hidden_size` is num_aux_layers * hidden: 0 if the drafter reads no hidden states."""
         max_entries, dtype = entry_capacity(replica), getattr(torch, replica.dtype)
         return cls(
-            ints(device, 3, max_entries),
-            ints(device, 2, max_entries, node_capacity(replica)),
-            ints(device, max_entries, MAX_RUN) - 1,
-            ints(device, 4 + MAX_RUN, max_entries),
+            zeros_int32(device, 3, max_entries),
+            zeros_int32(device, 2, max_entries, node_capacity(replica)),
+            zeros_int32(device, max_entries, MAX_RUN) - 1,
+            zeros_int32(device, 4 + MAX_RUN, max_entries),
             torch.zeros(replica.max_batch_tokens, aux_hidden_size, dtype=dtype, device=device),
         )
 

@@ -41,5 +41,5 @@ class GrpcLink:
         self._released = True
         self._posts.put(None)
 
-    def held_up(self) -> bool:
+    def is_blocked_on_drafter(self) -> bool:
         return self._waiting

@@ -43,7 +43,7 @@ def start_stream_reader(read: Callable[[], object], on_end: Callable[[], object]
 
 
 @contextlib.contextmanager
-def naming_memory_errors() -> Iterator[None]:
+def explain_out_of_memory() -> Iterator[None]:
     """Turn torch's out-of-memory error into a SetupError that names the flags to lower."""
     try:
         yield
@@ -86,7 +86,7 @@ class WorkerServer:
         signal.signal(signal.SIGINT, lambda *_: sys.exit(0))
         server.start()
         try:
-            with torch.no_grad(), naming_memory_errors():
+            with torch.no_grad(), explain_out_of_memory():
                 yield
         finally:
             server.stop(None)

@@ -9,7 +9,7 @@ from longstride.worker.link.base import Link
 from longstride.worker.link.streak import Streak, StreakBuffer, is_plain
 
 
-class Handover:
+class LinkSync:
     """Waits for the drafter's trees before a round, and posts the accepted runs after it.
 
     A streak waits only before its first round and posts only after its last. A plan that names no
@@ -20,7 +20,7 @@ class Handover:
 
     def __init__(self, verifier: Verifier, links: dict[int, Link]) -> None:
         """`links` holds the open link by its id. It changes as draft workers come and go."""
-        self._links, self._masking = links, verifier.masking
+        self._links, self._grammar_masker = links, verifier.grammar_masker
         self._exchange, self._replica = verifier.exchange, verifier.replica
         self._streak_buffer = StreakBuffer(
             verifier.future_map,
@@ -28,7 +28,7 @@ class Handover:
             verifier.batch,
             verifier.trees,
             verifier.paths,
-            verifier.features,
+            verifier.aux_hidden,
         )
         self._link: Link | None = None
         self._streak: Streak | None = None
@@ -39,7 +39,7 @@ class Handover:
         self._streak_buffer.save_round(0, deferred_entries=[])
         self._streak_buffer.flush()
 
-    def prepare(self, plan: Plan) -> None:
+    def append_or_end_streak(self, plan: Plan) -> None:
         """Add `plan` to the streak in progress, or else end that streak and post it.
 
         Call this before the plan is loaded, while the device still holds the streak's entries.
@@ -51,7 +51,7 @@ class Handover:
             self._link.post(merged, self._exchange.target_slices)
             self._streak = None
 
-    def wait(self, plan: Plan, round: Round) -> None:
+    def wait_for_trees(self, plan: Plan, round: Round) -> None:
         """Make the round wait for the drafter's trees. A plain plan also starts a streak."""
         if self._streak:
             return
@@ -62,11 +62,11 @@ class Handover:
                 self._streak = Streak(plan, self._replica)
                 self._streak_buffer.start(len(plan.entries), self._streak.max_rounds)
 
-    def post(self, round: Round) -> None:
+    def post_accepted(self, round: Round) -> None:
         """Publish the round's runs and hidden states, or save them until the streak ends."""
         self._last_round = round
         if self._streak:
             step = self._streak.num_rounds - 1
-            self._streak_buffer.save_round(step, self._masking.deferred_entries)
+            self._streak_buffer.save_round(step, self._grammar_masker.deferred_entries)
         elif self._link:
             self._link.post(round, self._exchange.target_slices)

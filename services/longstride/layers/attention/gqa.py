@@ -1,0 +1,179 @@
+"""Grouped-query attention over paged keys and values, full or within a sliding window."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from longstride.layers.args import LayerArgs
+from longstride.layers.attention.base import Attention, AttentionConfig
+from longstride.layers.forward_batch import DenseBatch, ForwardBatch, PagedBatch
+from longstride.layers.kv_pool import Cache, CacheSpec, PoolSize
+from longstride.layers.linear import ColumnParallelLinear, RowParallelLinear
+from longstride.layers.rotary import RopeConfig
+from longstride.weights.sharding import cannot_shard, scale_span, split_heads
+from longstride_kernels.attention.commit_kv import commit_kv
+from longstride_kernels.attention.paged import paged_attention
+from longstride_kernels.attention.rope import QKNorm, rope_and_store, rotate_heads, rotation_from
+from longstride_kernels.elementwise.combine import GemmOutput, reduce_split_k
+from longstride_kernels.gemm.fp8 import Matrix
+from longstride_kernels.tables import Accepted, Batch, Requests
+
+# For training. cuDNN is left out, because it builds a new plan for every shape.
+_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+@dataclass(frozen=True)
+class GQAConfig(AttentionConfig):
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    rope: RopeConfig | None  # None leaves Q and K unrotated (NoPE)
+    window: int = 0  # the most positions that a token attends to, or 0 for all
+    qk_norm: bool = False  # an RMSNorm on each head of Q and K
+    qkv_bias: bool = False
+    output_bias: bool = False
+    causal: bool = True  # If not, a draft token also sees the later tokens of its block.
+    in_features: int | None = None  # of the Q, K and V projections, if not the hidden size
+
+    def build(self, args: LayerArgs) -> "GQA":
+        return GQA(self, args)
+
+
+def read_full(hf_config: Any, rope: RopeConfig) -> GQAConfig:
+    heads, kv_heads = hf_config.num_attention_heads, hf_config.num_key_value_heads
+    if heads % kv_heads:
+        raise ValueError("num_key_value_heads must divide num_attention_heads")
+    bias = bool(getattr(hf_config, "attention_bias", False))
+    return GQAConfig(heads, kv_heads, hf_config.head_dim, rope, qkv_bias=bias, output_bias=bias)
+
+
+def read_sliding(hf_config: Any, rope: RopeConfig) -> GQAConfig:
+    window = getattr(hf_config, "sliding_window", None) or 0
+    return replace(read_full(hf_config, rope), window=window)
+
+
+@dataclass(frozen=True)
+class KVCache(Cache):
+    tensor: Tensor  # [layers, 2, slots, kv_heads, head_dim]: the paged slots, then the scratch
+
+    def commit(
+        self, requests: Requests, batch: Batch, accepted: Accepted, paths: Tensor, max_trees: int
+    ) -> None:
+        """Copies the accepted drafts from the scratch to pages. Other tokens are there already."""
+        if max_trees:
+            commit_kv(self.tensor, requests, batch, accepted, paths, max_trees)
+
+
+@dataclass(frozen=True)
+class KVCacheSpec(CacheSpec):
+    num_kv_heads: int
+    head_dim: int
+    dtype: torch.dtype
+    window: int
+
+    @property
+    def bytes_per_token(self) -> int:
+        return 2 * self.num_kv_heads * self.head_dim * self.dtype.itemsize
+
+    def allocate(self, num_layers: int, size: PoolSize, requests: Requests) -> KVCache:
+        slots = size.paged_slots + size.scratch_slots
+        shape = num_layers, 2, slots, self.num_kv_heads, self.head_dim
+        return KVCache(torch.empty(shape, dtype=self.dtype, device=requests.seq_lens.device))
+
+
+class GQA(Attention):
+    """Tensor parallelism divides the heads. Parameters are named as in transformers."""
+
+    def __init__(self, config: GQAConfig, args: LayerArgs) -> None:
+        super().__init__()
+        self.config, self.index, tp = config, args.index, args.tp
+        self.rope = config.rope or RopeConfig.identity(config.head_dim)
+        heads, kv_heads = split_heads(config.num_heads, config.num_kv_heads, tp.rank, tp.size)
+        self.num_kv_heads = len(kv_heads)  # on this rank
+        queries, keys = scale_span(heads, config.head_dim), scale_span(kv_heads, config.head_dim)
+        if args.group_size and queries.start % args.group_size:
+            cause = f"its heads would part inside a quantization block of {args.group_size}"
+            raise cannot_shard(tp.size, cause)
+        self.activation_size = 8 * max(args.hidden_size, len(queries))
+
+        parts = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+        method = args.linear_method(f"self_attn.{part}" for part in parts)
+        in_features = config.in_features or args.hidden_size
+        self.qkv_proj = ColumnParallelLinear(in_features, parts, config.qkv_bias, method)
+        method = args.linear_method(["self_attn.o_proj"])
+        self.o_proj = RowParallelLinear(queries, args.hidden_size, config.output_bias, method)
+        self.q_norm = args.norm(config.head_dim) if config.qk_norm else None
+        self.k_norm = args.norm(config.head_dim) if config.qk_norm else None
+
+    @property
+    def takes_fp8_input(self) -> bool:
+        return self.qkv_proj.takes_fp8_input
+
+    def cache_spec(self, dtype: torch.dtype) -> KVCacheSpec:
+        return KVCacheSpec(self.num_kv_heads, self.config.head_dim, dtype, self.config.window)
+
+    def forward(self, x: Matrix, batch: ForwardBatch) -> GemmOutput:
+        qkv = self.qkv_proj.forward_split_k(x, "heads")
+        if isinstance(batch, PagedBatch):
+            return self.o_proj.forward_split_k(self._attend_paged(qkv, batch))
+        return self.o_proj.forward_split_k(self._attend_dense(qkv, batch))
+
+    def write_kv(self, x: Matrix, batch: ForwardBatch) -> None:
+        """Stores the keys and values of `x` [T, hidden], without attending."""
+        kv = self.qkv_proj.forward_from(x, self.qkv_proj.parts["q_proj"])
+        if isinstance(batch, PagedBatch):
+            self._store_paged(kv, batch)
+        else:
+            self._store_dense(kv, batch)
+
+    @property
+    def _qk_norm(self) -> QKNorm | None:
+        query, key = self.q_norm, self.k_norm
+        return QKNorm(query.weight, key.weight, key.eps) if query and key else None
+
+    def _store_paged(self, qkv: GemmOutput, batch: PagedBatch) -> tuple[Tensor, Tensor]:
+        """Rotates Q and K and caches K and V. Returns Q [T, heads, head_dim] and this cache."""
+        cache, layer = batch.pool.layers[self.index]
+        assert isinstance(cache, KVCache)
+        kv, table = cache.tensor[layer], batch.pool.rope_tables[self.rope]
+        memo = batch.memos[self.config]
+        return rope_and_store(qkv, kv, batch.layout, table, self._qk_norm, memo), kv
+
+    def _attend_paged(self, qkv: GemmOutput, batch: PagedBatch) -> Tensor:
+        """Returns [T, heads * head_dim]."""
+        q, kv = self._store_paged(qkv, batch)
+        config, layout, requests = self.config, batch.layout, batch.pool.requests
+        if batch.window_ends is not None:
+            layout = layout._replace(positions=batch.window_ends)
+        memo = batch.memos[config]
+        output = paged_attention(q, kv, layout, requests, config.window, config.causal, memo)
+        return output.flatten(1)
+
+    def _store_dense(self, qkv: GemmOutput, batch: DenseBatch) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns Q, and K and V after the earlier ones: [sequences, tokens, heads, head_dim]."""
+        rotation = rotation_from(batch.rope_tables[self.rope][batch.positions])
+        q, k, v = rotate_heads(reduce_split_k(qkv), rotation, self.num_kv_heads, self._qk_norm)
+        if batch.past is not None:
+            if earlier := batch.past.get(self.index):
+                k, v = torch.cat([earlier[0], k], 1), torch.cat([earlier[1], v], 1)
+            batch.past[self.index] = k, v
+        return q, k, v
+
+    def _attend_dense(self, qkv: GemmOutput, batch: DenseBatch) -> Tensor:
+        """Returns [sequences, length, heads * head_dim]."""
+        q, k, v = (x.transpose(1, 2) for x in self._store_dense(qkv, batch))
+        window, length = self.config.window, q.shape[2]
+        mask = None if batch.mask is None else batch.mask[:, None]
+        if mask is None and 0 < window < length:
+            mask = q.new_ones(length, length, dtype=torch.bool).tril().triu(1 - window)
+        if mask is not None:  # The kernel that takes a mask cannot share KV heads.
+            k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+        with sdpa_kernel(_BACKENDS):
+            output = F.scaled_dot_product_attention(
+                q, k, v, mask, is_causal=mask is None, enable_gqa=mask is None
+            )
+        return output.transpose(1, 2).flatten(2)

@@ -1,0 +1,27 @@
+"""RMSNorm, fused with the residual addition before it."""
+
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from longstride_kernels.elementwise.combine import GemmOutput
+from longstride_kernels.elementwise.norm import add_rms_norm
+from longstride_kernels.gemm.fp8 import Matrix
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(width))
+        self.eps = eps
+
+    def forward(self, x: GemmOutput, residual: Tensor | None = None) -> Tensor:
+        """Returns RMSNorm(x + residual), [T, width]."""
+        return cast(Tensor, self.fused_add(x, residual, to_fp8=False)[0])
+
+    def fused_add(
+        self, x: GemmOutput, residual: Tensor | None, to_fp8: bool
+    ) -> tuple[Matrix, Tensor]:
+        """Returns (RMSNorm(x + residual), x + residual), both [T, width]."""
+        return add_rms_norm(x, residual, self.weight, self.eps, to_fp8)

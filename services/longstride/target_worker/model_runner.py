@@ -1,0 +1,130 @@
+"""The part of a round that every tensor-parallel rank runs: validate, forward, commit.
+
+Only rank 0, the Verifier, samples and accepts. The other ranks get its plan, its copy of the
+proposals and what it accepted. They derive their tables from those in integers, so cannot diverge.
+"""
+
+import torch
+from torch import Tensor
+
+from longstride.config import Config
+from longstride.layers.forward_batch import PagedBatch, empty_batch
+from longstride.models.decoder import Decoder
+from longstride.v1.job_pb2 import Replica
+from longstride.v1.worker_pb2 import Plan
+from longstride.worker.caches import allocate_pool
+from longstride.worker.device import zeros_int32
+from longstride.worker.future_map import FutureMap, entry_capacity, node_capacity
+from longstride.worker.graphs import GraphRunner, num_rows_to_run
+from longstride.worker.link.exchange import Exchange
+from longstride_kernels.batch.advance import advance
+from longstride_kernels.batch.prepare_inputs import prepare_inputs
+from longstride_kernels.speculation.gather_hidden import gather_hidden
+from longstride_kernels.speculation.validate_tree import validate_trees
+from longstride_kernels.tables import MAX_RUN, Proposals, Trees
+
+
+class ModelRunner:
+    """Holds the round's buffers, and each stage as a CUDA graph once `warm_up` has captured it.
+
+    A stage such as `_forward` is given the size of its graph, which is an upper bound.
+    """
+
+    def __init__(
+        self, config: Config, replica: Replica, model: Decoder, aux_layers: tuple[int, ...] = ()
+    ) -> None:
+        """`aux_layers` are the layers whose input the drafter reads."""
+        self.config, self.replica, self.model, self.aux_layers = config, replica, model, aux_layers
+        device, hidden_size = model.head.device, model.config.hidden_size
+        self.future_map = FutureMap(replica, device)
+        self.requests, self.entries = self.future_map.requests, self.future_map.entries
+        self.exchange = Exchange.allocate(replica, len(aux_layers) * hidden_size, device)
+        self.pool = allocate_pool(model, replica, replica.max_logit_rows, self.requests)
+        self.trees = _empty_trees(replica, device)
+        # A tree's root goes straight to its page, so the scratch starts at node 1.
+        mask = self.trees.ancestry[:, :, 1:]
+        self.batch = empty_batch(self.entries.future_indices, replica.max_batch_tokens, mask)
+        # [2, B, MAX_RUN], one buffer so that one copy takes it to the host: each entry's accepted
+        # nodes, root first, and the tokens that suffix matching guessed for it.
+        self.paths_and_guesses = zeros_int32(device, 2, entry_capacity(replica), MAX_RUN)
+        self.paths, self._suffix_guesses = self.paths_and_guesses
+        self.hidden_states = model.head.new_zeros(
+            replica.max_batch_tokens, hidden_size
+        )  # [T, hidden]
+        self.aux_hidden = torch.zeros_like(self.exchange.hidden)  # [T, len(aux_layers) * hidden]
+
+    def warm_up(self) -> None:
+        graphs = GraphRunner(self.hidden_states.device, not self.config.disable_cuda_graph)
+        self._run_validate = graphs.capture(self._validate, 1)
+        self._run_forward = graphs.capture(self._forward, self.replica.max_batch_tokens)
+        self._capture_logits(graphs)
+        self._run_accept_and_commit = graphs.capture(
+            self._accept_and_commit, self.replica.max_logit_rows
+        )
+
+    def follow(self, plan: Plan) -> None:
+        """Enqueues a round on a rank other than 0. `Verifier.verify` is rank 0's counterpart."""
+        round = self.future_map.load(plan)
+        self._run_validate(1)
+        self._run_forward(round.num_tokens)
+        self._run_accept_and_commit(round.num_nodes)
+
+    def _validate(self, _: int) -> None:
+        """Copies the drafter's proposals into `trees`. A malformed tree keeps only its root."""
+        proposals, tp = self.exchange.proposals, self.model.tp
+        if tp.size > 1 and self.replica.max_nodes > 1:
+            # A late drafter may still be writing, so all ranks check one copy.
+            copy = torch.cat([table.view(-1) for table in proposals])
+            tp.broadcast(copy)
+            parts = copy.split([table.numel() for table in proposals])
+            proposals = Proposals(*map(Tensor.view_as, parts, proposals))
+        limits = self.replica.vocab_size, self.replica.max_run
+        validate_trees(self.requests, self.entries, proposals, self.trees, *limits)
+        if self.replica.max_nodes > 1:
+            self._suffix_guesses.copy_(self.exchange.guesses)
+
+    def _forward(self, num_tokens: int) -> None:
+        """Packs the prompt chunks and trees into one batch, and runs the model on it."""
+        trees, batch, scratch_start = self.trees, self.batch, self.pool.scratch_start
+        prepare_inputs(
+            self.requests, batch, trees.starts, trees.chunk_lens, num_tokens, trees, scratch_start
+        )
+        num_tokens = num_rows_to_run(num_tokens, batch.query_lens)
+        tokens = batch.tokens[:num_tokens]
+        final, aux = self.model(tokens, PagedBatch(self.pool, batch), self.aux_layers)
+        self.hidden_states[:num_tokens] = final
+        if aux:
+            torch.cat(aux, dim=1, out=self.aux_hidden[:num_tokens])
+
+    def _accept_and_commit(self, num_nodes: int) -> None:
+        """Finds each tree's accepted path, and makes it part of its request and of the caches."""
+        tp, accepted, max_trees = self.model.tp, self.exchange.accepted, 0
+        self._accept(num_nodes)
+        tp.broadcast(self.exchange.results)  # the buffer behind `accepted`
+        advance(self.requests, self.entries, accepted)
+        if self.replica.max_nodes > 1:
+            tp.broadcast(self.paths)
+            max_trees = min(num_nodes, len(self.paths))
+        self.pool.commit(self.batch, accepted, self.paths, max_trees)
+        if self.aux_layers:
+            for_drafter = self.exchange.hidden
+            gather_hidden(
+                self.aux_hidden, self.batch, self.trees, accepted, self.paths, for_drafter
+            )
+
+    def _capture_logits(self, graphs: GraphRunner) -> None:
+        """Does nothing here, since only rank 0 has the head."""
+
+    def _accept(self, num_nodes: int) -> None:
+        """Does nothing here, since only rank 0 writes `exchange.accepted` and `paths`."""
+
+
+def _empty_trees(replica: Replica, device: torch.device) -> Trees:
+    entries, nodes = entry_capacity(replica), node_capacity(replica)
+    shapes = {name: [entries] for name in Trees._fields}
+    shapes |= {name: [entries, nodes] for name in ("tokens", "parents", "depths")}
+    for name in "node_rows", "node_entries", "node_future_indices", "node_positions":
+        shapes[name] = [replica.max_logit_rows]
+    tables = {name: zeros_int32(device, *shape) for name, shape in shapes.items()}
+    ancestry = torch.zeros(entries, nodes, nodes, dtype=torch.int8, device=device)
+    return Trees(**tables | {"ancestry": ancestry})
