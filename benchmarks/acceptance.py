@@ -15,9 +15,9 @@ from pathlib import Path
 from transformers import AutoTokenizer
 
 import longstride
-from longstride.bench.report import summarise
+from longstride.bench.report import summarize
 from longstride.bench.timing import grpc_sender, run_users
-from longstride.prompts.reading import ask, read_prompts
+from longstride.prompts.reading import read_prompts, user_prompt
 
 OWN_PROMPTS, MAX_TOKENS = 96, 192
 SHAPES = {"chain": (16, 1), **{str(nodes): (nodes, None) for nodes in (16, 32, 64, 128)}}
@@ -26,18 +26,20 @@ SHAPES = {"chain": (16, 1), **{str(nodes): (nodes, None) for nodes in (16, 32, 6
 async def own_prompts(model, address):
     """What the model writes when it is given its chat template up to the user's first word."""
     tokenizer = AutoTokenizer.from_pretrained(model)
-    opening = tokenizer.apply_chat_template(ask("\x00").messages, tokenize=False).split("\x00")[0]
+    opening = tokenizer.apply_chat_template(user_prompt("\x00").messages, tokenize=False).split(
+        "\x00"
+    )[0]
     ids = tokenizer.encode(opening, add_special_tokens=False)
     async with longstride.AsyncClient(address) as client:
         options = {"max_tokens": 128, "temperature": 1, "speculation": False}
         replies = [client.generate(ids, seed=seed, **options) for seed in range(OWN_PROMPTS)]
-        return [ask(reply.text or "Hello") for reply in await asyncio.gather(*replies)]
+        return [user_prompt(reply.text or "Hello") for reply in await asyncio.gather(*replies)]
 
 
 async def tokens_a_round(address, prompts, temperature, users, max_tokens=MAX_TOKENS):
     async with grpc_sender(address) as send:
         options = {"max_tokens": max_tokens, "temperature": temperature}
-        return summarise(await run_users(send, prompts, options, users))["tokens_per_round"]
+        return summarize(await run_users(send, prompts, options, users))["tokens_per_round"]
 
 
 @contextmanager

@@ -19,7 +19,7 @@ import prompt_kinds
 from openai import OpenAI
 from targets import against
 
-from longstride.prompts.reading import ask
+from longstride.prompts.reading import user_prompt
 
 MEAN = "geometric mean"
 
@@ -91,7 +91,7 @@ def speeds(args, kinds):
     clients = [OpenAI(base_url=url, api_key="none") for url in args.urls]
     servers = [(client, client.models.list().data[0].id) for client in clients]
     for server in servers:
-        decode(*server, ask("Say hello."))
+        decode(*server, user_prompt("Say hello."))
     columns = [{} for _ in servers]
     for kind, prompts in kinds.items():
         runs = [

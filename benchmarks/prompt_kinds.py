@@ -8,7 +8,7 @@ import shutil
 import statistics
 from collections import defaultdict
 
-from longstride.prompts.reading import ask, read_prompts
+from longstride.prompts.reading import read_prompts, user_prompt
 
 CHAT = [
     "Why do leaves change colour in autumn?",
@@ -31,7 +31,7 @@ def six():
     """Three chats and three code edits, each a kind of its own."""
     texts = {"chat": CHAT, "code edit": [rename(*change) for change in RENAMES]}
     return {
-        f"{kind} {number}": [ask(text)]
+        f"{kind} {number}": [user_prompt(text)]
         for kind in texts
         for number, text in enumerate(texts[kind], 1)
     }
@@ -55,6 +55,6 @@ def kinds(path, most):
         groups[prompt.category or "other"].append(prompt)
     for problem in read_problems().values():
         text = f"Complete this function.\n```python\n{problem['prompt']}```"
-        groups["HumanEval"].append(ask(text))
-    groups["code edit"] += [ask(text) for text in code_edits()]
+        groups["HumanEval"].append(user_prompt(text))
+    groups["code edit"] += [user_prompt(text) for text in code_edits()]
     return {kind: group[:: max(len(group) // most, 1)][:most] for kind, group in groups.items()}

@@ -9,7 +9,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 # A cache that lasts for one forward pass. The torch references keep in it what every layer would
 # otherwise compute again, such as attention masks. The kernels ignore it.
-Memo = dict[object, Any]
+PassCache = dict[object, Any]
 
 
 class Operation(Generic[P, R]):

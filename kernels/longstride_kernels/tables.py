@@ -71,7 +71,7 @@ class Entries(NamedTuple):
 
     future_indices: Tensor  # [B]
     chunk_lens: Tensor  # [B] known tokens to run
-    num_drafts: Tensor  # [B] the most drafts that the entry's tree may have
+    max_drafts: Tensor  # [B] the most drafts that the entry's tree may have
     round: Tensor  # [1] the round's number
     min_score: Tensor  # [1] float32; a draft's path must exceed this log-probability
 
@@ -110,7 +110,7 @@ class Trees(NamedTuple):
     take the root off `chunk_lens`. `Batch` still describes the rows that were run.
     """
 
-    starts: Tensor  # [B] the position of the chunk's first token
+    chunk_starts: Tensor  # [B] the position of the chunk's first token
     chunk_lens: Tensor  # [B] as planned, or 0 if the request has finished since
     num_drafts: Tensor  # [B] 0 if the proposal was invalid
     tokens: Tensor  # [B, N] unused at node 0: the root's token is in `Requests`
@@ -120,7 +120,7 @@ class Trees(NamedTuple):
     # if it is not on i's path. The root's row and column are 0. Undefined without drafts.
     ancestry: Tensor
     node_counts: Tensor  # [B] the entry's rows of logits: 1 + num_drafts, or 0 without a chunk
-    first_nodes: Tensor  # [B] node i has row first_nodes + i of the logits
+    logit_starts: Tensor  # [B] node i has row logit_starts + i of the logits
     node_rows: Tensor  # [L] the row of the forward pass that gives these logits
     node_entries: Tensor  # [L]
     node_future_indices: Tensor  # [L] -1 for padding

@@ -295,7 +295,7 @@ class Config:
         object.__setattr__(self, name, value)
 
     @property
-    def pins_a_size(self) -> bool:
+    def fixes_tree_shape(self) -> bool:
         """Whether a flag fixes the draft tree's node count, depth or branching."""
         sizes = self.speculative_num_steps, self.speculative_eagle_topk
         return any((self.speculative_num_draft_tokens, *sizes))

@@ -13,7 +13,7 @@ from huggingface_hub.utils import tqdm
 from longstride.errors import SetupError
 
 # The default download: configs, chat templates and the tokenizer, but no weights.
-SETTINGS = ("*.json", "*.jinja", "*.txt", "*.model")
+CONFIG_FILE_PATTERNS = ("*.json", "*.jinja", "*.txt", "*.model")
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)
 
 
@@ -24,7 +24,7 @@ class _DelayedProgressBar(tqdm):
         super().__init__(*args, **options | {"delay": 2})
 
 
-def locate(name: str, revision: str | None, files: Sequence[str] = SETTINGS) -> Path:
+def locate(name: str, revision: str | None, files: Sequence[str] = CONFIG_FILE_PATTERNS) -> Path:
     """Return the folder of model `name`. From the Hub, first download what matches `files`."""
     folder = Path(name).expanduser()
     if not folder.is_dir():

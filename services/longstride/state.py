@@ -12,7 +12,7 @@ from typing import IO
 from longstride.config import Config
 from longstride.errors import SetupError
 
-START_AFRESH = "start again with the wanted weights as MODEL, after emptying any --state-dir"
+FRESH_START_ADVICE = "start again with the wanted weights as MODEL, after emptying any --state-dir"
 
 
 class StateFile:
@@ -27,7 +27,7 @@ class StateFile:
         self.path = Path(folder).expanduser() / f"{worker}-{digest}"
 
     @contextmanager
-    def preparing(self, write: Callable[[IO[bytes]], object]) -> Iterator[Callable[[], object]]:
+    def staged_write(self, write: Callable[[IO[bytes]], object]) -> Iterator[Callable[[], object]]:
         """Call `write` on a temporary file, and yield a function that commits it atomically.
 
         If the block ends without calling that function, the state file is unchanged.
@@ -48,7 +48,7 @@ class StateFile:
             if temporary.exists():
                 temporary.unlink()
 
-    def sweep(self) -> None:
+    def remove_temporary_files(self) -> None:
         """Delete the temporary files of a worker that died while writing."""
         for temporary in self.path.parent.glob(f"{self.path.name}.*"):
             temporary.unlink()
@@ -70,18 +70,18 @@ class TargetState:
         try:
             state = TargetState(**json.loads(file.path.read_bytes()))
         except (OSError, ValueError, TypeError) as error:
-            raise SetupError(f"cannot read {file.path}: {error}; {START_AFRESH}") from error
+            raise SetupError(f"cannot read {file.path}: {error}; {FRESH_START_ADVICE}") from error
         if not state.folder:
             raise SetupError(
                 "not restarting, since that would undo an update by streamed tensors: "
-                + START_AFRESH
+                + FRESH_START_ADVICE
             )
         return state
 
     def write(self, config: Config) -> None:
         if file := _target_file(config):
             data = json.dumps(asdict(self)).encode()
-            with file.preparing(lambda stream: stream.write(data)) as commit:
+            with file.staged_write(lambda stream: stream.write(data)) as commit:
                 commit()
 
 

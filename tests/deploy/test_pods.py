@@ -19,7 +19,7 @@ import pytest
 import yaml
 
 import longstride
-from longstride.client.inference import join
+from longstride.client.inference import join_chunks
 from longstride.rpc.channels import CHANNEL_OPTIONS
 from longstride.v1.scheduler_pb2_grpc import SchedulerStub
 from tests.deploy.manifests import (
@@ -226,7 +226,7 @@ def test_sigterm_lets_a_stream_finish_within_the_grace_period(tmp_path_factory):
         chunks = [next(stream)]
         for pod in pods.values():
             pod.process.terminate()
-        assert join([*chunks, *stream]).usage.completion_tokens == 400
+        assert join_chunks([*chunks, *stream]).usage.completion_tokens == 400
         for pod in pods.values():
             assert pod.process.wait(pod.spec["terminationGracePeriodSeconds"]) == 0
         assert len(children) == 3 and not any(child.is_running() for child in children)

@@ -104,6 +104,6 @@ def test_an_fc_that_is_stored_in_blocks_is_rounded_by_lines(tmp_path):
 
 def test_rounding_in_slices_changes_nothing(monkeypatch):
     monkeypatch.setattr(fp8, "_CHUNK_ELEMENTS", 100)
-    source, place = torch.randn(50, 32), Linear(32, 50, method=fp8.empty_fp8).matrix
-    place.copy_(source)
-    assert dense(place).equal(dequantize(quantize(source)))
+    source, weight = torch.randn(50, 32), Linear(32, 50, method=fp8.empty_fp8).matrix
+    weight.copy_(source)
+    assert dense(weight).equal(dequantize(quantize(source)))

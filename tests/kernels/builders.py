@@ -9,7 +9,7 @@ import torch
 from longstride_kernels.batch.prepare_inputs import prepare_inputs
 from longstride_kernels.gemm.fp8 import Fp8Tensor, quantize
 from longstride_kernels.speculation.accept import accept
-from longstride_kernels.speculation.suffix_match import LENGTHS, Guesses
+from longstride_kernels.speculation.suffix_match import NUM_BUCKETS, SuffixState
 from longstride_kernels.speculation.validate_tree import validate_trees
 from longstride_kernels.tables import (
     BRANCHES,
@@ -119,11 +119,11 @@ def empty_lattice(num_entries, num_states):
 
 
 def empty_guesses(num_rows=NUM_ENTRIES + 1):
-    return Guesses(
+    return SuffixState(
         full(num_rows, MAX_RUN),
         torch.zeros(num_rows, MAX_RUN),
         *(full(num_rows) for _ in range(2)),
-        *(full(num_rows, LENGTHS, value=0) for _ in range(2)),
+        *(full(num_rows, NUM_BUCKETS, value=0) for _ in range(2)),
         *(full(num_rows, value=0) for _ in range(3)),
     )
 
@@ -173,9 +173,9 @@ class Round:
         """Validate the trees and fill the batch, with the references."""
         requests, trees = self.requests, self.trees
         validate_trees.reference(requests, self.entries, self.proposals, trees, 2**31 - 1, MAX_RUN)
-        assert torch.equal(trees.num_drafts, self.entries.num_drafts), "a tree was refused"
+        assert torch.equal(trees.num_drafts, self.entries.max_drafts), "a tree was refused"
         prepare_inputs.reference(
-            requests, self.batch, trees.starts, trees.chunk_lens, self.num_tokens,
+            requests, self.batch, trees.chunk_starts, trees.chunk_lens, self.num_tokens,
             trees, self.scratch_start,
         )  # fmt: skip
         return self

@@ -24,7 +24,7 @@ from longstride_kernels.gemm.fp8 import Fp8Tensor
 from longstride_kernels.moe.route import Routes
 from longstride_kernels.operation import Operation
 from longstride_kernels.pdl import pdl_options
-from longstride_kernels.sampling.logit_bias import Biases
+from longstride_kernels.sampling.logit_bias import LogitBiases
 from longstride_kernels.sampling.penalties import Penalties
 from longstride_kernels.speculation.expand_frontier import Frontier
 from longstride_kernels.tables import BRANCHES, MAX_RUN
@@ -97,7 +97,7 @@ def calls():
     floats = functools.partial(empty, dtype=torch.float32)
     logits, per_row = floats(NUM_TOKENS, VOCAB_SIZE), full(NUM_TOKENS)
     qk_norm = QKNorm(empty(HEAD_DIM), empty(HEAD_DIM), 1e-6)
-    biases = Biases(
+    biases = LogitBiases(
         full(NUM_REQUESTS, MAX_LOGIT_BIAS), floats(NUM_REQUESTS, MAX_LOGIT_BIAS), full(NUM_REQUESTS)
     )
     penalties = Penalties(full(NUM_REQUESTS), *floats(3, NUM_REQUESTS))
@@ -153,7 +153,7 @@ def calls():
         "merge_suffix": [(lattice, entries, guesses, 15)],
         "grow_trees": [(lattice, requests, entries, proposals, 15, BRANCHES, MAX_RUN)],
         "prepare_inputs": [
-            (requests, batch, trees.starts, trees.chunk_lens, NUM_TOKENS, maybe_trees, 48)
+            (requests, batch, trees.chunk_starts, trees.chunk_lens, NUM_TOKENS, maybe_trees, 48)
             for maybe_trees in (trees, None)
         ],
         "match_suffixes": [(requests, entries, guesses, 8, 512)],
@@ -161,24 +161,24 @@ def calls():
         "lossy_accept": [(logits, requests, trees, per_row, 0.5, 0.5)],
         "apply_penalties": [(logits, requests, entries, trees, penalties, full(8, VOCAB_SIZE))],
         "gemm": [
-            (empty(16, INTERMEDIATE), empty(HIDDEN, INTERMEDIATE), None, "parts"),
+            (empty(16, INTERMEDIATE), empty(HIDDEN, INTERMEDIATE), None, "split_k"),
             (
                 empty(NUM_TOKENS, HIDDEN),
                 empty((NUM_HEADS + 2 * NUM_KV_HEADS) * HEAD_DIM, HIDDEN),
                 None,
-                "heads",
+                "qkv",
             ),
             *(
-                (empty(num_tokens, HIDDEN), empty(2 * INTERMEDIATE, HIDDEN), None, "gated")
+                (empty(num_tokens, HIDDEN), empty(2 * INTERMEDIATE, HIDDEN), None, "silu_mul")
                 for num_tokens in (1, 128)
             ),
             (fp8(1, INTERMEDIATE), fp8(HIDDEN, INTERMEDIATE, group=128), empty(HIDDEN)),
-            (fp8(PREFILL_TOKENS, HIDDEN), fp8(2 * INTERMEDIATE, HIDDEN), None, "gated"),
+            (fp8(PREFILL_TOKENS, HIDDEN), fp8(2 * INTERMEDIATE, HIDDEN), None, "silu_mul"),
             (
                 fp8(PREFILL_TOKENS, INTERMEDIATE),
                 fp8(HIDDEN, INTERMEDIATE, group=128),
                 None,
-                "parts",
+                "split_k",
             ),
         ],
         "quantize_rows": [(empty(NUM_TOKENS, INTERMEDIATE),)],

@@ -4,7 +4,7 @@ import random
 import pytest
 
 from longstride import SetupError
-from longstride.prompts.reading import ChatPrompt, ask, read_prompts
+from longstride.prompts.reading import ChatPrompt, read_prompts, user_prompt
 from longstride.rpc.messages import build_request
 
 HELLO = json.dumps({"messages": [{"role": "user", "content": "Hello"}], "category": "chat"})
@@ -23,12 +23,15 @@ def test_built_in_prompts_are_distinct_and_varied():
 
 @pytest.mark.parametrize("name", ["prompts.jsonl", "prompts.txt"])
 def test_a_file_saved_on_windows_reads_like_a_clean_one(tmp_path, name):
-    assert read(tmp_path, f"\ufeff\r\n{HELLO}\r\n \r\n{HELLO}", name) == [ask("Hello", "chat")] * 2
+    assert (
+        read(tmp_path, f"\ufeff\r\n{HELLO}\r\n \r\n{HELLO}", name)
+        == [user_prompt("Hello", "chat")] * 2
+    )
 
 
 def test_plain_text_has_a_prompt_on_each_line(tmp_path):
     prompts = read(tmp_path, "[draft] One\u2028more\n\n{x} two\n", "prompts.txt")
-    assert prompts == [ask("[draft] One\u2028more"), ask("{x} two")]
+    assert prompts == [user_prompt("[draft] One\u2028more"), user_prompt("{x} two")]
 
 
 def test_a_conversation_ends_with_the_last_user_turn(tmp_path):
@@ -43,7 +46,7 @@ def test_content_may_be_text_parts(tmp_path):
     parts = [{"type": "text", "text": "Hello"}]
     line = json.dumps({"messages": [{"role": "user", "content": parts}]})
     (prompt,) = read(tmp_path, line)
-    assert build_request(prompt.messages, {}) == build_request(ask("Hello").messages, {})
+    assert build_request(prompt.messages, {}) == build_request(user_prompt("Hello").messages, {})
 
 
 ROWS = [{"prompt": "Hello", "category": "chat"}, json.loads(HELLO)]
@@ -62,24 +65,27 @@ ROWS = [{"prompt": "Hello", "category": "chat"}, json.loads(HELLO)]
     ids=["array", "indented array", "indented objects", "joined files", "no line ends"],
 )
 def test_json_is_read_however_it_is_laid_out(tmp_path, text, name):
-    assert read(tmp_path, text, name) == [ask("Hello", "chat")] * 2
+    assert read(tmp_path, text, name) == [user_prompt("Hello", "chat")] * 2
 
 
 def test_a_row_may_be_a_string_or_a_list_of_turns(tmp_path):
-    turns = json.dumps(ask("c").messages)
+    turns = json.dumps(user_prompt("c").messages)
     assert read(tmp_path, f'["a", "b\\nb"]\n{turns}\n[{turns}]') == [
-        *map(ask, ["a", "b\nb", *"cc"])
+        *map(user_prompt, ["a", "b\nb", *"cc"])
     ]
 
 
 def test_input_is_the_question_where_there_is_no_other(tmp_path):
     rows = [{"instruction": "", "input": "a"}, {"input": [{"role": "user", "content": "b"}]}]
     (path := tmp_path / "rows.json").write_text(json.dumps(rows))
-    assert read_prompts(path) == [ask("a"), ask("b")]
+    assert read_prompts(path) == [user_prompt("a"), user_prompt("b")]
 
 
 def test_json_after_a_plain_line_is_never_taken_as_text(tmp_path):
-    assert read(tmp_path, f"Hi\n{HELLO}\n", "prompts.txt") == [ask("Hi"), ask("Hello", "chat")]
+    assert read(tmp_path, f"Hi\n{HELLO}\n", "prompts.txt") == [
+        user_prompt("Hi"),
+        user_prompt("Hello", "chat"),
+    ]
     with pytest.raises(SetupError, match="line 2: expected one whole JSON"):
         read(tmp_path, f"Hi\n{HELLO[:-3]}\n", "prompts.txt")
     with pytest.raises(SetupError, match="line 1: expected one whole JSON"):
@@ -105,7 +111,10 @@ def test_everything_skipped_or_changed_is_logged_with_a_count(tmp_path, caplog):
         {"messages": [answer], "id": 2},
         {"turns": ["b\ud83c", "c"], "tools": None},
     ]
-    assert read(tmp_path, "\n".join(map(json.dumps, rows))) == [ask("a"), ask("b\ufffd")]
+    assert read(tmp_path, "\n".join(map(json.dumps, rows))) == [
+        user_prompt("a"),
+        user_prompt("b\ufffd"),
+    ]
     assert set(caplog.messages) == {
         "the column 'id' is not used: 2 rows, such as at line 1",
         "the last answer is left out, since the model gives its own: 2 rows, such as at line 1",
@@ -174,7 +183,7 @@ def test_any_row_is_read_or_refused_by_line(tmp_path):
 
     num_refused = 0
     for _ in range(1000):
-        turns = [*ask("Hi").messages, {"role": rng.choice(atoms[-3:]), "content": "{}"}]
+        turns = [*user_prompt("Hi").messages, {"role": rng.choice(atoms[-3:]), "content": "{}"}]
         turns[1] |= fields(3)
         row = rng.choice([{"messages": turns}, {"instruction": "Hi"}]) | fields(3)
         try:

@@ -13,7 +13,7 @@ from longstride.config import Config
 from longstride.hub import locate
 from longstride.prompts.encoder import PromptEncoder
 from longstride.prompts.reading import read_prompts
-from longstride.router.api.openai_requests import ChatBody
+from longstride.router.api.openai_chat import ChatBody
 from longstride.router.errors import ApiError
 from longstride.router.text.model_files import ModelFiles, load_model_files
 from longstride.rpc.json_text import dumps

@@ -27,8 +27,8 @@ from longstride.client.inference import Client, RequestError
 from longstride.config import Config
 from longstride.hub import locate, tokenizer_fingerprint
 from longstride.router.service import serve
+from longstride.rpc.auth import AuthInterceptor, Keys
 from longstride.rpc.channels import PROTOCOL_VERSION, SERVER_OPTIONS
-from longstride.rpc.secret import Guard, Keys
 from longstride.supervisor.ports import free_port
 from longstride.v1 import metrics_pb2_grpc, scheduler_pb2_grpc
 from longstride.v1.job_pb2 import FINISH_ERROR, FINISH_LENGTH, FINISH_STOP, Job, Replica, Run, Score
@@ -110,7 +110,7 @@ class ScriptedScheduler(health_pb2_grpc.HealthServicer):
         self.health = health.HealthServicer()
         self.answers_checks = threading.Event()  # Clear this to freeze the health checks.
         self.answers_checks.set()
-        self._guard = Guard(Keys(secrets))
+        self._guard = AuthInterceptor(Keys(secrets))
         self.runs = []
         self.busy = False  # If True, every job is refused as if the queue were full.
         # The rest records what the router has sent.

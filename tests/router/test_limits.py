@@ -14,7 +14,7 @@ import pytest
 from longstride.client.inference import Client
 from longstride.router import limits
 from longstride.router.api import protobuf_body
-from longstride.router.api.openai_requests import ChatBody
+from longstride.router.api.openai_chat import ChatBody
 from longstride.router.errors import ApiError
 from longstride.router.structured import grammars
 from longstride.router.text.vocabulary import Vocabulary
@@ -311,8 +311,10 @@ def test_keys_share_no_prefixes_unless_the_operator_asks(tmp_path, shared):
 
 def test_keys_share_no_compiled_grammars(tmp_path, monkeypatch):
     (keys := tmp_path / "keys").write_text("a\nb\n")
-    asked, ask = [], grammars._COMPILER._ask
-    monkeypatch.setattr(grammars._COMPILER, "_ask", lambda *a: asked.append(a[0].scope) or ask(*a))
+    asked, ask = [], grammars._COMPILER._compile_in_fork
+    monkeypatch.setattr(
+        grammars._COMPILER, "_compile_in_fork", lambda *a: asked.append(a[0].scope) or ask(*a)
+    )
     with serving(api_key_file=str(keys)) as server:
         server.scheduler.runs = [[EOS]]
         for key in "abab":

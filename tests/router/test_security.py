@@ -13,7 +13,7 @@ from longstride.errors import SetupError
 from longstride.router import limits
 from longstride.router.service import serve
 from longstride.router.tls import load_tls
-from longstride.rpc.secret import read_keys, service_keys
+from longstride.rpc.auth import read_keys, service_keys
 from longstride.supervisor.ports import free_port
 from tests.router.harness import (
     EOS,

@@ -8,7 +8,7 @@ import pytest
 
 from longstride.router import time_slices
 from longstride.router.http import responses
-from longstride.router.output import JOINED_SCORES
+from longstride.router.output import MAX_MERGED_SCORES
 from longstride.router.text.vocabulary import Vocabulary
 from tests.router.harness import HI, run_in_loop, serving, smol_tokenizer
 
@@ -64,7 +64,7 @@ def test_an_echo_with_scores(server, tokens_per_iteration, stream):
         assert scores == [None, *(pytest.approx(-token / 1000) for token in ids[1:])]
         whole = [(t, at) for t, at in zip(tokens, offsets, strict=True) if t[:6] != "bytes:"]
         assert all(text.startswith(*each) for each in whole)
-    assert max(tokens_per_iteration.values()) <= 2 * JOINED_SCORES
+    assert max(tokens_per_iteration.values()) <= 2 * MAX_MERGED_SCORES
 
 
 def test_a_long_chat_response_is_sent_while_it_is_made(server, tokens_per_iteration):
@@ -76,7 +76,7 @@ def test_a_long_chat_response_is_sent_while_it_is_made(server, tokens_per_iterat
         assert choice["message"]["content"] == smol_tokenizer().decode(OUTPUT)
         scores = [entry["logprob"] for entry in choice["logprobs"]["content"]]
         assert scores == pytest.approx([-token / 1000 for token in OUTPUT])
-    assert max(tokens_per_iteration.values()) <= 2 * JOINED_SCORES
+    assert max(tokens_per_iteration.values()) <= 2 * MAX_MERGED_SCORES
     _, text = server.http("/v1/chat/completions", body | {"max_tokens": 2})
     assert int(server.headers["Content-Length"]) == len(text.encode())
 
@@ -85,7 +85,7 @@ def test_grpc_has_all_prompt_scores_in_its_first_response(server, tokens_per_ite
     first, *rest = server.client.stream(PROMPT, max_tokens=8, prompt_logprobs=20)
     assert [entry.token_id for entry in first.prompt_logprobs] == PROMPT[1:]
     assert first.token_ids == OUTPUT[:4] and not any(chunk.prompt_logprobs for chunk in rest)
-    assert max(tokens_per_iteration.values()) <= 2 * JOINED_SCORES
+    assert max(tokens_per_iteration.values()) <= 2 * MAX_MERGED_SCORES
 
 
 def test_long_work_of_many_calls_takes_one_slice_an_iteration(monkeypatch):

@@ -169,7 +169,7 @@ class SpeedSimulation:
             finish = FINISH_LENGTH if emitted and emitted == left else 0
             result.runs.append(Run(token_ids=[1] * emitted, drafted=grown, finish=finish))
             result.accepted_nodes.extend(nodes[path[:depth]] for depth in range(1, emitted))
-            result.guessed.append(path[: max(emitted - 1, 0)].count(SUFFIX_STEP))
+            result.suffix_hits.append(path[: max(emitted - 1, 0)].count(SUFFIX_STEP))
             rows += 1 + (entry.drafts if self.machine.device == "cuda" else grown)
             context, pairs = context + request.num_tokens, pairs + grown * request.num_tokens
         trees = sum(entry.drafts > 0 for entry in plan.entries)

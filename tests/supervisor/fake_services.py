@@ -62,7 +62,7 @@ def run(name, config):
 if __name__ == "__main__":
     for service in ("router", "scheduler", "draft_worker", "target_worker"):
         sys.modules[f"longstride.{service}.service"] = SimpleNamespace(run=partial(run, service))
-    process.PROGRAM = PROGRAM
+    process.LONGSTRIDE_COMMAND = PROGRAM
     if '"hang"' in " ".join(sys.argv):
         supervised.STOP_SECONDS = supervisor.STOP_SECONDS = 0.5
     sys.exit(main())

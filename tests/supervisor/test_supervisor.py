@@ -43,7 +43,7 @@ def temp_dir(monkeypatch):
     with tempfile.TemporaryDirectory() as folder:  # Short enough for a socket's path.
         monkeypatch.setenv("TMPDIR", folder)
         monkeypatch.setattr(tempfile, "tempdir", folder)
-        monkeypatch.setattr("longstride.supervisor.process.PROGRAM", PROGRAM)
+        monkeypatch.setattr("longstride.supervisor.process.LONGSTRIDE_COMMAND", PROGRAM)
         yield Path(folder)
         assert os.listdir(folder) == []
 

@@ -13,7 +13,7 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 from prometheus_client.parser import text_string_to_metric_families
 
-from longstride.client.inference import join
+from longstride.client.inference import join_chunks
 from longstride.rpc.channels import CHANNEL_OPTIONS
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -70,7 +70,7 @@ def kill_in_mid_stream(client, service, prompt, **options):
     stream = client.stream(prompt, timeout=PATIENCE, **options)
     chunks = [next(stream) for _ in range(3)]
     os.kill(client.pids[service], signal.SIGKILL)
-    return join([*chunks, *stream])
+    return join_chunks([*chunks, *stream])
 
 
 def tokens_per_round(*results):

@@ -12,7 +12,7 @@ from longstride.layers.parallel import TensorParallel
 from longstride.models.registry import build_model
 from longstride.target_worker import memory_plan
 from longstride.target_worker.memory_plan import GIB, plan_memory
-from longstride.v1.rank_pb2 import Supply
+from longstride.v1.rank_pb2 import DeviceMemory
 from longstride.worker import memory
 from tests.support.paths import SHAPES
 
@@ -31,7 +31,9 @@ def size_8b(monkeypatch):
         shape = target_config(config)
         target, *shards = (build_model(shape, TensorParallel(rank, tp)) for rank in range(tp))
         supplies = [
-            Supply(device=f"cuda:{i}", device_name=kind, free_bytes=n * GIB, total_bytes=n * GIB)
+            DeviceMemory(
+                device=f"cuda:{i}", device_name=kind, free_bytes=n * GIB, total_bytes=n * GIB
+            )
             for i, (n, kind) in enumerate(others, 1)
         ]
         where, rest = torch.device(device), list(zip(shards, supplies, strict=True))

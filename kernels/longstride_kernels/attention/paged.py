@@ -24,7 +24,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from longstride_kernels.operation import Memo, Operation
+from longstride_kernels.operation import Operation, PassCache
 from longstride_kernels.pdl import pdl_launch_and_wait, pdl_options
 from longstride_kernels.tables import MAX_RUN, Batch, Requests, find_segment, positive_counts
 
@@ -74,7 +74,7 @@ def _entry_metadata(
 
 def _reference(
     q: Tensor, kv_cache: Tensor, batch: Batch, requests: Requests, window: int, causal: bool,
-    memo: Memo | None = None,
+    memo: PassCache | None = None,
 ) -> Tensor:  # fmt: skip
     num_tokens, num_heads, head_dim = q.shape
     memo = {} if memo is None else memo
@@ -336,7 +336,7 @@ def _choose_config(num_tokens: int, head_bytes: int, is_hopper: bool) -> _Kernel
 
 def _launch(
     q: Tensor, kv_cache: Tensor, batch: Batch, requests: Requests, window: int, causal: bool,
-    memo: Memo | None = None,
+    memo: PassCache | None = None,
 ) -> Tensor:  # fmt: skip
     num_tokens, num_heads, head_dim = q.shape
     num_kv_heads = kv_cache.shape[2]

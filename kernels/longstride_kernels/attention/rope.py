@@ -27,7 +27,7 @@ from longstride_kernels.elementwise.combine import (
     unpack_split_k,
 )
 from longstride_kernels.elementwise.norm import rms_norm
-from longstride_kernels.operation import Memo, Operation
+from longstride_kernels.operation import Operation, PassCache
 from longstride_kernels.pdl import pdl_options
 from longstride_kernels.tables import Batch
 
@@ -47,13 +47,13 @@ class Rotation(NamedTuple):
     sin: Tensor  # [..., 1, head_dim] negated in the first half
 
 
-def rotation_from(cos_sin: Tensor) -> Rotation:
+def make_rotation(cos_sin: Tensor) -> Rotation:
     """Build RoPE's factors from `cos_sin` [..., head_dim], rows of the cos and sin cache."""
     cos, sin = cos_sin.unsqueeze(-2).chunk(2, dim=-1)
     return Rotation(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))
 
 
-def rotate_heads(
+def split_and_rotate(
     qkv: Tensor, rotation: Rotation, num_kv_heads: int, qk_norm: QKNorm | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Split `qkv` [..., (num_heads + 2 * num_kv_heads) * head_dim], and apply QK-norm and RoPE.
@@ -74,15 +74,15 @@ def rotate_heads(
 
 def _reference(
     qkv: GemmOutput, kv_cache: Tensor, batch: Batch, cos_sin_cache: Tensor, qk_norm: QKNorm | None,
-    memo: Memo | None = None,
+    memo: PassCache | None = None,
 ) -> Tensor:  # fmt: skip
     qkv = reduce_split_k(qkv)
     memo = {} if memo is None else memo
     if "rope" not in memo:
         slots = batch.slot_mapping[: int(batch.query_lens.sum())].long()
-        memo["rope"] = rotation_from(cos_sin_cache[batch.positions[: len(qkv)]]), slots
+        memo["rope"] = make_rotation(cos_sin_cache[batch.positions[: len(qkv)]]), slots
     rotation, slots = memo["rope"]
-    q, k, v = rotate_heads(qkv, rotation, kv_cache.shape[2], qk_norm)
+    q, k, v = split_and_rotate(qkv, rotation, kv_cache.shape[2], qk_norm)
     kv_cache.index_copy_(1, slots, torch.stack((k, v)).narrow(1, 0, len(slots)))
     return q
 
@@ -152,7 +152,7 @@ def _rope_and_store_kernel(
 
 def _launch(
     qkv: GemmOutput, kv_cache: Tensor, batch: Batch, cos_sin_cache: Tensor, qk_norm: QKNorm | None,
-    memo: Memo | None = None,
+    memo: PassCache | None = None,
 ) -> Tensor:  # fmt: skip
     values, split_k = unpack_split_k(qkv)
     num_kv_heads, head_dim = kv_cache.shape[2:]

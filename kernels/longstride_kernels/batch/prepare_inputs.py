@@ -33,18 +33,18 @@ def _reference(
 ) -> None:  # fmt: skip
     num_drafts = torch.zeros_like(chunk_lens) if trees is None else trees.num_drafts
     node_counts = num_drafts + (chunk_lens > 0)
-    first_nodes = node_counts.cumsum(0) - node_counts
+    logit_starts = node_counts.cumsum(0) - node_counts
     batch.query_lens.copy_(chunk_lens + num_drafts)
     batch.query_starts.copy_(batch.query_lens.cumsum(0) - batch.query_lens)
     batch.paged_lens.copy_(starts + chunk_lens)
-    batch.scratch_starts.copy_(scratch_start + first_nodes + 1)
+    batch.scratch_starts.copy_(scratch_start + logit_starts + 1)
     batch.scratch_lens.copy_(num_drafts)
     batch.tokens[:num_tokens] = 0
     batch.positions[:num_tokens] = 0
     batch.slot_mapping[:num_tokens] = -1
     if trees is not None:
         trees.node_counts.copy_(node_counts)
-        trees.first_nodes.copy_(first_nodes)
+        trees.logit_starts.copy_(logit_starts)
         trees.node_future_indices[:num_tokens] = -1
 
     for entry, chunk_len in positive_counts(chunk_lens):
@@ -58,12 +58,12 @@ def _reference(
         if trees is None:
             continue
         root_row = first_row + chunk_len - 1
-        num_nodes, first_node = int(node_counts[entry]), int(first_nodes[entry])
+        num_nodes, logit_start = int(node_counts[entry]), int(logit_starts[entry])
         draft_rows = slice(root_row + 1, root_row + num_nodes)
         batch.tokens[draft_rows] = trees.tokens[entry, 1:num_nodes]
         batch.positions[draft_rows] = positions[-1] + trees.depths[entry, 1:num_nodes]
-        batch.slot_mapping[draft_rows] = scratch_start + first_node + torch.arange(1, num_nodes)
-        logit_rows = slice(first_node, first_node + num_nodes)
+        batch.slot_mapping[draft_rows] = scratch_start + logit_start + torch.arange(1, num_nodes)
+        logit_rows = slice(logit_start, logit_start + num_nodes)
         trees.node_rows[logit_rows] = torch.arange(root_row, root_row + num_nodes)
         trees.node_entries[logit_rows] = entry
         trees.node_future_indices[logit_rows] = future_index
@@ -85,15 +85,15 @@ def _prepare_inputs_kernel(
     query_lens = chunk_lens + num_drafts
     node_counts = num_drafts + (chunk_lens > 0).to(tl.int32)
     if row == 0:
-        first_nodes = tl.cumsum(node_counts, 0) - node_counts
+        logit_starts = tl.cumsum(node_counts, 0) - node_counts
         tl.store(batch.query_lens + offs_b, query_lens)
         tl.store(batch.query_starts + offs_b, tl.cumsum(query_lens, 0) - query_lens)
         tl.store(batch.paged_lens + offs_b, tl.load(starts_ptr + offs_b) + chunk_lens)
-        tl.store(batch.scratch_starts + offs_b, scratch_start + first_nodes + 1)
+        tl.store(batch.scratch_starts + offs_b, scratch_start + logit_starts + 1)
         tl.store(batch.scratch_lens + offs_b, num_drafts)
         if trees is not None:
             tl.store(trees.node_counts + offs_b, node_counts)
-            tl.store(trees.first_nodes + offs_b, first_nodes)
+            tl.store(trees.logit_starts + offs_b, logit_starts)
 
     entry, offset = find_segment(query_lens, row)
     has_entry = entry < B  # False for padding.

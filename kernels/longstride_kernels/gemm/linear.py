@@ -3,7 +3,7 @@
     x          [..., K], which is M rows in all; on a GPU, it must be FP8 if the weight is
     weight     [N, K], that is [out_features, in_features]
     bias       [N], or None
-    epilogue   see `Form`
+    epilogue   see `Epilogue`
     returns    [..., N], a `SplitK` of that, or [..., N / 2] after silu_mul
 
 Up to a few hundred rows, a GEMM mostly streams its weights. On Hopper the kernels here do that
@@ -42,18 +42,18 @@ from longstride_kernels.gemm.tma import gemm_tma_kernel, make_descriptors
 from longstride_kernels.operation import Operation
 from longstride_kernels.pdl import pdl_options
 
-Form = Literal[
-    "whole",  # Return a plain tensor.
-    "gated",  # Fuse silu_mul. The weight's first half is the gate, and its second half is up.
-    "parts",  # May return a `SplitK`, for the next kernel to reduce.
-    "heads",  # The same for a QKV projection, which also lets RoPE and attention launch early.
+Epilogue = Literal[
+    "none",  # Return a plain tensor.
+    "silu_mul",  # Fuse silu_mul. The weight's first half is the gate, and its second half is up.
+    "split_k",  # May return a `SplitK`, for the next kernel to reduce.
+    "qkv",  # The same for a QKV projection, which also lets RoPE and attention launch early.
 ]
 
 _MIN_SPLIT_K_BYTES = 8192  # From this size of a weight's row, split-K pays for its own reduction.
 
 
 def _reference(
-    x: Matrix, weight: Matrix, bias: Tensor | None, epilogue: Form = "whole"
+    x: Matrix, weight: Matrix, bias: Tensor | None, epilogue: Epilogue = "none"
 ) -> GemmOutput:
     if isinstance(x, Tensor) and (packed := prepacked_linear(x, weight)):
         out = packed(x) if bias is None else packed(x) + bias
@@ -62,7 +62,7 @@ def _reference(
     else:
         float_bias = None if bias is None else bias.float()
         out = F.linear(dequantize(x).float(), dequantize(weight), float_bias).to(x.dtype)
-    return silu_mul.reference(out) if epilogue == "gated" else out
+    return silu_mul.reference(out) if epilogue == "silu_mul" else out
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -89,9 +89,9 @@ def _gemm_kernel(
     store_tile(out_ptr, acc, out_rows, offs_m < M, start_n, N_OUT, GATED)
 
 
-def _choose_kernel(M: int, weight: Matrix, epilogue: Form) -> tuple[Tiling, bool] | None:
+def _choose_kernel(M: int, weight: Matrix, epilogue: Epilogue) -> tuple[Tiling, bool] | None:
     """Return (the tiling, whether to use the TMA kernel), or None to leave the GEMM to cuBLAS."""
-    values, gated = raw_values(weight), epilogue == "gated"
+    values, gated = raw_values(weight), epilogue == "silu_mul"
     N, k_bytes = len(values), values.shape[1] * values.element_size()
     # Triton's interpreter stands in for Hopper.
     is_hopper = pdl_options(values.device)["USE_PDL"] or not values.is_cuda
@@ -100,7 +100,7 @@ def _choose_kernel(M: int, weight: Matrix, epilogue: Form) -> tuple[Tiling, bool
     min_tma_rows = 64 if gated else 32
     use_tma = aligned_on_hopper and min_tma_rows <= M and M % choose_block_m(M) == 0
     use_tma &= not group_size(weight)
-    if gated or (epilogue == "whole" and k_bytes < _MIN_SPLIT_K_BYTES):
+    if gated or (epilogue == "none" and k_bytes < _MIN_SPLIT_K_BYTES):
         tiling = unsplit_tiling(M, N, allow_wide=use_tma and gated)
     else:
         tiling = split_k_tiling(M, N, k_bytes)
@@ -115,9 +115,11 @@ def _choose_kernel(M: int, weight: Matrix, epilogue: Form) -> tuple[Tiling, bool
     return None
 
 
-def _launch(x: Matrix, weight: Matrix, bias: Tensor | None, epilogue: Form = "whole") -> GemmOutput:
+def _launch(
+    x: Matrix, weight: Matrix, bias: Tensor | None, epilogue: Epilogue = "none"
+) -> GemmOutput:
     M, (N, K) = x.shape[:-1].numel(), weight.shape
-    gated = epilogue == "gated"
+    gated = epilogue == "silu_mul"
     n_out = N // 2 if gated else N
     if not (choice := _choose_kernel(M, weight, epilogue)):
         out = F.linear(raw_values(x), raw_values(weight), bias)
@@ -126,7 +128,7 @@ def _launch(x: Matrix, weight: Matrix, bias: Tensor | None, epilogue: Form = "wh
     tiling, use_tma = choice
     options = launch_options(weight, tiling, tiling.num_programs(M, N))
     block_k, split_k = options["BLOCK_K"], tiling.split_k
-    max_early_rows = {"heads": 128, "gated": 16}.get(epilogue, 0)
+    max_early_rows = {"qkv": 128, "silu_mul": 16}.get(epilogue, 0)
     options |= {
         "N_OUT": n_out,
         "K": K,
@@ -135,7 +137,7 @@ def _launch(x: Matrix, weight: Matrix, bias: Tensor | None, epilogue: Form = "wh
         "PREFETCH": M <= 256,
         "LAUNCH_EARLY": max_early_rows >= M,
     }
-    reduce_here = epilogue == "whole" and split_k > 1
+    reduce_here = epilogue == "none" and split_k > 1
     x_values, x_scales = values_and_scales(x)
     weight_values, weight_scales = values_and_scales(weight)
     x_values = x_values.reshape(M, K).contiguous()
@@ -163,6 +165,6 @@ gemm = Operation(_launch, _reference)
 
 def linear(x: Matrix, weight: Matrix, bias: Tensor | None, gated: bool = False) -> Tensor:
     """Run `gemm` and return a plain tensor: [..., N], or [..., N / 2] if `gated` fuses silu_mul."""
-    result = gemm(x, weight, bias, "gated" if gated else "whole")
+    result = gemm(x, weight, bias, "silu_mul" if gated else "none")
     assert isinstance(result, Tensor)
     return result

@@ -32,7 +32,7 @@ from longstride_kernels.tables import find_segment, positive_counts
 
 
 def _reference(x: Matrix, weight: Matrix, routes: Routes, gated: bool = False) -> Tensor:
-    inputs, num_pairs = dequantize(x), routes.shares.numel()
+    inputs, num_pairs = dequantize(x), routes.topk_weights.numel()
     out = inputs.new_zeros(num_pairs, weight.shape[1], dtype=inputs.dtype)
     for expert, count in positive_counts(routes.counts):
         pair_ids = routes.pair_ids[expert, :count]
@@ -78,7 +78,7 @@ def _moe_gemm_kernel(
 
 def _launch(x: Matrix, weight: Matrix, routes: Routes, gated: bool = False) -> Tensor:
     num_experts, N, K = weight.shape
-    num_tokens, num_pairs = len(routes.shares), routes.shares.numel()
+    num_tokens, num_pairs = len(routes.topk_weights), routes.topk_weights.numel()
     n_out = N // 2 if gated else N
     # Routing is uneven, so a tile has room for twice an expert's mean number of pairs.
     block_m = choose_block_m(triton.cdiv(2 * num_pairs, num_experts))

@@ -27,7 +27,7 @@ class Routes(NamedTuple):
 
     counts: Tensor  # [num_experts] the number of pairs that each expert gets
     pair_ids: Tensor  # [num_experts, T] their ids, ascending; undefined past the expert's count
-    shares: Tensor  # [T, top_k] float32; from a softmax over all experts; undefined for padding
+    topk_weights: Tensor  # [T, top_k] float32; softmax over all experts; undefined for padding
 
 
 def _reference(router_logits: Tensor, top_k: int, slot_mapping: Tensor | None) -> Routes:

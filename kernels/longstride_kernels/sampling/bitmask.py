@@ -20,7 +20,7 @@ def _reference(logits: Tensor, trees: Trees, bitmasks: Tensor) -> None:
     for bitmask in bitmasks:
         entry, node, words = bitmask[0], bitmask[1], bitmask[2:]
         bits = (words[:, None] >> torch.arange(32, dtype=torch.int32)) & 1
-        row = logits[int(trees.first_nodes[entry] + node)]
+        row = logits[int(trees.logit_starts[entry] + node)]
         row.masked_fill_(bits.flatten()[: len(row)] == 0, -torch.inf)
 
 
@@ -31,7 +31,7 @@ def _apply_bitmask_kernel(
 ):  # fmt: skip
     bitmask_ptr = bitmasks_ptr + tl.program_id(1) * BITMASK_STRIDE
     entry = tl.load(bitmask_ptr)
-    row = tl.load(trees.first_nodes + entry) + tl.load(bitmask_ptr + 1)
+    row = tl.load(trees.logit_starts + entry) + tl.load(bitmask_ptr + 1)
     tokens = tl.program_id(0) * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
     words = tl.load(bitmask_ptr + 2 + tokens // 32, tokens < V, other=-1)
     banned = (words >> (tokens % 32)) & 1 == 0

@@ -14,7 +14,7 @@ from longstride_kernels.operation import Operation
 from longstride_kernels.tables import Requests, Trees
 
 
-class Biases(NamedTuple):
+class LogitBiases(NamedTuple):
     """Each request's `logit_bias` and `min_tokens`, by future index."""
 
     tokens: Tensor  # [R, max_biases] distinct, padded with -1; max_biases is a power of two
@@ -22,7 +22,7 @@ class Biases(NamedTuple):
     min_lens: Tensor  # [R] the first position at which a stop token is allowed
 
 
-def _reference(logits: Tensor, requests: Requests, trees: Trees, biases: Biases) -> None:
+def _reference(logits: Tensor, requests: Requests, trees: Trees, biases: LogitBiases) -> None:
     for row, future_index in enumerate(trees.node_future_indices[: len(logits)].tolist()):
         if future_index >= 0:
             tokens, stop_tokens = biases.tokens[future_index], requests.stop_tokens[future_index]
@@ -51,7 +51,7 @@ def _logit_bias_kernel(
             tl.store(row_ptr + stop_tokens, -float("inf"), stop_tokens >= 0)
 
 
-def _launch(logits: Tensor, requests: Requests, trees: Trees, biases: Biases) -> None:
+def _launch(logits: Tensor, requests: Requests, trees: Trees, biases: LogitBiases) -> None:
     num_rows, vocab_size = logits.shape
     _logit_bias_kernel[(num_rows,)](
         logits, requests, trees, biases, V=vocab_size,

@@ -36,7 +36,7 @@ def _reference(
         if future_index < 0 or (repetition, frequency, presence) == (1, 0, 0):
             continue
         entry = int(trees.node_entries[row])
-        node = row - int(trees.first_nodes[entry])
+        node = row - int(trees.logit_starts[entry])
         history = requests.tokens[future_index, : requests.num_tokens[future_index]]
         if node:
             history = torch.cat([history, trees.tokens[entry, trees.ancestry[entry, node] > 0]])
@@ -92,7 +92,7 @@ def _apply_penalties_kernel(
         entry = tl.load(trees.node_entries + row)
         cols = tl.program_id(0) * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
         counts = tl.load(token_counts_ptr + entry * V + cols, cols < V, other=0)
-        node = row - tl.load(trees.first_nodes + entry)
+        node = row - tl.load(trees.logit_starts + entry)
         while node > 0:  # The drafts from this node up to the root count as output.
             counts += 2 * (cols == tl.load(trees.tokens + entry * N + node)).to(tl.int32)
             node = tl.load(trees.parents + entry * N + node)

@@ -39,12 +39,12 @@ def _reference(
     accepted.num_drafts.copy_(trees.num_drafts)
     for entry, chunk_len in positive_counts(trees.chunk_lens):
         future_index = int(entries.future_indices[entry])
-        first_node, num_nodes = int(trees.first_nodes[entry]), int(trees.num_drafts[entry]) + 1
-        choice = choices[first_node : first_node + num_nodes].tolist()
+        logit_start, num_nodes = int(trees.logit_starts[entry]), int(trees.num_drafts[entry]) + 1
+        choice = choices[logit_start : logit_start + num_nodes].tolist()
         tokens, parents = trees.tokens[entry].tolist(), trees.parents[entry].tolist()
         path_to = {0: [0]}  # For each accepted node.
         for node in range(1, num_nodes):
-            is_flagged = lossy_flags is not None and lossy_flags[first_node + node]
+            is_flagged = lossy_flags is not None and lossy_flags[logit_start + node]
             if parents[node] in path_to and (tokens[node] == choice[parents[node]] or is_flagged):
                 path_to[node] = [*path_to[parents[node]], node]
         path = max(path_to.values(), key=len)
@@ -64,7 +64,7 @@ def _reference(
                 break
         if run[-1] < 0:
             accepted.finish[entry] = tables.FINISH_ERROR
-        elif trees.starts[entry] + chunk_len < num_tokens:  # The next token is already known.
+        elif trees.chunk_starts[entry] + chunk_len < num_tokens:  # The next token is already known.
             accepted.num_committed[entry] = chunk_len
         else:
             accepted.num_committed[entry] = chunk_len + len(run) - 1
@@ -84,8 +84,8 @@ def _accept_kernel(
     num_committed, num_emitted, finish = chunk_len * 0, chunk_len * 0, chunk_len * 0
     if chunk_len > 0:
         future_index = tl.load(entries.future_indices + entry)
-        first_node = tl.load(trees.first_nodes + entry)
-        tree_choices_ptr = choices_ptr + first_node
+        logit_start = tl.load(trees.logit_starts + entry)
+        tree_choices_ptr = choices_ptr + logit_start
 
         # Find the deepest node that has no mismatch on its path.
         nodes, steps = tl.arange(0, N), tl.arange(0, MAX_RUN)
@@ -95,7 +95,7 @@ def _accept_kernel(
         parent_choices = tl.load(tree_choices_ptr + parents)
         mismatch = tl.load(trees.tokens + offsets, mask=is_draft, other=0) != parent_choices
         if lossy_flags_ptr is not None:
-            mismatch &= tl.load(lossy_flags_ptr + first_node + nodes, mask=is_draft, other=0) == 0
+            mismatch &= tl.load(lossy_flags_ptr + logit_start + nodes, mask=is_draft, other=0) == 0
         ancestry_ptrs = trees.ancestry + offsets[:, None] * N + nodes[None, :]
         on_path = tl.load(ancestry_ptrs, is_draft[:, None], other=0) > 0
         rejected = tl.max((on_path & mismatch[None, :]).to(tl.int32), 1) > 0
@@ -127,7 +127,9 @@ def _accept_kernel(
         reason = tl.sum(tl.where(steps == last_step, reasons, 0))
         if reason == FINISH_ERROR:
             finish = reason
-        elif tl.load(trees.starts + entry) + chunk_len < num_tokens:  # The next token is known.
+        elif (
+            tl.load(trees.chunk_starts + entry) + chunk_len < num_tokens
+        ):  # The next token is known.
             num_committed = chunk_len
         else:
             num_committed, num_emitted, finish = chunk_len + last_step, last_step + 1, reason

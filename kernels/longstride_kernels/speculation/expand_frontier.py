@@ -30,11 +30,11 @@ class Frontier(NamedTuple):
     """The nodes that a drafter expands at one depth: the last `num_nodes` of the states so far."""
 
     tokens: Tensor  # [num_trees, num_nodes]
-    scores: Tensor  # [num_trees, num_nodes] float32; the log-probability of the node's whole path
+    path_scores: Tensor  # [num_trees, num_nodes] float32; the log-probability of the node's path
     # [num_trees, num_nodes, states so far] int8: 1 for the node's own state, 2 for its parent's,
     # and so on, and 0 for a state that is not on its path.
     ancestry: Tensor
-    features: Tensor | None  # [num_trees, num_nodes, hidden]; a child starts with its parent's
+    hidden_states: Tensor | None  # [num_trees, num_nodes, hidden]; a child gets its parent's
 
     @property
     def states(self) -> slice:
@@ -46,9 +46,9 @@ class Frontier(NamedTuple):
 def _reference(
     lattice: Lattice, frontier: Frontier, tokens: Tensor, scores: Tensor, width: int
 ) -> Frontier:
-    num_trees, states = len(frontier.scores), frontier.states
+    num_trees, states = len(frontier.path_scores), frontier.states
     tokens, scores = tokens.view(num_trees, -1, BRANCHES), scores.view(num_trees, -1, BRANCHES)
-    path_scores, edges = (frontier.scores[:, :, None] + scores).flatten(1).topk(width)
+    path_scores, edges = (frontier.path_scores[:, :, None] + scores).flatten(1).topk(width)
     child_states = torch.arange(states.stop, states.stop + width, dtype=torch.int32)
     lattice.tokens[:, states], lattice.scores[:, states] = tokens, scores
     successors = lattice.successors[:, states].flatten(1)
@@ -60,14 +60,16 @@ def _reference(
         F.relu(tokens.flatten(1).gather(1, edges)),
         path_scores,
         torch.cat([parent_ancestry + parent_ancestry.sign(), identity], dim=2),
-        None if frontier.features is None else frontier.features.take_along_dim(parents, dim=1),
+        None
+        if frontier.hidden_states is None
+        else frontier.hidden_states.take_along_dim(parents, dim=1),
     )
 
 
 @triton.jit(do_not_specialize=["max_states", "num_states"])
 def _expand_frontier_kernel(
-    lattice, tokens_ptr, scores_ptr, path_scores_ptr, ancestry_ptr, features_ptr,
-    new_tokens_ptr, new_path_scores_ptr, new_ancestry_ptr, new_features_ptr, max_states, num_states,
+    lattice, tokens_ptr, scores_ptr, path_scores_ptr, ancestry_ptr, hidden_ptr,
+    new_tokens_ptr, new_path_scores_ptr, new_ancestry_ptr, new_hidden_ptr, max_states, num_states,
     NUM_NODES: tl.constexpr, WIDTH: tl.constexpr, HIDDEN: tl.constexpr, BRANCHES: tl.constexpr,
     BLOCK_S: tl.constexpr, BLOCK_H: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
@@ -93,10 +95,10 @@ def _expand_frontier_kernel(
     token = tl.load(tokens_ptr + first_row * BRANCHES + edge)
     parent_ptrs = ancestry_ptr + parent_row * num_states + states
     parent_ancestry = tl.load(parent_ptrs, states < num_states, other=0)
-    if features_ptr is not None:
+    if hidden_ptr is not None:
         cols = tl.arange(0, BLOCK_H)
-        features = tl.load(features_ptr + parent_row * HIDDEN + cols, cols < HIDDEN)
-        tl.store(new_features_ptr + new_row * HIDDEN + cols, features, cols < HIDDEN)
+        hidden_states = tl.load(hidden_ptr + parent_row * HIDDEN + cols, cols < HIDDEN)
+        tl.store(new_hidden_ptr + new_row * HIDDEN + cols, hidden_states, cols < HIDDEN)
     on_path = (parent_ancestry > 0) | (states == num_states + node)
     ancestry = parent_ancestry + on_path.to(tl.int8)
     ancestry_ptrs = new_ancestry_ptr + new_row * (num_states + WIDTH) + states
@@ -119,18 +121,18 @@ def _expand_frontier_kernel(
 def _launch(
     lattice: Lattice, frontier: Frontier, tokens: Tensor, scores: Tensor, width: int
 ) -> Frontier:
-    _, path_scores, ancestry, features = frontier
+    _, path_scores, ancestry, hidden_states = frontier
     num_trees, num_nodes, num_states = ancestry.shape
-    features = None if features is None else features.contiguous()
-    hidden = 1 if features is None else features.shape[2]
+    hidden_states = None if hidden_states is None else hidden_states.contiguous()
+    hidden = 1 if hidden_states is None else hidden_states.shape[2]
     children = Frontier(
         tokens.new_empty(num_trees, width),
         path_scores.new_empty(num_trees, width),
         ancestry.new_empty(num_trees, width, num_states + width),
-        None if features is None else features.new_empty(num_trees, width, hidden),
+        None if hidden_states is None else hidden_states.new_empty(num_trees, width, hidden),
     )
     _expand_frontier_kernel[(width, num_trees)](
-        lattice, tokens, scores, path_scores, ancestry, features, *children,
+        lattice, tokens, scores, path_scores, ancestry, hidden_states, *children,
         lattice.tokens.shape[1], num_states,
         NUM_NODES=num_nodes, WIDTH=width, HIDDEN=hidden, BRANCHES=BRANCHES,
         BLOCK_S=MAX_RUN * BRANCHES, BLOCK_H=triton.next_power_of_2(hidden),

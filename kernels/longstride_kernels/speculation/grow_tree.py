@@ -4,7 +4,7 @@
     max_children   the most branches of any state to follow
     max_run        the most tokens in a run through the tree
 
-A tree ends when it has `Entries.num_drafts` drafts, or when no path is left above
+A tree ends when it has `Entries.max_drafts` drafts, or when no path is left above
 `Entries.min_score`. No run through it exceeds the tokens that the request may still emit.
 """
 
@@ -22,7 +22,7 @@ def _reference(
     lattice: Lattice, requests: Requests, entries: Entries, proposals: Proposals,
     root_state: int, max_children: int, max_run: int,
 ) -> None:  # fmt: skip
-    for entry, max_drafts in positive_counts(entries.num_drafts[: len(lattice.tokens)]):
+    for entry, max_drafts in positive_counts(entries.max_drafts[: len(lattice.tokens)]):
         future_index, min_score = int(entries.future_indices[entry]), float(entries.min_score)
         tokens_left = int(requests.max_lens[future_index] - requests.num_tokens[future_index])
         max_depth = min(max_run, tokens_left) - 1
@@ -54,7 +54,7 @@ def _grow_trees_kernel(
     BRANCHES: tl.constexpr, N: tl.constexpr,
 ):  # fmt: skip
     entry = tl.program_id(0)
-    max_drafts = tl.load(entries.num_drafts + entry)
+    max_drafts = tl.load(entries.max_drafts + entry)
     if max_drafts > 0:
         future_index = tl.load(entries.future_indices + entry)
         min_score = tl.load(entries.min_score)

@@ -28,7 +28,7 @@ def _reference(
     flags = torch.zeros_like(choices)
     for row, future_index in enumerate(trees.node_future_indices[: len(logits)].tolist()):
         entry = int(trees.node_entries[row])
-        root_row = int(trees.first_nodes[entry])
+        root_row = int(trees.logit_starts[entry])
         temperature = float(requests.temperature[future_index])
         if future_index < 0 or row == root_row or not temperature:
             continue
@@ -53,7 +53,7 @@ def _lossy_accept_kernel(
     row = tl.program_id(0)
     future_index = tl.load(trees.node_future_indices + row)
     entry = tl.load(trees.node_entries + row)
-    root_row = tl.load(trees.first_nodes + entry)
+    root_row = tl.load(trees.logit_starts + entry)
     temperature = tl.load(requests.temperature + future_index, future_index >= 0, other=0)
     flag = row * 0
     if (temperature > 0) & (row > root_row):

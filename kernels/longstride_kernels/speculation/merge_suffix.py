@@ -16,15 +16,15 @@ import triton
 import triton.language as tl
 
 from longstride_kernels.operation import Operation
-from longstride_kernels.speculation.suffix_match import Guesses
+from longstride_kernels.speculation.suffix_match import SuffixState
 from longstride_kernels.tables import Entries, Lattice, positive_counts
 
 
-def _reference(lattice: Lattice, entries: Entries, guesses: Guesses, root_state: int) -> None:
+def _reference(lattice: Lattice, entries: Entries, guesses: SuffixState, root_state: int) -> None:
     num_branches = lattice.tokens.shape[2]
-    for entry, _ in positive_counts(entries.num_drafts[: len(lattice.tokens)]):
+    for entry, _ in positive_counts(entries.max_drafts[: len(lattice.tokens)]):
         future_index = int(entries.future_indices[entry])
-        hit_rates = [*guesses.rates[future_index].tolist(), 0]
+        hit_rates = [*guesses.hit_rates[future_index].tolist(), 0]
         tokens, scores, successors = (table[entry].tolist() for table in lattice)
         state, new_states = 0 if root_state else -1, []
         for step, guess in enumerate(guesses.tokens[future_index].tolist()):
@@ -53,9 +53,9 @@ def _merge_suffix_kernel(
     lattice, entries, guesses, num_states, root_state, MAX_RUN: tl.constexpr, BRANCHES: tl.constexpr
 ):
     entry = tl.program_id(0)
-    if tl.load(entries.num_drafts + entry) > 0:
+    if tl.load(entries.max_drafts + entry) > 0:
         guess_start = tl.load(entries.future_indices + entry) * MAX_RUN
-        hit_rates = tl.load(guesses.rates + guess_start + tl.arange(0, MAX_RUN))
+        hit_rates = tl.load(guesses.hit_rates + guess_start + tl.arange(0, MAX_RUN))
         guess_len = tl.sum((hit_rates > 0).to(tl.int32))
         branches = tl.arange(0, BRANCHES)
         state = tl.where(root_state > 0, 0, -1)  # The model's state after `step` guessed tokens.
@@ -66,7 +66,7 @@ def _merge_suffix_kernel(
             successors = tl.load(lattice.successors + src, state >= 0, other=-1)
             if guess_len > 0:
                 guess = tl.load(guesses.tokens + guess_start + step)
-                rate = tl.load(guesses.rates + guess_start + step)
+                rate = tl.load(guesses.hit_rates + guess_start + step)
                 agrees = tokens == guess
                 state = tl.max(tl.where(agrees, successors, -1))
                 merged = tl.log(rate + (1 - rate) * tl.sum(tl.where(agrees, tl.exp(scores), 0)))
@@ -85,7 +85,7 @@ def _merge_suffix_kernel(
             tl.store(lattice.successors + dst, successors)
 
 
-def _launch(lattice: Lattice, entries: Entries, guesses: Guesses, root_state: int) -> None:
+def _launch(lattice: Lattice, entries: Entries, guesses: SuffixState, root_state: int) -> None:
     num_trees, num_states, num_branches = lattice.tokens.shape
     _merge_suffix_kernel[(num_trees,)](
         lattice, entries, guesses, num_states, root_state,

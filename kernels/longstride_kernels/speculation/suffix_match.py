@@ -27,27 +27,31 @@ PRIOR_WEIGHT = 4  # The number of tries that the prior hit rate is worth.
 # This many tokens are the shortest match that sets an anchor, the furthest past the anchor that a
 # match may end, and the length that such a match gains.
 ANCHOR_LEN = 4
-LENGTHS = 16  # Hits are counted for each match length below this. Longer ones share the last.
+NUM_BUCKETS = 16  # Hits are counted for each match length below this. Longer ones share the last.
 
 
-class Guesses(NamedTuple):
+class SuffixState(NamedTuple):
     """Suffix matching's state, by future index. A column is one of `Requests.tokens`."""
 
     tokens: Tensor  # [R, MAX_RUN] the latest guess; -1 past its end
-    rates: Tensor  # [R, MAX_RUN] float32; each token's expected hit rate, and 0 past the end
-    matched: Tensor  # [R] the length of the match that the guess continues
-    known: Tensor  # [R] the position of the guess's first token
-    hits: Tensor  # [R, LENGTHS] guessed tokens that were right, by the length of the match
-    tries: Tensor  # [R, LENGTHS] guessed tokens that were checked, by the length of the match
-    predicted: Tensor  # [R] the number of tokens in the prediction
-    source: Tensor  # [R] the column that the guess was copied from
-    anchor: Tensor  # [R] the anchor's column, or 0 for none
+    hit_rates: Tensor  # [R, MAX_RUN] float32; each token's expected hit rate, and 0 past the end
+    match_lens: Tensor  # [R] the length of the match that the guess continues
+    positions: Tensor  # [R] the position of the guess's first token
+    hits: Tensor  # [R, NUM_BUCKETS] guessed tokens that were right, by the length of the match
+    tries: Tensor  # [R, NUM_BUCKETS] guessed tokens that were checked, by the length of the match
+    prediction_lens: Tensor  # [R] the number of tokens in the prediction
+    sources: Tensor  # [R] the column that the guess was copied from
+    anchors: Tensor  # [R] the anchor's column, or 0 for none
 
 
 def _reference(
-    requests: Requests, entries: Entries, guesses: Guesses, num_trees: int, prediction_start: int
+    requests: Requests,
+    entries: Entries,
+    guesses: SuffixState,
+    num_trees: int,
+    prediction_start: int,
 ) -> None:
-    for entry, _ in positive_counts(entries.num_drafts[:num_trees]):
+    for entry, _ in positive_counts(entries.max_drafts[:num_trees]):
         index = int(entries.future_indices[entry])
         tokens, num_tokens = requests.tokens[index].numpy(), int(requests.num_tokens[index])
         guess, hit_rates, match_lens, positions, hits, tries, prediction_lens, sources, anchors = (
@@ -58,7 +62,7 @@ def _reference(
         num_checked = min(num_tokens - positions[index], int((hit_rates[index] > 0).sum()))
         num_right = 0
         while num_right < num_checked:
-            bucket = min(match_lens[index] + num_right, LENGTHS - 1)
+            bucket = min(match_lens[index] + num_right, NUM_BUCKETS - 1)
             tries[index, bucket] += 1
             if guess[index, num_right] != tokens[positions[index] + num_right]:
                 break
@@ -91,7 +95,7 @@ def _reference(
             valid = source + steps < prediction_end
             cols = (source + steps) * valid
         lengths = match_len + steps
-        buckets = lengths.clip(max=LENGTHS - 1)
+        buckets = lengths.clip(max=NUM_BUCKETS - 1)
         smoothed = hits[index, buckets] + PRIOR_WEIGHT * (1 - 1.5 / (lengths + 1))
         guess[index] = np.where(valid, tokens[cols], -1)
         hit_rates[index] = np.where(valid, smoothed / (tries[index, buckets] + PRIOR_WEIGHT), 0)
@@ -130,7 +134,7 @@ def _match_suffixes_kernel(
     PRIOR_WEIGHT: tl.constexpr, ANCHOR_LEN: tl.constexpr, BLOCK_SIZE: tl.constexpr,
 ):  # fmt: skip
     entry = tl.program_id(0)
-    if tl.load(entries.num_drafts + entry) > 0:
+    if tl.load(entries.max_drafts + entry) > 0:
         future_index = tl.load(entries.future_indices + entry)
         tokens_ptr = request_tokens_ptr(requests, future_index)
         num_tokens = tl.load(requests.num_tokens + future_index)
@@ -139,23 +143,23 @@ def _match_suffixes_kernel(
         bucket_offsets = future_index * NUM_BUCKETS + buckets
 
         # Score the previous guess against the tokens that came.
-        position = tl.load(guesses.known + future_index)
-        checked = (position + steps < num_tokens) & (tl.load(guesses.rates + guess_offsets) > 0)
+        position = tl.load(guesses.positions + future_index)
+        checked = (position + steps < num_tokens) & (tl.load(guesses.hit_rates + guess_offsets) > 0)
         old_guess = tl.load(guesses.tokens + guess_offsets)
         is_right = checked & (old_guess == tl.load(tokens_ptr + position + steps, mask=checked))
         num_right = tl.min(tl.where(is_right, MAX_RUN, steps))
-        old_match_len = tl.load(guesses.matched + future_index)
+        old_match_len = tl.load(guesses.match_lens + future_index)
         in_bucket = tl.minimum(old_match_len + steps, NUM_BUCKETS - 1) == buckets[:, None]
         hits = tl.load(guesses.hits + bucket_offsets)
         hits += tl.sum((in_bucket & (steps < num_right)).to(tl.int32), 1)
         tried = in_bucket & (checked & (steps <= num_right))
         tries = tl.load(guesses.tries + bucket_offsets) + tl.sum(tried.to(tl.int32), 1)
         was_good = (tl.max(checked.to(tl.int32)) > 0) & (old_match_len + num_right >= ANCHOR_LEN)
-        failed_at = tl.load(guesses.source + future_index) + num_right
-        anchor = tl.where(was_good, failed_at, tl.load(guesses.anchor + future_index))
+        failed_at = tl.load(guesses.sources + future_index) + num_right
+        anchor = tl.where(was_good, failed_at, tl.load(guesses.anchors + future_index))
 
         # Find the best match.
-        prediction_end = prediction_start + tl.load(guesses.predicted + future_index)
+        prediction_end = prediction_start + tl.load(guesses.prediction_lens + future_index)
         in_request = _longest_match(
             tokens_ptr, num_tokens, 0, num_tokens, anchor, MAX_MATCH, ANCHOR_LEN, BLOCK_SIZE
         )
@@ -177,21 +181,25 @@ def _match_suffixes_kernel(
         hit_rates = smoothed / (tl.gather(tries, step_buckets, 0) + PRIOR_WEIGHT)
         tl.debug_barrier()  # Every warp has read the old state.
         tl.store(guesses.tokens + guess_offsets, tl.load(tokens_ptr + cols, mask=valid, other=-1))
-        tl.store(guesses.rates + guess_offsets, tl.where(valid, hit_rates, 0))
-        tl.store(guesses.matched + future_index, match_len)
-        tl.store(guesses.known + future_index, num_tokens)
-        tl.store(guesses.source + future_index, source)
-        tl.store(guesses.anchor + future_index, anchor)
+        tl.store(guesses.hit_rates + guess_offsets, tl.where(valid, hit_rates, 0))
+        tl.store(guesses.match_lens + future_index, match_len)
+        tl.store(guesses.positions + future_index, num_tokens)
+        tl.store(guesses.sources + future_index, source)
+        tl.store(guesses.anchors + future_index, anchor)
         tl.store(guesses.hits + bucket_offsets, hits)
         tl.store(guesses.tries + bucket_offsets, tries)
 
 
 def _launch(
-    requests: Requests, entries: Entries, guesses: Guesses, num_trees: int, prediction_start: int
+    requests: Requests,
+    entries: Entries,
+    guesses: SuffixState,
+    num_trees: int,
+    prediction_start: int,
 ) -> None:
     _match_suffixes_kernel[(num_trees,)](
         requests, entries, guesses, prediction_start,
-        MAX_RUN=guesses.tokens.shape[1], MAX_MATCH=MAX_MATCH, NUM_BUCKETS=LENGTHS,
+        MAX_RUN=guesses.tokens.shape[1], MAX_MATCH=MAX_MATCH, NUM_BUCKETS=NUM_BUCKETS,
         PRIOR_WEIGHT=PRIOR_WEIGHT, ANCHOR_LEN=ANCHOR_LEN, BLOCK_SIZE=2048,
     )  # fmt: skip
 

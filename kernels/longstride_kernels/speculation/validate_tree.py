@@ -16,15 +16,15 @@ def _reference(
     requests: Requests, entries: Entries, proposals: Proposals, trees: Trees,
     vocab_size: int, max_run: int,
 ) -> None:  # fmt: skip
-    trees.starts.copy_(requests.seq_lens[entries.future_indices])
+    trees.chunk_starts.copy_(requests.seq_lens[entries.future_indices])
     trees.chunk_lens.copy_(entries.chunk_lens * (requests.finished[entries.future_indices] == 0))
     trees.num_drafts.zero_()
     trees.depths[:, 0] = 0
-    for entry, max_drafts in positive_counts(entries.num_drafts * (trees.chunk_lens == 1)):
+    for entry, max_drafts in positive_counts(entries.max_drafts * (trees.chunk_lens == 1)):
         num_nodes = int(proposals.num_drafts[entry]) + 1
         if (
             proposals.rounds[entry] != entries.round
-            or proposals.positions[entry] != trees.starts[entry]
+            or proposals.positions[entry] != trees.chunk_starts[entry]
             or not 1 < num_nodes <= max_drafts + 1
         ):
             continue
@@ -56,7 +56,7 @@ def _validate_trees_kernel(
     chunk_len = tl.where(is_running, tl.load(entries.chunk_lens + entry), 0)
     num_drafts = tl.load(proposals.num_drafts + entry)
     is_valid = (chunk_len == 1) & (num_drafts > 0)
-    is_valid &= num_drafts <= tl.load(entries.num_drafts + entry)
+    is_valid &= num_drafts <= tl.load(entries.max_drafts + entry)
     is_valid &= tl.load(proposals.rounds + entry) == tl.load(entries.round)
     is_valid &= tl.load(proposals.positions + entry) == start
 
@@ -85,7 +85,7 @@ def _validate_trees_kernel(
             ancestors = tl.gather(parents, ancestors, 0)
         is_valid = (tl.min(in_range.to(tl.int32)) == 1) & (tl.max(depths) < max_run)
     tl.store(trees.depths + offsets, depths)
-    tl.store(trees.starts + entry, start)
+    tl.store(trees.chunk_starts + entry, start)
     tl.store(trees.chunk_lens + entry, chunk_len)
     tl.store(trees.num_drafts + entry, tl.where(is_valid, num_drafts, 0))
 

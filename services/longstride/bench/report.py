@@ -23,7 +23,7 @@ COLUMNS = {
 }
 
 
-def summarise(timings: list[Timing]) -> dict[str, Any]:
+def summarize(timings: list[Timing]) -> dict[str, Any]:
     """Aggregate timings. Decode rates exclude each first token, which comes from the prefill."""
     decode_seconds = sum(timing.last_chunk_at - timing.first_chunk_at for timing in timings)
     num_decoded = sum(max(timing.completion_tokens - 1, 0) for timing in timings)

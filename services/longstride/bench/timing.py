@@ -15,9 +15,9 @@ import aiohttp
 from longstride.client.inference import AsyncClient, RequestError, TlsRoots
 from longstride.errors import SetupError
 from longstride.prompts.reading import ChatPrompt
+from longstride.rpc.auth import bearer
 from longstride.rpc.json_text import dumps
 from longstride.rpc.messages import Prompt
-from longstride.rpc.secret import bearer
 
 log = logging.getLogger(__name__)
 
@@ -145,6 +145,6 @@ async def _send_chat(send: Send, chat: ChatPrompt, options: dict[str, Any]) -> T
     try:
         return await send(chat.messages, merged)
     except (RequestError, SetupError):
-        if chat.place:
-            log.error("the prompt at %s was not answered", chat.place)
+        if chat.location:
+            log.error("the prompt at %s was not answered", chat.location)
         raise

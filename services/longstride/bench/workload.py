@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from itertools import cycle, islice
 from typing import Any
 
-from longstride.bench.report import summarise
+from longstride.bench.report import summarize
 from longstride.bench.timing import Send, Timing, run_users
-from longstride.prompts.reading import ChatPrompt, ask
+from longstride.prompts.reading import ChatPrompt, user_prompt
 from longstride.rpc.messages import Prompt
 
 log = logging.getLogger(__name__)
@@ -18,7 +18,9 @@ log = logging.getLogger(__name__)
 REQUESTS_PER_USER = 4
 WARM_UP_TOKENS = 32
 # Warming up with a timed prompt would put that prompt in the prefix cache.
-WARM_UP_PROMPT = ask("Count from one to fifty in words, then count from one to fifty again.")
+WARM_UP_PROMPT = user_prompt(
+    "Count from one to fifty in words, then count from one to fifty again."
+)
 
 
 @dataclass(frozen=True)
@@ -57,9 +59,9 @@ class Workload:
         return {
             "concurrency": min(num_users, num_requests),
             "total_tokens_per_s": sum(timing.completion_tokens for timing in timings) / seconds,
-            **summarise(timings),
+            **summarize(timings),
             "categories": {
-                name: summarise(group) for name, group in categories.items() if name and group
+                name: summarize(group) for name, group in categories.items() if name and group
             },
         }
 

@@ -111,7 +111,7 @@ def _connect_to_running(settings: dict[str, Any], tls: bool | str) -> tuple["Cli
     from grpc import StatusCode
 
     from longstride.client.inference import Client, RequestError
-    from longstride.rpc.secret import first_key
+    from longstride.rpc.auth import first_key
     from longstride.supervisor.supervisor import public_addresses
 
     if others := sorted(settings.keys() - {"host", "port", "grpc_port", "api_key_file"}):

@@ -9,7 +9,7 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
-from longstride.client.inference import Chunk, Result, join
+from longstride.client.inference import Chunk, Result, join_chunks
 from longstride.client.printable import printable
 
 ROUND_COLORS = ["cyan", "yellow", "magenta", "green"]
@@ -31,7 +31,7 @@ class AnswerPrinter:
             self._show_live(console)
         else:
             self._show_plain(console)
-        result = join(self._chunks)
+        result = join_chunks(self._chunks)
         usage = result.usage
         stats = [f"{usage.completion_tokens} tokens"]
         if usage.speculation.rounds and self._decode_seconds:

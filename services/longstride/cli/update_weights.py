@@ -24,7 +24,7 @@ def run(args: argparse.Namespace) -> None:
 
     from longstride.client.admin import AdminClient
     from longstride.client.inference import RequestError
-    from longstride.rpc.secret import first_key
+    from longstride.rpc.auth import first_key
 
     secret = first_key("--service-secret-file", args.service_secret_file)
     try:

@@ -8,8 +8,8 @@ import grpc
 
 from longstride.client.inference import managed_call
 from longstride.config import Config
+from longstride.rpc.auth import bearer
 from longstride.rpc.channels import CHANNEL_OPTIONS
-from longstride.rpc.secret import bearer
 from longstride.v1.admin_pb2 import UpdateWeightsRequest
 from longstride.v1.admin_pb2_grpc import AdminStub
 from longstride.v1.worker_pb2 import Done

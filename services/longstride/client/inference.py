@@ -10,9 +10,9 @@ from typing import Any, Generic, Self, TypeVar, Unpack
 
 import grpc
 
+from longstride.rpc.auth import bearer
 from longstride.rpc.channels import CHANNEL_OPTIONS
 from longstride.rpc.messages import Options, Prompt, build_request
-from longstride.rpc.secret import bearer
 from longstride.v1 import inference_pb2 as pb
 from longstride.v1.inference_pb2_grpc import InferenceStub
 
@@ -98,7 +98,7 @@ class Client(_BaseClient):
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Result:
         """Wait for the whole output of one request."""
-        return join(list(self.stream(prompt, **options)))
+        return join_chunks(list(self.stream(prompt, **options)))
 
     def model(self, timeout: float | None = None) -> pb.Model:
         """Describe the served model."""
@@ -134,7 +134,7 @@ class AsyncClient(_BaseClient):
 
     async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Result:
         """Wait for the whole output of one request."""
-        return join([chunk async for chunk in self.stream(prompt, **options)])
+        return join_chunks([chunk async for chunk in self.stream(prompt, **options)])
 
     async def model(self, timeout: float | None = None) -> pb.Model:
         """Describe the served model."""
@@ -156,7 +156,7 @@ class AsyncClient(_BaseClient):
         await self.close()
 
 
-def join(chunks: Sequence[Chunk]) -> Result:
+def join_chunks(chunks: Sequence[Chunk]) -> Result:
     """Concatenate the chunks of a finished stream into one result."""
     parts: dict[int, list[pb.ToolCall]] = {}
     for part in (part for chunk in chunks for part in chunk.tool_calls):

@@ -30,7 +30,7 @@ def load_proposer(
     exchange = replace(
         exchange, **{name: shared[name] for name in vars(exchange) if name in shared}
     )
-    if config.pins_a_size:
+    if config.fixes_tree_shape:
         log.info("flags fix the size of the drafts; omitting them is usually faster")
     if config.speculative_token_map and not (drafter and drafter.takes_token_map):
         log.warning("--speculative-token-map is ignored: only EAGLE and EAGLE-2 heads use one")

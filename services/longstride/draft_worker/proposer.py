@@ -78,7 +78,7 @@ class Proposer:
         lattice, root_state = Lattice(*(table[:num_trees] for table in self.lattice)), 0
         if self.drafter and depth:
             self.drafter.propose(lattice, depth)
-            is_lost = (lattice.tokens[:, 0, 0] < 0) & (self.entries.num_drafts[:num_trees] > 0)
+            is_lost = (lattice.tokens[:, 0, 0] < 0) & (self.entries.max_drafts[:num_trees] > 0)
             self.num_faults += is_lost.sum()
         if self.suffix:
             root_state = self._drafter_states if depth else 0
@@ -92,7 +92,7 @@ class Proposer:
     def _extend(self, num_tokens: int) -> None:
         requests, entries, accepted = self.requests, self.entries, self.exchange.accepted
         # During the warm-up, or after a stall, the exchange holds the results of some other round.
-        most = entries.chunk_lens + entries.num_drafts.clamp(max=self.replica.max_run - 1)
+        most = entries.chunk_lens + entries.max_drafts.clamp(max=self.replica.max_run - 1)
         lengths = accepted.num_committed.minimum(most)
         starts = requests.seq_lens.index_select(0, entries.future_indices)
         advance(requests, entries, accepted._replace(num_committed=lengths))

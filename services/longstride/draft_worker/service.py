@@ -15,8 +15,8 @@ from longstride.draft_worker.metrics import DraftMetrics
 from longstride.draft_worker.rounds import run_rounds
 from longstride.draft_worker.weights import DraftWeights
 from longstride.errors import SetupError
+from longstride.rpc.auth import with_service_secret
 from longstride.rpc.channels import CHANNEL_OPTIONS
-from longstride.rpc.secret import signed
 from longstride.v1 import worker_pb2_grpc
 from longstride.v1.job_pb2 import Replica
 from longstride.v1.worker_pb2 import DescribeRequest, DraftReady, LinkMessage, Plan
@@ -53,7 +53,7 @@ def run(config: Config) -> None:
         grpc.insecure_channel(config.target_address, CHANNEL_OPTIONS) as channel,
     ):
         # The target measures free memory before it answers, so nothing is allocated until then.
-        target = signed(worker_pb2_grpc.TargetWorkerStub(channel), config)
+        target = with_service_secret(worker_pb2_grpc.TargetWorkerStub(channel), config)
         while not (replica := _try_describe(target)):
             pass
         device = choose_device(config.draft_device or config.device)

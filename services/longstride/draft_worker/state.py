@@ -33,9 +33,9 @@ class DrafterState:
 
     def restore(self, stage: Callable[[], Staging]) -> bool:
         """Returns whether there was a drafter before this one. If not, it starts the file."""
-        self._file.sweep()
+        self._file.remove_temporary_files()
         if not self._file.path.exists():
-            with self.preparing({}) as swap:
+            with self.staged_write({}) as swap:
                 swap()
             return False
         try:
@@ -55,7 +55,7 @@ class DrafterState:
             log.info("restored %d updated tensors", len(staging))
         return True
 
-    def preparing(
+    def staged_write(
         self, update: Mapping[str, Weight]
     ) -> AbstractContextManager[Callable[[], object]]:
         """Yields the function that adds `update` to the file."""
@@ -65,7 +65,7 @@ class DrafterState:
         tensors |= {name: to_plain_data(weight) for name, weight in update.items()}
         shared = [name for name in ("embed_tokens", "lm_head") if not getattr(self._model, name)]
         saved = {"tensors": tensors, "shared": shared}
-        return self._file.preparing(lambda file: _save(saved, file))
+        return self._file.staged_write(lambda file: _save(saved, file))
 
 
 def _save(saved: dict[str, Any], file: IO[bytes]) -> None:

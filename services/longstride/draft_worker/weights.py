@@ -35,7 +35,9 @@ class DraftWeights(UpdatableWeights):
     def recording(
         self, staging: Staging, folder: str | None
     ) -> AbstractContextManager[Callable[[], object]]:
-        return self._state.preparing(staging.weights) if self._state else nullcontext(lambda: None)
+        return (
+            self._state.staged_write(staging.weights) if self._state else nullcontext(lambda: None)
+        )
 
     def read(self, folder: str) -> Iterator[tuple[str, Weight]]:
         name, served = f"drafter {folder!r}", self._drafter

@@ -60,11 +60,11 @@ class AutoregressiveDrafter(Drafter):
         paged_lens = root_positions + past_root
 
         def step(level: int, frontier: Frontier) -> tuple[Tensor, Tensor]:
-            assert frontier.features is not None
+            assert frontier.hidden_states is not None
             positions = runner.node_positions[level - 1 + past_root, : num_trees * width]
             mask = frontier.ancestry[:, :, 1:]  # The roots' K and V are in pages.
             batch = runner.scratch_batch(positions, paged_lens, mask)
-            hidden = self.hidden_from_parent(frontier.features.flatten(0, 1))
+            hidden = self.hidden_from_parent(frontier.hidden_states.flatten(0, 1))
             states = self.forward(frontier.tokens.flatten(), hidden, batch).view(
                 num_trees, width, -1
             )

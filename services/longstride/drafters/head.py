@@ -11,7 +11,7 @@ from torch import Tensor
 
 from longstride.drafters.base import Drafter, TargetTables
 from longstride.errors import SetupError
-from longstride.hub import SETTINGS, locate
+from longstride.hub import CONFIG_FILE_PATTERNS, locate
 from longstride.layers.attention.gqa import GQAConfig
 from longstride.layers.linear import Linear
 from longstride.layers.mlp import MLPConfig
@@ -148,7 +148,9 @@ class HeadDrafter(Drafter):
         unsupported = {key: each for key, each in _UNSUPPORTED.items() if key not in followed}
         refuse_unsupported(unsupported, self.checkpoint.merged, name)
         assert config.draft
-        folder = locate(config.draft, config.draft_revision, [*SETTINGS, _MASK_EMBEDDING])
+        folder = locate(
+            config.draft, config.draft_revision, [*CONFIG_FILE_PATTERNS, _MASK_EMBEDDING]
+        )
         if (folder / _MASK_EMBEDDING).exists():
             raise SetupError(
                 f"{name} has {_MASK_EMBEDDING}, but a mask embedding of its own is not supported"

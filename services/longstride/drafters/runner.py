@@ -148,9 +148,9 @@ class DraftRunner:
         frontier = Frontier(tokens, scores, ancestry, hidden)
         for level in range(1, depth):
             children = expand_frontier(lattice, frontier, *top, width)
-            if logits.is_cpu and children.scores.max() <= self.entries.min_score:
+            if logits.is_cpu and children.path_scores.max() <= self.entries.min_score:
                 break  # No deeper node would be kept, and a CPU can see that without a wait.
             logits, hidden = step(level, children)
-            frontier = children._replace(features=hidden)
+            frontier = children._replace(hidden_states=hidden)
             top = self.top_tokens(logits, future_indices, by_depth[level + 1])
         self.write_states(lattice, frontier.states, top, -1)

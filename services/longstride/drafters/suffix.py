@@ -6,7 +6,12 @@ from longstride.v1.worker_pb2 import Admission
 from longstride.worker.device import upload, zeros_int32
 from longstride.worker.future_map import FutureMap, position_capacity
 from longstride_kernels.speculation.merge_suffix import merge_suffix
-from longstride_kernels.speculation.suffix_match import LENGTHS, MAX_MATCH, Guesses, match_suffixes
+from longstride_kernels.speculation.suffix_match import (
+    MAX_MATCH,
+    NUM_BUCKETS,
+    SuffixState,
+    match_suffixes,
+)
 from longstride_kernels.tables import MAX_RUN, Lattice
 
 
@@ -17,16 +22,16 @@ class SuffixDrafter:
         self._requests, self._entries = future_map.requests, future_map.entries
         self._prediction_start = position_capacity(future_map.replica)
         rows, device = len(self._requests.seq_lens), self._requests.seq_lens.device
-        self.guesses = Guesses(
+        self.guesses = SuffixState(
             tokens=zeros_int32(device, rows, MAX_RUN) - 1,
-            rates=torch.zeros(rows, MAX_RUN, device=device),
-            matched=zeros_int32(device, rows),
-            known=zeros_int32(device, rows),
-            hits=zeros_int32(device, rows, LENGTHS),
-            tries=zeros_int32(device, rows, LENGTHS),
-            predicted=zeros_int32(device, rows),
-            source=zeros_int32(device, rows),
-            anchor=zeros_int32(device, rows),
+            hit_rates=torch.zeros(rows, MAX_RUN, device=device),
+            match_lens=zeros_int32(device, rows),
+            positions=zeros_int32(device, rows),
+            hits=zeros_int32(device, rows, NUM_BUCKETS),
+            tries=zeros_int32(device, rows, NUM_BUCKETS),
+            prediction_lens=zeros_int32(device, rows),
+            sources=zeros_int32(device, rows),
+            anchors=zeros_int32(device, rows),
         )
 
     def admit(self, admission: Admission) -> None:
@@ -36,8 +41,8 @@ class SuffixDrafter:
         text = [*job.prompt[-MAX_MATCH:], *job.prediction] if job.prediction else []
         if text:
             upload(text, self._requests.tokens[row, self._prediction_start :][: len(text)])
-        guesses.predicted[row].fill_(len(text))
-        for table in guesses.rates, guesses.hits, guesses.tries, guesses.anchor:
+        guesses.prediction_lens[row].fill_(len(text))
+        for table in guesses.hit_rates, guesses.hits, guesses.tries, guesses.anchors:
             table[row].zero_()
 
     def propose(self, lattice: Lattice, root_state: int) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from longstride.layers.kv_pool import KVPool
 from longstride.layers.rotary import RopeTables
-from longstride_kernels.operation import Memo
+from longstride_kernels.operation import PassCache
 from longstride_kernels.tables import Batch
 
 
@@ -21,7 +21,7 @@ class PagedBatch:
     layout: Batch
     window_ends: Tensor | None = None  # [T] where each sliding window ends, if not at its token
     # On a CPU, what layers with equal configs compute only once in a pass.
-    memos: defaultdict[Hashable, Memo] = field(default_factory=lambda: defaultdict(dict))
+    pass_caches: defaultdict[Hashable, PassCache] = field(default_factory=lambda: defaultdict(dict))
 
 
 @dataclass(frozen=True)

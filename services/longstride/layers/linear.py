@@ -10,7 +10,7 @@ from longstride.weights.quantization.base import LinearMethod, QuantizedWeight, 
 from longstride.weights.sharding import Shard
 from longstride_kernels.elementwise.combine import GemmOutput
 from longstride_kernels.gemm.fp8 import Matrix, index_matrix
-from longstride_kernels.gemm.linear import Form, gemm, linear
+from longstride_kernels.gemm.linear import Epilogue, gemm, linear
 from longstride_kernels.moe.experts import expert_linear
 from longstride_kernels.moe.route import Routes
 
@@ -68,9 +68,9 @@ class Linear(nn.Module):
             return expert_linear(*self._operands(x), routes, gated)
         return linear(*self._operands(x), self.bias, gated)
 
-    def forward_split_k(self, x: Matrix, form: Form = "parts") -> GemmOutput:
+    def forward_split_k(self, x: Matrix, epilogue: Epilogue = "split_k") -> GemmOutput:
         """As `forward`, but the result may be partial sums, which the next kernel then adds."""
-        return gemm(*self._operands(x), self.bias, form)
+        return gemm(*self._operands(x), self.bias, epilogue)
 
     def forward_from(self, x: Matrix, first: int) -> GemmOutput:
         """As `forward_split_k`, but only for the output features from `first` on."""
@@ -79,7 +79,7 @@ class Linear(nn.Module):
             return self(x)[..., first:].contiguous()
         x, weight = self._operands(x)
         bias = None if self.bias is None else self.bias[first:]
-        return gemm(x, index_matrix(weight, slice(first, None)), bias, "parts")
+        return gemm(x, index_matrix(weight, slice(first, None)), bias, "split_k")
 
     def unfuse(self, name: str, fused: Weight) -> Iterator[tuple[str, Weight]]:
         """Yields the checkpoint's name for each module in this one, with its view of `fused`.

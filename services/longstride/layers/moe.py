@@ -48,4 +48,4 @@ class MoE(nn.Module):
         routes = route(self.gate(tokens), top_k, slots)
         inner = self.experts.gate_up_proj(tokens, gated=True, routes=routes)
         outputs = self.experts.down_proj(inner, routes=routes).view(len(tokens), top_k, -1)
-        return combine(outputs, x.dtype, routes.shares, self.config.renormalize).view(x.shape)
+        return combine(outputs, x.dtype, routes.topk_weights, self.config.renormalize).view(x.shape)

@@ -1,7 +1,7 @@
 """Tokenizes chat prompts exactly as the router does, for commands that run without a router."""
 
 from longstride.errors import SetupError
-from longstride.prompts.reading import ChatPrompt, ask
+from longstride.prompts.reading import ChatPrompt, user_prompt
 from longstride.router.errors import ApiError, invalid
 from longstride.router.limits import check_ids, check_request
 from longstride.router.text.model_files import ModelFiles
@@ -49,12 +49,12 @@ class PromptEncoder:
         check_ids("prompt", ids, self._vocab_size)
         return ids
 
-    def around_question(self) -> tuple[list[int], list[int]]:
+    def ids_around_user_message(self) -> tuple[list[int], list[int]]:
         """Return the token ids that the template puts before and after a single user message."""
         try:
             if not self._template:
                 return self.encode_text("", add_special=True), []
-            text, _ = self._template.render(build_request(ask(_USER_TEXT).messages, {}))
+            text, _ = self._template.render(build_request(user_prompt(_USER_TEXT).messages, {}))
             if text.count(_USER_TEXT) != 1:
                 raise invalid("messages", "must appear once in the chat template's text")
             before, after = map(self.encode_text, text.split(_USER_TEXT))

@@ -27,10 +27,10 @@ class ChatPrompt:
     messages: list[dict[str, Any]]  # In OpenAI's format. The last is never the assistant's.
     category: str | None = None
     options: dict[str, Any] = field(default_factory=dict)  # Tools and template variables.
-    place: str = field(default="", compare=False)  # Where it is in its file, such as "line 3".
+    location: str = field(default="", compare=False)  # Where it is in its file, such as "line 3".
 
 
-class Remarks:
+class PromptWarnings:
     """Collects warnings about skipped or changed prompts, to log each once with its count."""
 
     def __init__(self) -> None:
@@ -51,7 +51,7 @@ class Remarks:
             )
 
 
-def ask(text: str, category: str | None = None) -> ChatPrompt:
+def user_prompt(text: str, category: str | None = None) -> ChatPrompt:
     """Build a prompt that consists of one user message."""
     return ChatPrompt([{"role": "user", "content": text}], category)
 
@@ -60,9 +60,11 @@ def read_prompts(path: Path | None) -> list[ChatPrompt]:
     """Return the prompts in a file, or the built-in ones for None. Log whatever is skipped."""
     if path is None:
         return [
-            ask(text, category) for category, texts in BUILT_IN_PROMPTS.items() for text in texts
+            user_prompt(text, category)
+            for category, texts in BUILT_IN_PROMPTS.items()
+            for text in texts
         ]
-    prompts, warnings = [], Remarks()
+    prompts, warnings = [], PromptWarnings()
     for location, value in _read_rows(path):
         try:
             row = Row(_as_columns(value))

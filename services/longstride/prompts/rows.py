@@ -9,7 +9,7 @@ from typing import Any
 
 from longstride.router.limits import ROLES
 from longstride.rpc.conversation import FieldError, read_messages
-from longstride.rpc.json_text import dumps, well_formed
+from longstride.rpc.json_text import dumps, replace_surrogates
 from longstride.rpc.messages import build_request
 
 # Fractions are parsed as Decimal to keep their digits, so the only floats are NaN and infinity.
@@ -34,7 +34,7 @@ class Row:
 
     def __init__(self, columns: dict[str, Any]) -> None:
         self.warnings: set[str] = set()  # One for each part that is skipped or changed.
-        self._unread = well_formed(columns)
+        self._unread = replace_surrogates(columns)
         if self._unread != columns:
             self.warnings.add("half of a surrogate pair becomes U+FFFD")
         if isinstance(self._unread.get("body"), dict):  # A line of OpenAI's Batch API.

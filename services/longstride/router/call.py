@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from longstride.router.errors import ApiError
-from longstride.router.jobs import Prepared, RawPrompt
+from longstride.router.jobs import PreparedPrompt, RawPrompt
 from longstride.router.output import Output
 from longstride.router.replicas.placement import Placement
 from longstride.router.replicas.pool import ReplicaPool
@@ -34,7 +34,7 @@ class Call:
 
     def __init__(
         self,
-        prompts: Sequence[Prepared],
+        prompts: Sequence[PreparedPrompt],
         replicas: ReplicaPool,
         failover_seconds: float,
         on_jobs_ended: Callable[[], object],

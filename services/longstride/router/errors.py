@@ -111,7 +111,7 @@ def json_object(
     """Parse a field that holds a JSON object. `long_number` is as in `json_text.loads`."""
     try:
         value = json_text.loads(text.encode() if isinstance(text, str) else text, long_number)
-    except json_text.TooLarge as error:
+    except json_text.JsonTooLarge as error:
         raise refused(param, str(error)) from None
     except ValueError as error:
         raise invalid(param, f"is not valid JSON: {error}", reason="is not valid JSON") from None

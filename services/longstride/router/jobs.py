@@ -25,7 +25,7 @@ RawPrompt = str | Sequence[int]  # text or token ids
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedPrompt:
     """One prompt of a call, checked and tokenized.
 
     The prompt's choices share this object. All of a call's prompts share `request` and `job`.
@@ -51,7 +51,7 @@ def needs_grammar(request: GenerateRequest) -> bool:
     return bool(output_format(request)) or restricts_calls(request)
 
 
-def prepare(
+def prepare_prompts(
     request: GenerateRequest,
     more_prompts: Sequence[RawPrompt],
     files: ModelFiles,
@@ -60,7 +60,7 @@ def prepare(
     cache_scope: bytes,
     choices: int = 1,
     echo: bool = False,
-) -> Iterator[tuple[int, Prepared]]:
+) -> Iterator[tuple[int, PreparedPrompt]]:
     """Check and tokenize a call's prompts one at a time, and yield each with its index.
 
     The request's own prompt has index 0, and `more_prompts` take their options from it. The order
@@ -93,13 +93,13 @@ def prepare(
         ids, text = array("i", prompt), given if isinstance(given, str) else ""
         check_ids("prompt", ids, replica.vocab_size)
         seed = request.seed % 2**64 if request.HasField("seed") else random.getrandbits(64)
-        prepared = Prepared(
+        prepared = PreparedPrompt(
             request, job, ids, text, max_tokens, seed, reply_layout, files.vocabulary, prediction
         )
         yield index, prepared
 
 
-async def add_grammar(prepared: Prepared, files: ModelFiles) -> None:
+async def add_grammar(prepared: PreparedPrompt, files: ModelFiles) -> None:
     """Compile the request's grammar, and put it in the job that the call's prompts share."""
     job, vocabulary = prepared.job, _require_vocabulary(files, "a grammar")
     grammar = await build_grammar(

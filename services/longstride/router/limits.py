@@ -32,7 +32,7 @@ SEND_SECONDS = 60.0  # The time that a caller has to send its body.
 READ_SECONDS = 600.0  # The time that it has to read what is left once its outputs have ended.
 
 # The lowest and the highest value of each numeric field.
-RANGES = {
+VALUE_RANGES = {
     "max_tokens": (0, 2**31 - 1),
     "min_tokens": (0, 2**31 - 1),
     "temperature": (0, 100),
@@ -62,7 +62,7 @@ def check_request(request: GenerateRequest, vocab_size: int) -> None:
         raise refused("prompt", "must be given, and only once: as text, messages or token_ids")
     for name, limit in MAX_ENTRIES.items():
         check_count(name, len(getattr(request, name)), limit)
-    for name, (low, high) in RANGES.items():
+    for name, (low, high) in VALUE_RANGES.items():
         if (value := getattr(request, name)) or (low > 0 and request.HasField(name)):
             _check_range(name, value, low, high)
     for bias in request.logit_bias.values():
@@ -140,7 +140,7 @@ def _check_json_values(
     for text in filter(None, texts):
         try:
             num_values += json_text.count_values(text.encode())
-        except json_text.TooLarge as error:
+        except json_text.JsonTooLarge as error:
             if not may_be_text:
                 raise refused(name, str(error)) from None
         if num_values > limit:

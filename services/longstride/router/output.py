@@ -10,7 +10,7 @@ from grpc import StatusCode
 from longstride.router import metrics
 from longstride.router.errors import ApiError
 from longstride.router.formats.parser import ReplyParser
-from longstride.router.jobs import Prepared
+from longstride.router.jobs import PreparedPrompt
 from longstride.router.text.detokenizer import Detokenizer
 from longstride.v1.inference_pb2 import GenerateResponse, Logprob, Speculation, Usage
 from longstride.v1.job_pb2 import FINISH_ERROR, FINISH_LENGTH, FINISH_STOP, Run, Score
@@ -18,7 +18,7 @@ from longstride.v1.scheduler_pb2 import Update
 
 _FINISH_REASONS = {FINISH_STOP: "stop", FINISH_LENGTH: "length"}
 # The most tokens to merge into one response, without and with scores, so that reading it is quick.
-MAX_MERGED_TOKENS, JOINED_SCORES = 256, 32
+MAX_MERGED_TOKENS, MAX_MERGED_SCORES = 256, 32
 
 
 @dataclass(slots=True)
@@ -39,13 +39,17 @@ class Output:
     its output. The prompt's log-probabilities come first, in responses that hold nothing else.
     """
 
-    def __init__(self, prepared: Prepared, choice: int, max_unread: int, arrival: float) -> None:
+    def __init__(
+        self, prepared: PreparedPrompt, choice: int, max_unread: int, arrival: float
+    ) -> None:
         self.seed = (prepared.seed + choice) % 2**64
         self.prepared = prepared
         self.finish_reason = ""
         self.unread: deque[_UnreadChunk] = deque()
         self._max_unread = max_unread
-        self._max_merged = JOINED_SCORES if prepared.job.HasField("logprobs") else MAX_MERGED_TOKENS
+        self._max_merged = (
+            MAX_MERGED_SCORES if prepared.job.HasField("logprobs") else MAX_MERGED_TOKENS
+        )
         vocabulary, layout = prepared.vocabulary, prepared.reply_layout
         self._detokenizer = (
             Detokenizer(prepared.request, prepared.job, layout, vocabulary) if vocabulary else None
@@ -55,7 +59,7 @@ class Output:
         self.token_ids: list[int] = []
         self._prompt_scores: list[_UnreadChunk] = []  # Held until the first token comes.
         self._next_scored_position = 1  # The prompt's first token has no score.
-        self._num_rounds = self._num_drafted = self.cached = 0
+        self._num_rounds = self._num_drafted = self.num_cached_tokens = 0
         self._arrival = self.first_token_at = self._last_token_at = arrival
 
     def restart(self) -> None:
@@ -68,7 +72,7 @@ class Output:
         if run.finish == FINISH_ERROR:
             raise _to_api_error(update)
         if not self.token_ids:
-            self.cached = update.cached_tokens
+            self.num_cached_tokens = update.cached_tokens
             self._add_prompt_scores(run.prompt_scores)
         token_ids = run.token_ids[:]
         if not token_ids and not run.finish:
@@ -112,7 +116,7 @@ class Output:
         return Usage(
             prompt_tokens=len(self.prepared.prompt),
             completion_tokens=num_tokens,
-            cached_tokens=self.cached,
+            cached_tokens=self.num_cached_tokens,
             speculation=Speculation(
                 rounds=self._num_rounds,
                 drafted=self._num_drafted,
@@ -127,8 +131,8 @@ class Output:
         return vocabulary.logprobs(unread.token_ids, scores) if vocabulary else []
 
     def _add_prompt_scores(self, scores: Sequence[Score]) -> None:
-        for start in range(0, len(scores), JOINED_SCORES):
-            part = scores[start : start + JOINED_SCORES]
+        for start in range(0, len(scores), MAX_MERGED_SCORES):
+            part = scores[start : start + MAX_MERGED_SCORES]
             ids = self.prepared.prompt[
                 self._next_scored_position : self._next_scored_position + len(part)
             ].tolist()

@@ -39,8 +39,8 @@ class RequestRecord:
     """The id and the outcome of one request. `api` is "http" or "grpc"."""
 
     def __init__(self, api: str, given_id: str, log_enabled: bool) -> None:
-        well_formed = re.fullmatch(r"[A-Za-z0-9_-]{1,128}", given_id)
-        self.id = given_id if well_formed else secrets.token_hex(16)
+        replace_surrogates = re.fullmatch(r"[A-Za-z0-9_-]{1,128}", given_id)
+        self.id = given_id if replace_surrogates else secrets.token_hex(16)
         self.arrival_time = time.monotonic()
         self.call: Call | None = None  # Set once the request has jobs.
         self._api, self._log_enabled = api, log_enabled
@@ -89,7 +89,7 @@ class RequestRecord:
             "first_token_seconds": round(min(ttfts), 4) if ttfts else None,
             "choices": len(outputs),
             "prompt_tokens": sum(len(output.prepared.prompt) for output in outputs),
-            "cached_tokens": sum(output.cached for output in outputs),
+            "cached_tokens": sum(output.num_cached_tokens for output in outputs),
             "completion_tokens": sum(len(output.token_ids) for output in outputs),
             "replicas": sorted({each.stream.address for each in placements if each.stream}),
             "replicas_lost": sum(each.num_losses for each in placements),

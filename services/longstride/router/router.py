@@ -30,7 +30,7 @@ from longstride.router import limits, metrics
 from longstride.router.admission import Admission
 from longstride.router.call import Call, CallSpec
 from longstride.router.errors import ApiError, overloaded, unavailable
-from longstride.router.jobs import Prepared, add_grammar, needs_grammar, prepare
+from longstride.router.jobs import PreparedPrompt, add_grammar, needs_grammar, prepare_prompts
 from longstride.router.output import Output
 from longstride.router.replicas.pool import ReplicaPool
 from longstride.router.request_log import RequestRecord
@@ -147,11 +147,11 @@ class Router:
 
     async def _prepare_prompts(
         self, record: RequestRecord, key_digest: bytes, spec: CallSpec
-    ) -> list[Prepared]:
+    ) -> list[PreparedPrompt]:
         """Validate and tokenize the prompts in a thread, and return them in the caller's order."""
         files, replica = self._require_ready()
         cache_scope = b"" if self.config.share_prefix_cache else key_digest
-        steps = prepare(
+        steps = prepare_prompts(
             spec.request,
             spec.extra_prompts,
             files,
@@ -161,7 +161,7 @@ class Router:
             spec.num_choices,
             spec.echo,
         )
-        prompts: dict[int, Prepared] = {}
+        prompts: dict[int, PreparedPrompt] = {}
         # One prompt at a time, so that a large batch shares the threads with other calls.
         for _ in range(1 + len(spec.extra_prompts)):
             index, prepared = await self._admission.run_in_thread(record, steps.__next__)

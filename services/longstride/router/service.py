@@ -26,9 +26,9 @@ from longstride.router.http.server import HttpServer
 from longstride.router.router import Router
 from longstride.router.text.model_files import ModelFiles, load_model_files
 from longstride.router.tls import load_tls
+from longstride.rpc.auth import Keys, is_private, read_keys
 from longstride.rpc.channels import listen
-from longstride.rpc.racing import first
-from longstride.rpc.secret import Keys, is_private, read_keys
+from longstride.rpc.tasks import first_completed
 
 log = logging.getLogger(__name__)
 
@@ -77,12 +77,12 @@ async def serve(
         await drain.wait()
         router.draining = True
         await health_service.enter_graceful_shutdown()
-        await first(router.idle.wait(), asyncio.sleep(config.drain_seconds))
+        await first_completed(router.idle.wait(), asyncio.sleep(config.drain_seconds))
 
     await health_service.set("", HealthCheckResponse.NOT_SERVING)
     async with AsyncExitStack() as stack:
         await _open_ports(router, health_service, stack)
-        await first(connect(), report_health(), drain_calls(), stop.wait())
+        await first_completed(connect(), report_health(), drain_calls(), stop.wait())
         router.draining = True
         router.fail_calls(unavailable("the server is shutting down"))
 

@@ -16,18 +16,18 @@ from typing import NoReturn
 from longstride.errors import SetupError, print_error
 
 # -P keeps files in the working directory from shadowing the modules that a service imports.
-PROGRAM = [sys.executable, "-P", "-m", "longstride"]
+LONGSTRIDE_COMMAND = [sys.executable, "-P", "-m", "longstride"]
 
-CHECK_SECONDS = 1.0  # The interval between health checks, and the timeout of each.
+HEALTH_CHECK_SECONDS = 1.0  # The interval between health checks, and the timeout of each.
 # A child that answers no health check for this long is killed. --stall-seconds overrides the first.
-SILENT_SECONDS = 30.0
-SILENT_LOADING_SECONDS = 600.0
+UNRESPONSIVE_SECONDS = 30.0
+UNRESPONSIVE_LOADING_SECONDS = 600.0
 
 _PR_SET_PDEATHSIG = 1
 _error_file: Path | None = None  # Where this process's supervisor looks for its fatal error.
 
 
-def ending(status: int) -> str:
+def describe_exit(status: int) -> str:
     """Describe a child's return code, in words that can follow the child's name."""
     if status < 0:
         return f"was ended by signal {-status} ({signal.strsignal(-status)})"
@@ -53,7 +53,7 @@ def report_errors_to(file: Path) -> Iterator[None]:
         sys.exit(1)
 
 
-def abandon(reason: str) -> NoReturn:
+def exit_with_error(reason: str) -> NoReturn:
     """Report a fatal error and exit at once. Unlike a SetupError, this works from any thread."""
     _report_error(reason)
     os._exit(1)

@@ -7,7 +7,7 @@ with an error that names it. An empty field counts as absent.
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from longstride.rpc.json_text import dumps, well_formed
+from longstride.rpc.json_text import dumps, replace_surrogates
 from longstride.v1.inference_pb2 import Message, Tool, ToolCall
 
 # Fields that SDKs echo back from a reply, or that applications and gateways add for their own use.
@@ -54,7 +54,7 @@ class _Fields:
 
     def text(self, name: str, required: bool = False) -> str:
         if self._unread.get(name) is not None:
-            return well_formed(self.take(name, str, "a string"))
+            return replace_surrogates(self.take(name, str, "a string"))
         if required:
             raise FieldError(f"{self.path}.{name}", "is required")
         return ""
@@ -78,7 +78,7 @@ class _Fields:
 
 def as_json(value: Any) -> str:
     """Serialize `value` as JSON. A string is assumed to be JSON already."""
-    return well_formed(value) if isinstance(value, str) else dumps(value)
+    return replace_surrogates(value) if isinstance(value, str) else dumps(value)
 
 
 def read_tool(value: Any, path: str) -> Tool:
@@ -88,7 +88,7 @@ def read_tool(value: Any, path: str) -> Tool:
     description = function.take("description", str, "a string")
     tool = Tool(
         name=function.text("name", required=True),
-        description=description and well_formed(description),
+        description=description and replace_surrogates(description),
         parameters=function.json("parameters"),
         strict=any([each.take("strict", bool, "true or false") for each in (function, fields)]),
     )
@@ -126,7 +126,7 @@ def _read_message(value: Any, path: str) -> Message:
 def read_content(content: Any, path: str) -> tuple[list[str], list[str]]:
     """Split a message's content, a string or a list of parts, into (texts, reasoning texts)."""
     if content is None or isinstance(content, str):
-        return [well_formed(content)] if content else [], []
+        return [replace_surrogates(content)] if content else [], []
     if not isinstance(content, Sequence):
         raise FieldError(path, "must be a string or a list of parts")
     texts: list[str] = []
@@ -163,7 +163,7 @@ def _read_call(value: Any, path: str) -> ToolCall:
 def _read_reasoning(value: Any, path: str) -> str:
     """Return the reasoning text in a string, a block or a list of blocks."""
     if not value or isinstance(value, str):
-        return well_formed(value or "")
+        return replace_surrogates(value or "")
     if isinstance(value, Sequence):
         return _join_lines([text for block in value if (text := _read_reasoning(block, path))])
     block = _Fields(value, path)

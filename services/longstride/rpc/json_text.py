@@ -28,7 +28,7 @@ _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]"))
 _SLICE_CHARS = 2**16
 
 
-class TooLarge(ValueError):
+class JsonTooLarge(ValueError):
     """A JSON text exceeds a limit. The message states the limit and quotes none of the text."""
 
 
@@ -42,19 +42,19 @@ def count_values(data: bytes) -> int:
     brackets = outside_strings.translate(_DEPTH_CHANGES, _NOT_BRACKETS)
     _check_objects(num_strings + len(brackets) // 2)
     if outside_strings.count(b"0.") > MAX_FRACTIONS:
-        raise TooLarge(f"may hold at most {MAX_FRACTIONS} decimal points and exponents")
+        raise JsonTooLarge(f"may hold at most {MAX_FRACTIONS} decimal points and exponents")
     if max(accumulate(array("b", brackets)), default=0) > MAX_NESTING + 1:
-        raise TooLarge(f"may nest at most {MAX_NESTING} levels")
+        raise JsonTooLarge(f"may nest at most {MAX_NESTING} levels")
     if b"0" * (MAX_DIGITS + 1) in outside_strings:
-        raise TooLarge(f"may have at most {MAX_DIGITS} digits in a number")
+        raise JsonTooLarge(f"may have at most {MAX_DIGITS} digits in a number")
     if (num_values := 1 + outside_strings.count(b",") + len(brackets) // 2) > MAX_VALUES:
-        raise TooLarge(f"may hold at most {MAX_VALUES} JSON values")
+        raise JsonTooLarge(f"may hold at most {MAX_VALUES} JSON values")
     return num_values
 
 
 def _check_objects(count: int) -> None:
     if count > MAX_OBJECTS:
-        raise TooLarge(f"may hold at most {MAX_OBJECTS} strings, arrays and objects")
+        raise JsonTooLarge(f"may hold at most {MAX_OBJECTS} strings, arrays and objects")
 
 
 def loads(data: bytes, long_number: Callable[[Decimal], Any] = float) -> Any:
@@ -74,7 +74,7 @@ def loads(data: bytes, long_number: Callable[[Decimal], Any] = float) -> Any:
     value = json.loads(
         data.decode("utf-8-sig"), parse_float=parse_float, parse_constant=_refuse_constant
     )
-    return well_formed(value) if _SURROGATE_ESCAPE.search(data) else value
+    return replace_surrogates(value) if _SURROGATE_ESCAPE.search(data) else value
 
 
 def _refuse_constant(name: str) -> None:
@@ -83,7 +83,7 @@ def _refuse_constant(name: str) -> None:
 
 def dumps(value: Any) -> str:
     """Serialize `value`, writing a Decimal with all its digits and a lone surrogate as U+FFFD."""
-    numbers = StandIns()
+    numbers = DecimalPlaceholders()
 
     def convert(item: Any) -> Any:
         if isinstance(item, Mapping):
@@ -92,10 +92,12 @@ def dumps(value: Any) -> str:
             return numbers.add(item)
         raise TypeError(f"JSON cannot hold a {type(item).__name__}")
 
-    return well_formed(numbers.restore(json.dumps(value, ensure_ascii=False, default=convert)))
+    return replace_surrogates(
+        numbers.restore(json.dumps(value, ensure_ascii=False, default=convert))
+    )
 
 
-def well_formed(value: Any) -> Any:
+def replace_surrogates(value: Any) -> Any:
     """Replace each lone surrogate in `value`'s strings by U+FFFD, since UTF-8 cannot encode it."""
     if isinstance(value, str) and not value.isascii() and _SURROGATE.search(value):
         # Working in slices lets other threads take the GIL in between.
@@ -104,13 +106,13 @@ def well_formed(value: Any) -> Any:
         )
         return "".join(_SURROGATE.sub("\ufffd", text) for text in slices)
     if isinstance(value, list):
-        return [item if type(item) is int else well_formed(item) for item in value]
+        return [item if type(item) is int else replace_surrogates(item) for item in value]
     if isinstance(value, dict):
-        return {well_formed(key): well_formed(item) for key, item in value.items()}
+        return {replace_surrogates(key): replace_surrogates(item) for key, item in value.items()}
     return value
 
 
-class StandIns:
+class DecimalPlaceholders:
     """Integer placeholders for Decimals, for writers such as `json.dumps` that cannot take them."""
 
     def __init__(self) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
 from longstride.rpc.conversation import as_json, read_messages, read_tool
-from longstride.rpc.json_text import well_formed
+from longstride.rpc.json_text import replace_surrogates
 from longstride.v1 import inference_pb2 as pb
 
 # Text, chat messages in OpenAI's format, or token ids.
@@ -65,15 +65,17 @@ def build_request(prompt: Prompt, options: Mapping[str, Any]) -> pb.GenerateRequ
         raise ValueError("set only one of required_tool, tool_choice")
     if "stop" in fields:
         stop = fields["stop"]
-        fields["stop"] = well_formed([stop] if isinstance(stop, str) else list(stop))
-    fields |= {name: well_formed(text) for name, text in fields.items() if isinstance(text, str)}
+        fields["stop"] = replace_surrogates([stop] if isinstance(stop, str) else list(stop))
+    fields |= {
+        name: replace_surrogates(text) for name, text in fields.items() if isinstance(text, str)
+    }
     for name in fields.keys() & {"json_schema", "chat_template_kwargs"}:
         fields[name] = as_json(fields[name])
     fields["tools"] = [
         read_tool(tool, f"tools.{i}") for i, tool in enumerate(fields.get("tools", ()))
     ]
     if isinstance(prompt, str):
-        fields["prompt"] = well_formed(prompt)
+        fields["prompt"] = replace_surrogates(prompt)
     elif len(prompt) and isinstance(prompt[0], Mapping):
         fields["messages"] = read_messages(prompt)
     else:

@@ -68,9 +68,9 @@ class AdminService(admin_pb2_grpc.AdminServicer):
         # A draft model uses the target's embedding and LM head, so it joins the target's update.
         drafter_call = open_call("drafter") if has_draft_model and not request.drafter else None
         reply = await _send_step(call, WeightStep(end=Done()))
-        while reply.HasField("lent"):
+        while reply.HasField("target_table"):
             if drafter_call:
-                await _send_step(drafter_call, WeightStep(lent=reply.lent))
+                await _send_step(drafter_call, WeightStep(target_table=reply.target_table))
             reply = await call.read()
         if not reply.tensors:
             raise SetupError("the update holds none of the model's tensors")

@@ -10,7 +10,7 @@ from typing import Literal
 
 from longstride.config import Config
 from longstride.rpc.metrics import set_info
-from longstride.rpc.racing import first
+from longstride.rpc.tasks import first_completed
 from longstride.scheduler import metrics
 from longstride.scheduler.request import Request
 from longstride.scheduler.scheduler import InvalidJob, Scheduler
@@ -101,7 +101,9 @@ class SchedulerLoop:
         """Run rounds until the target is lost or the task is cancelled, then fail every job."""
         reason = "the scheduler has stopped"
         try:
-            await first(self._run_rounds(), self._watch_rounds(), self._supervise_drafter())
+            await first_completed(
+                self._run_rounds(), self._watch_rounds(), self._supervise_drafter()
+            )
         except WorkerLost as error:
             reason = str(error)
             raise

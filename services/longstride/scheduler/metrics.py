@@ -85,7 +85,7 @@ def count_trees(plan: Plan, result: Result) -> None:
     else:
         trees.inc(sum(1 for run in result.runs if run.drafted))
     hits.inc(result.accepted_nodes[:].count(1))
-    num_by_suffix = sum(result.guessed)
+    num_by_suffix = sum(result.suffix_hits)
     BY_SUFFIX.inc(num_by_suffix)
     BY_MODEL.inc(len(result.accepted_nodes) - num_by_suffix)
 

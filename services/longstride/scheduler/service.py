@@ -12,10 +12,10 @@ from grpc_health.v1 import health, health_pb2_grpc
 from grpc_health.v1.health_pb2 import HealthCheckResponse
 
 from longstride.config import Config
+from longstride.rpc.auth import AsyncAuthInterceptor, service_keys
 from longstride.rpc.channels import SERVER_OPTIONS, listen
 from longstride.rpc.metrics import REGISTRY, export_metrics
-from longstride.rpc.racing import first
-from longstride.rpc.secret import AsyncGuard, service_keys
+from longstride.rpc.tasks import first_completed
 from longstride.scheduler.admin import AdminService
 from longstride.scheduler.loop import SchedulerLoop
 from longstride.scheduler.metrics import SchedulerCollector
@@ -78,7 +78,7 @@ async def serve(config: Config, drain: asyncio.Event) -> None:
 
     Raise WorkerLost if the target's stream ends or a round is stuck.
     """
-    guard = AsyncGuard(service_keys(config, config.scheduler_address))
+    guard = AsyncAuthInterceptor(service_keys(config, config.scheduler_address))
     server = grpc.aio.server(interceptors=[guard], options=SERVER_OPTIONS)
     service, status, workers = SchedulerService(), health.aio.HealthServicer(), Workers()
     await status.set("", HealthCheckResponse.NOT_SERVING)
@@ -97,12 +97,12 @@ async def serve(config: Config, drain: asyncio.Event) -> None:
         loop.draining = True
         service.announce()
         await status.set("", HealthCheckResponse.NOT_SERVING)
-        await first(_wait_until_idle(loop), asyncio.sleep(config.drain_seconds))
+        await first_completed(_wait_until_idle(loop), asyncio.sleep(config.drain_seconds))
 
     # The workers exit when their channels close, so those close last.
     async with AsyncExitStack() as channels, AsyncExitStack() as stack:
         stack.push_async_callback(server.stop, SHUTDOWN_GRACE_SECONDS)
-        await first(workers.connect(config, channels), drain.wait())
+        await first_completed(workers.connect(config, channels), drain.wait())
         if drain.is_set():
             return
         loop = admin.loop = SchedulerLoop(config, workers)
@@ -114,7 +114,7 @@ async def serve(config: Config, drain: asyncio.Event) -> None:
         await status.set("", HealthCheckResponse.SERVING)
         log.info("serving on %s", config.scheduler_address)
         try:
-            await first(loop.run(), service.report_load(), drain_when_asked())
+            await first_completed(loop.run(), service.report_load(), drain_when_asked())
         except WorkerLost as error:
             log.error("%s", error)
             await status.enter_graceful_shutdown()
@@ -135,7 +135,7 @@ def run(config: Config) -> None:
         drain, stop = asyncio.Event(), asyncio.Event()
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, drain.set)
         asyncio.get_running_loop().add_signal_handler(signal.SIGINT, stop.set)
-        await first(serve(config, drain), stop.wait())
+        await first_completed(serve(config, drain), stop.wait())
 
     try:
         asyncio.run(until_signalled())

@@ -11,8 +11,8 @@ import grpc
 from longstride.config import Config
 from longstride.errors import SetupError
 from longstride.hub import locate, tokenizer_fingerprint
+from longstride.rpc.auth import with_service_secret
 from longstride.rpc.channels import CHANNEL_OPTIONS, PROTOCOL_VERSION
-from longstride.rpc.secret import signed
 from longstride.v1.job_pb2 import Replica
 from longstride.v1.worker_pb2 import (
     DescribeRequest,
@@ -93,8 +93,8 @@ class Workers:
 
         log.info("waiting for the target worker at %s", config.target_address)
         target = channel(config.target_address)
-        self._target_stub = signed(TargetWorkerStub(target), config)
-        self.weights_stubs = {"target": signed(WeightsStub(target), config)}
+        self._target_stub = with_service_secret(TargetWorkerStub(target), config)
+        self.weights_stubs = {"target": with_service_secret(WeightsStub(target), config)}
         try:
             self.replica = await self._target_stub.Describe(DescribeRequest(), wait_for_ready=True)
             self.replica.protocol_version = PROTOCOL_VERSION
@@ -104,8 +104,8 @@ class Workers:
             await self.target.receive()
             if config.speculates:
                 draft = channel(config.draft_address)
-                self._draft_stub = signed(DraftWorkerStub(draft), config)
-                self.weights_stubs["drafter"] = signed(WeightsStub(draft), config)
+                self._draft_stub = with_service_secret(DraftWorkerStub(draft), config)
+                self.weights_stubs["drafter"] = with_service_secret(WeightsStub(draft), config)
                 log.info("waiting for the draft worker at %s", config.draft_address)
                 self.attach_drafter(*await self.await_drafter())
         except grpc.aio.AioRpcError as error:

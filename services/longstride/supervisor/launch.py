@@ -10,7 +10,7 @@ from typing import Any
 from longstride.client.inference import Client
 from longstride.config import Config
 from longstride.errors import SetupError
-from longstride.rpc.secret import first_key
+from longstride.rpc.auth import first_key
 from longstride.supervisor.ports import free_port
 from longstride.supervisor.supervisor import Supervisor, supervise
 

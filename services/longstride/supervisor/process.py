@@ -14,11 +14,11 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 from longstride.config import Config, command_line
 from longstride.rpc.channels import CHANNEL_OPTIONS
 from longstride.rpc.child import (
-    CHECK_SECONDS,
-    PROGRAM,
-    SILENT_LOADING_SECONDS,
-    SILENT_SECONDS,
-    ending,
+    HEALTH_CHECK_SECONDS,
+    LONGSTRIDE_COMMAND,
+    UNRESPONSIVE_LOADING_SECONDS,
+    UNRESPONSIVE_SECONDS,
+    describe_exit,
 )
 from longstride.supervisor.environment import service_environment
 from longstride.supervisor.supervised import error_file
@@ -37,9 +37,14 @@ class ServiceProcess:
         self.pid = 0
         self.became_ready = False  # Whether it has reported SERVING since its latest start.
         self.num_failed_starts = 0  # Consecutive starts that never became ready.
-        self._command = [*PROGRAM, name, *command_line(config), f"--supervisor-folder={folder}"]
+        self._command = [
+            *LONGSTRIDE_COMMAND,
+            name,
+            *command_line(config),
+            f"--supervisor-folder={folder}",
+        ]
         self._error_file = error_file(folder, name)
-        self._stall_seconds = config.stall_seconds or SILENT_SECONDS
+        self._stall_seconds = config.stall_seconds or UNRESPONSIVE_SECONDS
         self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
         self._process: subprocess.Popen[bytes] | None = None
         self._next_poll_at = self._ready_at = 0.0  # Readings of time.monotonic.
@@ -58,7 +63,7 @@ class ServiceProcess:
 
     @property
     def _is_hung(self) -> bool:
-        limit = self._stall_seconds if self.became_ready else SILENT_LOADING_SECONDS
+        limit = self._stall_seconds if self.became_ready else UNRESPONSIVE_LOADING_SECONDS
         return self._unresponsive_seconds >= limit
 
     def failure_reason(self) -> str:
@@ -68,7 +73,7 @@ class ServiceProcess:
         status = self.exit_status
         if status is None or self._is_hung:
             return f"the {self.name} is frozen"
-        return f"the {self.name} {ending(status)}"
+        return f"the {self.name} {describe_exit(status)}"
 
     def poll(self) -> None:
         """Start the process or check its health, if it is time to."""
@@ -96,17 +101,17 @@ class ServiceProcess:
         """
         started_at = time.monotonic()
         try:
-            reply = HealthStub(self._channel).Check(HealthCheckRequest(), CHECK_SECONDS)
+            reply = HealthStub(self._channel).Check(HealthCheckRequest(), HEALTH_CHECK_SECONDS)
         except grpc.RpcError as error:
             if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
-                self._unresponsive_seconds += CHECK_SECONDS
+                self._unresponsive_seconds += HEALTH_CHECK_SECONDS
             if self._is_hung:
                 process.kill()
         else:
             self._unresponsive_seconds = 0
             if not self.became_ready and reply.status == HealthCheckResponse.SERVING:
                 self.became_ready, self._ready_at = True, started_at
-        self._next_poll_at = started_at + (CHECK_SECONDS if self.became_ready else 0)
+        self._next_poll_at = started_at + (HEALTH_CHECK_SECONDS if self.became_ready else 0)
 
     def back_off(self) -> float:
         """Record a failure, and return the seconds to wait before the next start."""
@@ -146,5 +151,5 @@ class ServiceProcess:
     def scrape_metrics(self) -> bytes:
         """Return the service's metrics page, which is empty if it does not answer in time."""
         with suppress(grpc.RpcError, ValueError):  # A closed channel raises ValueError.
-            return MetricsStub(self._channel).Scrape(ScrapeRequest(), CHECK_SECONDS).text
+            return MetricsStub(self._channel).Scrape(ScrapeRequest(), HEALTH_CHECK_SECONDS).text
         return b""

@@ -23,7 +23,7 @@ from longstride.target_worker.results import PendingResult
 from longstride.target_worker.sampling.grammar import GrammarCompiler
 from longstride.target_worker.source import WeightSource
 from longstride.target_worker.verifier import Verifier
-from longstride.v1.rank_pb2 import RankOrder
+from longstride.v1.rank_pb2 import RankCommand
 from longstride.v1.worker_pb2 import Plan
 from longstride.worker.device import choose_device, choose_dtype
 from longstride.worker.link.base import Link
@@ -62,7 +62,7 @@ class TargetEngine:
         """Enqueues a round. It starts once the drafter has posted its trees, if there are any."""
         verifier = self.verifier
         if self.launcher:
-            self.launcher.send_to_followers(RankOrder(plan=plan))
+            self.launcher.send_to_followers(RankCommand(plan=plan))
         self.link_sync.append_or_end_streak(plan)
         round = verifier.load(plan)
         self.link_sync.wait_for_trees(plan, round)
@@ -78,7 +78,7 @@ class TargetEngine:
         log.info("loading %s on %s: %.1f GiB of %s", name, self.device, size, dtype_name(dtype))
         tensors = source.open()
         if self.launcher:  # Only now, so that the files are downloaded once.
-            self.launcher.send_to_followers(RankOrder(replica=self.replica))
+            self.launcher.send_to_followers(RankCommand(replica=self.replica))
         load_weights(model, tensors, name, self.device, dtype)
         if self.launcher:
             self.launcher.init_process_group()

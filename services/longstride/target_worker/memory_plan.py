@@ -21,7 +21,7 @@ from longstride.models.decoder import Decoder
 from longstride.models.loader import checkpoint_views, quantized_weights, size_in_bytes, unsharded
 from longstride.rpc.tensors import dtype_name
 from longstride.v1.job_pb2 import Replica
-from longstride.v1.rank_pb2 import Supply
+from longstride.v1.rank_pb2 import DeviceMemory
 from longstride.worker.caches import describe_caches
 from longstride.worker.device import device_name
 from longstride.worker.future_map import entry_capacity, position_capacity
@@ -38,10 +38,10 @@ _CPU_POOL_BYTES = 4 * GIB
 _MIN_CONTEXT = 256  # to which the default may shrink
 
 
-def measure_memory(device: torch.device) -> Supply:
+def measure_memory(device: torch.device) -> DeviceMemory:
     on_gpu = device.type == "cuda"
     free, total = torch.cuda.mem_get_info(device) if on_gpu else (free_host_memory(), 0)
-    return Supply(
+    return DeviceMemory(
         device=str(device), device_name=device_name(device), free_bytes=free, total_bytes=total
     )
 
@@ -52,7 +52,7 @@ def plan_memory(
     drafter: Drafter | None,
     device: torch.device,
     dtype: torch.dtype,
-    other_ranks: Sequence[tuple[Decoder, Supply]] = (),
+    other_ranks: Sequence[tuple[Decoder, DeviceMemory]] = (),
 ) -> Replica:
     """Sizes the replica. The models are on the meta device: neither worker has allocated yet."""
     own_names = {None, config.device, str(device), *(() if device.index else ("auto", device.type))}
@@ -101,7 +101,7 @@ class _DevicePlan:
     """One device's memory, and the models that use it. Ranks on a CPU share one."""
 
     config: Config
-    memory: Supply
+    memory: DeviceMemory
     shards: list[Decoder]
     drafter: Drafter | None
     dtype: torch.dtype

@@ -87,7 +87,13 @@ class ModelRunner:
         """Packs the prompt chunks and trees into one batch, and runs the model on it."""
         trees, batch, scratch_start = self.trees, self.batch, self.pool.scratch_start
         prepare_inputs(
-            self.requests, batch, trees.starts, trees.chunk_lens, num_tokens, trees, scratch_start
+            self.requests,
+            batch,
+            trees.chunk_starts,
+            trees.chunk_lens,
+            num_tokens,
+            trees,
+            scratch_start,
         )
         num_tokens = num_rows_to_run(num_tokens, batch.query_lens)
         tokens = batch.tokens[:num_tokens]

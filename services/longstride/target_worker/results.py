@@ -67,5 +67,5 @@ class PendingResult:
             result.accepted_nodes.extend(paths[:, 1:][is_draft].tolist())
             matches = guesses == accepted.tokens.numpy()[order]
             num_leading_matches = (matches[:, :-1] & is_draft).cumprod(1).sum(1)
-            result.guessed.extend(num_leading_matches.tolist())
+            result.suffix_hits.extend(num_leading_matches.tolist())
         return result

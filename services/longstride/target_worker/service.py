@@ -13,7 +13,7 @@ from functools import partial
 import grpc
 
 from longstride.config import Config
-from longstride.rpc.child import abandon
+from longstride.rpc.child import exit_with_error
 from longstride.target_worker.engine import TargetEngine
 from longstride.target_worker.metrics import HOST_TIME, LINK, LOSSY, ROWS
 from longstride.target_worker.parallel.launcher import RankLauncher
@@ -114,7 +114,7 @@ def run(config: Config) -> None:
         config, launcher = resolve_link(config), None
         if config.tp > 1:
             stack.callback(signal.alarm, EXIT_TIMEOUT_SECONDS)  # NCCL can block an exit for ever.
-            launcher = stack.enter_context(RankLauncher(config, abandon).running())
+            launcher = stack.enter_context(RankLauncher(config, exit_with_error).running())
         engine = worker.engine = TargetEngine(config, launcher)
         worker.loaded.set()
         LOSSY.set(config.lossy)

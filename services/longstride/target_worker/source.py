@@ -8,7 +8,7 @@ from longstride.errors import SetupError
 from longstride.hub import locate
 from longstride.models.config import ModelConfig
 from longstride.models.registry import with_stored_head
-from longstride.state import START_AFRESH, TargetState
+from longstride.state import FRESH_START_ADVICE, TargetState
 from longstride.weights.files import open_tensors
 
 
@@ -36,7 +36,7 @@ class WeightSource:
         except SetupError as error:
             raise SetupError(
                 f"the weights that were served cannot come back: {error}; "
-                f"put them back, or {START_AFRESH}"
+                f"put them back, or {FRESH_START_ADVICE}"
             ) from error
 
     def confirm(self, fingerprint: str) -> None:
@@ -45,7 +45,7 @@ class WeightSource:
         if before and before.fingerprint != fingerprint:
             raise SetupError(
                 f"{self.name} no longer holds the weights that were served, or its config, "
-                f"--dtype or --quantization has changed; put them back, or {START_AFRESH}"
+                f"--dtype or --quantization has changed; put them back, or {FRESH_START_ADVICE}"
             )
         if config.state_dir and not (before or config.random_weights):
             folder = locate(config.model, config.revision).resolve()  # A branch or a link can move.

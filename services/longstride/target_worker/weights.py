@@ -18,7 +18,7 @@ from longstride.state import TargetState
 from longstride.target_worker.engine import TargetEngine
 from longstride.target_worker.fingerprint import fingerprint
 from longstride.target_worker.parallel.gather import ShardedWeights
-from longstride.v1.rank_pb2 import RankOrder, Replacement
+from longstride.v1.rank_pb2 import RankCommand, Replacement
 from longstride.weights.files import open_tensors
 from longstride.weights.quantization.base import Weight, dense
 from longstride.worker.link.grpc_link import GrpcLink
@@ -61,7 +61,7 @@ class TargetWeights(UpdatableWeights):
         if not (launcher := self._engine.launcher):
             return super().commit(staging)
         staged = unstack_experts(self.whole, staging.weights)
-        launcher.send_to_followers(RankOrder(replacement=Replacement(names=staged)))
+        launcher.send_to_followers(RankCommand(replacement=Replacement(names=staged)))
         ShardedWeights(self._engine.verifier.model).scatter(list(staged), staged)
 
     def refresh(self) -> None:

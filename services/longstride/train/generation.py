@@ -12,7 +12,7 @@ from longstride.errors import SetupError
 from longstride.offline.engine import plain_job
 from longstride.offline.multi_step import MultiStepEngine
 from longstride.prompts.encoder import PromptEncoder
-from longstride.prompts.reading import ChatPrompt, Remarks
+from longstride.prompts.reading import ChatPrompt, PromptWarnings
 from longstride.router.errors import ApiError
 from longstride.router.text.model_files import ModelFiles
 from longstride.scheduler.request import Request
@@ -41,7 +41,7 @@ class AnswerGenerator:
     ) -> None:
         """Adds to `answers`, which may hold those of an interrupted run."""
         self._engine, self.answers = MultiStepEngine(engine.verifier.config, engine), answers
-        self._encoder, self._remarks = PromptEncoder(files, engine.replica), Remarks()
+        self._encoder, self._warnings = PromptEncoder(files, engine.replica), PromptWarnings()
         self._waiting: deque[ChatPrompt] = deque()
         self._random = random.Random(f"{seed} {len(answers)}")
         self._context = engine.replica.max_model_len
@@ -60,8 +60,8 @@ class AnswerGenerator:
             for request, task in filter(_is_usable, self._running.items()):
                 self._keep(request, task)
             for prompt in self._waiting:
-                self._remarks.add("writing ended before the prompt's turn", prompt.place)
-            self._remarks.log()
+                self._warnings.add("writing ended before the prompt's turn", prompt.location)
+            self._warnings.log()
 
     def _run(self, tasks: Iterator[_Task], is_enough: Callable[[int], bool]) -> None:
         running = self._running
@@ -104,7 +104,7 @@ class AnswerGenerator:
 
     def _generated_questions(self) -> Iterator[_Task]:
         """Has the target write prompts, by filling in the user's turn of its chat template."""
-        opening, self._closing = self._encoder.around_question()
+        opening, self._closing = self._encoder.ids_around_user_message()
         gap = self._encoder.encode_text("\n\n")
         opening = opening or self._encoder.stop_ids[:1] or gap
         while True:
@@ -134,7 +134,7 @@ class AnswerGenerator:
             if not (ids := self._encode(prompt)):
                 continue
             if ids in held:
-                self._remarks.add("left out as a repeat of a held-out prompt", prompt.place)
+                self._warnings.add("left out as a repeat of a held-out prompt", prompt.location)
                 continue
             if len(held) < HELD_OUT and len(fitting) > 7 * len(held) and ids not in fitting:
                 held.add(ids)
@@ -152,9 +152,9 @@ class AnswerGenerator:
         try:
             if ids := self._encoder.encode(prompt, most):
                 return tuple(ids)
-            self._remarks.add(f"left out for having over {most} tokens", prompt.place)
+            self._warnings.add(f"left out for having over {most} tokens", prompt.location)
         except ApiError as error:
-            self._remarks.add(f"left out as the server would refuse it ({error})", prompt.place)
+            self._warnings.add(f"left out as the server would refuse it ({error})", prompt.location)
         return ()
 
 

@@ -26,19 +26,19 @@ from longstride.v1 import job_pb2 as longstride_dot_v1_dot_job__pb2
 from longstride.v1 import worker_pb2 as longstride_dot_v1_dot_worker__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18longstride/v1/rank.proto\x12\rlongstride.v1\x1a\x17longstride/v1/job.proto\x1a\x1alongstride/v1/worker.proto\"\x96\x01\n\tRankOrder\x12)\n\x07replica\x18\x01 \x01(\x0b\x32\x16.longstride.v1.ReplicaH\x00\x12#\n\x04plan\x18\x02 \x01(\x0b\x32\x13.longstride.v1.PlanH\x00\x12\x31\n\x0breplacement\x18\x03 \x01(\x0b\x32\x1a.longstride.v1.ReplacementH\x00\x42\x06\n\x04kind\"\x1c\n\x0bReplacement\x12\r\n\x05names\x18\x01 \x03(\t\"u\n\nRankReport\x12\'\n\x06supply\x18\x01 \x01(\x0b\x32\x15.longstride.v1.SupplyH\x00\x12%\n\x06loaded\x18\x02 \x01(\x0b\x32\x13.longstride.v1.DoneH\x00\x12\x0f\n\x05\x65rror\x18\x03 \x01(\tH\x00\x42\x06\n\x04kind\"V\n\x06Supply\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65vice_name\x18\x02 \x01(\t\x12\x12\n\nfree_bytes\x18\x03 \x01(\x03\x12\x13\n\x0btotal_bytes\x18\x04 \x01(\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18longstride/v1/rank.proto\x12\rlongstride.v1\x1a\x17longstride/v1/job.proto\x1a\x1alongstride/v1/worker.proto\"\x98\x01\n\x0bRankCommand\x12)\n\x07replica\x18\x01 \x01(\x0b\x32\x16.longstride.v1.ReplicaH\x00\x12#\n\x04plan\x18\x02 \x01(\x0b\x32\x13.longstride.v1.PlanH\x00\x12\x31\n\x0breplacement\x18\x03 \x01(\x0b\x32\x1a.longstride.v1.ReplacementH\x00\x42\x06\n\x04kind\"\x1c\n\x0bReplacement\x12\r\n\x05names\x18\x01 \x03(\t\"{\n\nRankReport\x12-\n\x06memory\x18\x01 \x01(\x0b\x32\x1b.longstride.v1.DeviceMemoryH\x00\x12%\n\x06loaded\x18\x02 \x01(\x0b\x32\x13.longstride.v1.DoneH\x00\x12\x0f\n\x05\x65rror\x18\x03 \x01(\tH\x00\x42\x06\n\x04kind\"\\\n\x0c\x44\x65viceMemory\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65vice_name\x18\x02 \x01(\t\x12\x12\n\nfree_bytes\x18\x03 \x01(\x03\x12\x13\n\x0btotal_bytes\x18\x04 \x01(\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'longstride.v1.rank_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_RANKORDER']._serialized_start=97
-  _globals['_RANKORDER']._serialized_end=247
-  _globals['_REPLACEMENT']._serialized_start=249
-  _globals['_REPLACEMENT']._serialized_end=277
-  _globals['_RANKREPORT']._serialized_start=279
-  _globals['_RANKREPORT']._serialized_end=396
-  _globals['_SUPPLY']._serialized_start=398
-  _globals['_SUPPLY']._serialized_end=484
+  _globals['_RANKCOMMAND']._serialized_start=97
+  _globals['_RANKCOMMAND']._serialized_end=249
+  _globals['_REPLACEMENT']._serialized_start=251
+  _globals['_REPLACEMENT']._serialized_end=279
+  _globals['_RANKREPORT']._serialized_start=281
+  _globals['_RANKREPORT']._serialized_end=404
+  _globals['_DEVICEMEMORY']._serialized_start=406
+  _globals['_DEVICEMEMORY']._serialized_end=498
 # @@protoc_insertion_point(module_scope)

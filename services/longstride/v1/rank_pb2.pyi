@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
-class RankOrder(_message.Message):
+class RankCommand(_message.Message):
     __slots__ = ("replica", "plan", "replacement")
     REPLICA_FIELD_NUMBER: _ClassVar[int]
     PLAN_FIELD_NUMBER: _ClassVar[int]
@@ -24,16 +24,16 @@ class Replacement(_message.Message):
     def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class RankReport(_message.Message):
-    __slots__ = ("supply", "loaded", "error")
-    SUPPLY_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("memory", "loaded", "error")
+    MEMORY_FIELD_NUMBER: _ClassVar[int]
     LOADED_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
-    supply: Supply
+    memory: DeviceMemory
     loaded: _worker_pb2.Done
     error: str
-    def __init__(self, supply: _Optional[_Union[Supply, _Mapping]] = ..., loaded: _Optional[_Union[_worker_pb2.Done, _Mapping]] = ..., error: _Optional[str] = ...) -> None: ...
+    def __init__(self, memory: _Optional[_Union[DeviceMemory, _Mapping]] = ..., loaded: _Optional[_Union[_worker_pb2.Done, _Mapping]] = ..., error: _Optional[str] = ...) -> None: ...
 
-class Supply(_message.Message):
+class DeviceMemory(_message.Message):
     __slots__ = ("device", "device_name", "free_bytes", "total_bytes")
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     DEVICE_NAME_FIELD_NUMBER: _ClassVar[int]

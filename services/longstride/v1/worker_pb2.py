@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from longstride.v1 import job_pb2 as longstride_dot_v1_dot_job__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1alongstride/v1/worker.proto\x12\rlongstride.v1\x1a\x17longstride/v1/job.proto\"\x11\n\x0f\x44\x65scribeRequest\"\x0f\n\rRescueRequest\"\"\n\x0eRescueResponse\x12\x10\n\x08released\x18\x01 \x01(\x08\"H\n\nDraftReady\x12\x0c\n\x04link\x18\x01 \x01(\t\x12\x0f\n\x07link_id\x18\x02 \x01(\x04\x12\x1b\n\x13weights_fingerprint\x18\x03 \x01(\t\"\xa9\x01\n\x04Plan\x12\r\n\x05round\x18\x01 \x01(\x04\x12,\n\nadmissions\x18\x02 \x03(\x0b\x32\x18.longstride.v1.Admission\x12%\n\x07\x65ntries\x18\x03 \x03(\x0b\x32\x14.longstride.v1.Entry\x12\x17\n\x0fmin_probability\x18\x04 \x01(\x02\x12\x0f\n\x07link_id\x18\x05 \x01(\x04\x12\x13\n\x0b\x64raft_depth\x18\x06 \x01(\x05\"v\n\tAdmission\x12\x14\n\x0c\x66uture_index\x18\x01 \x01(\x05\x12\x1f\n\x03job\x18\x02 \x01(\x0b\x32\x12.longstride.v1.Job\x12\x0e\n\x06output\x18\x03 \x03(\x05\x12\x14\n\x0c\x63\x61\x63hed_pages\x18\x04 \x03(\x05\x12\x0c\n\x04\x63\x61ll\x18\x05 \x01(\x04\"O\n\x05\x45ntry\x12\x14\n\x0c\x66uture_index\x18\x01 \x01(\x05\x12\x11\n\tnew_pages\x18\x02 \x03(\x05\x12\r\n\x05\x63hunk\x18\x03 \x01(\x05\x12\x0e\n\x06\x64rafts\x18\x04 \x01(\x05\"b\n\x06Result\x12\r\n\x05round\x18\x01 \x01(\x04\x12 \n\x04runs\x18\x02 \x03(\x0b\x32\x12.longstride.v1.Run\x12\x16\n\x0e\x61\x63\x63\x65pted_nodes\x18\x03 \x03(\x05\x12\x0f\n\x07guessed\x18\x04 \x03(\x05\"\x8f\x02\n\x0bLinkMessage\x12#\n\x04join\x18\x01 \x01(\x0b\x32\x13.longstride.v1.JoinH\x00\x12(\n\x05offer\x18\x02 \x01(\x0b\x32\x17.longstride.v1.IpcOfferH\x00\x12+\n\x06weight\x18\x03 \x01(\x0b\x32\x19.longstride.v1.TensorPartH\x00\x12\'\n\x06linked\x18\x04 \x01(\x0b\x32\x15.longstride.v1.LinkedH\x00\x12#\n\x04post\x18\x05 \x01(\x0b\x32\x13.longstride.v1.PostH\x00\x12.\n\ndraft_time\x18\x06 \x01(\x0b\x32\x18.longstride.v1.DraftTimeH\x00\x42\x06\n\x04kind\"\x18\n\x04Join\x12\x10\n\x08\x63uda_ipc\x18\x01 \x01(\x08\"\xc4\x01\n\x08IpcOffer\x12\x35\n\x07tensors\x18\x01 \x03(\x0b\x32$.longstride.v1.IpcOffer.TensorsEntry\x12\x15\n\rcounters_path\x18\x02 \x01(\t\x12\x11\n\tchallenge\x18\x03 \x01(\x05\x12\r\n\x05\x65rror\x18\x04 \x01(\t\x1aH\n\x0cTensorsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\'\n\x05value\x18\x02 \x01(\x0b\x32\x18.longstride.v1.IpcTensor:\x02\x38\x01\"I\n\tIpcTensor\x12\x0e\n\x06handle\x18\x01 \x01(\x0c\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\r\n\x05\x64type\x18\x04 \x01(\t\"F\n\nTensorPart\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\"\x14\n\x06Linked\x12\n\n\x02id\x18\x01 \x01(\x04\"+\n\tDraftTime\x12\r\n\x05round\x18\x01 \x01(\x04\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\"%\n\x04Post\x12\r\n\x05round\x18\x01 \x01(\x04\x12\x0e\n\x06slices\x18\x02 \x03(\x0c\"\xc9\x01\n\nWeightStep\x12\x10\n\x06\x66older\x18\x01 \x01(\tH\x00\x12+\n\x06tensor\x18\x02 \x01(\x0b\x32\x19.longstride.v1.TensorPartH\x00\x12)\n\x04lent\x18\x03 \x01(\x0b\x32\x19.longstride.v1.TensorPartH\x00\x12\"\n\x03\x65nd\x18\x04 \x01(\x0b\x32\x13.longstride.v1.DoneH\x00\x12%\n\x06\x63ommit\x18\x05 \x01(\x0b\x32\x13.longstride.v1.DoneH\x00\x42\x06\n\x04kind\"d\n\x0bWeightReply\x12\'\n\x04lent\x18\x01 \x01(\x0b\x32\x19.longstride.v1.TensorPart\x12\x0f\n\x07tensors\x18\x02 \x01(\x05\x12\x1b\n\x13weights_fingerprint\x18\x03 \x01(\t\"\x06\n\x04\x44one2\x97\x02\n\x0cTargetWorker\x12\x42\n\x08\x44\x65scribe\x12\x1e.longstride.v1.DescribeRequest\x1a\x16.longstride.v1.Replica\x12\x38\n\x06Verify\x12\x13.longstride.v1.Plan\x1a\x15.longstride.v1.Result(\x01\x30\x01\x12\x42\n\x04Link\x12\x1a.longstride.v1.LinkMessage\x1a\x1a.longstride.v1.LinkMessage(\x01\x30\x01\x12\x45\n\x06Rescue\x12\x1c.longstride.v1.RescueRequest\x1a\x1d.longstride.v1.RescueResponse2J\n\x0b\x44raftWorker\x12;\n\x05\x44raft\x12\x13.longstride.v1.Plan\x1a\x19.longstride.v1.DraftReady(\x01\x30\x01\x32O\n\x07Weights\x12\x44\n\x07Replace\x12\x19.longstride.v1.WeightStep\x1a\x1a.longstride.v1.WeightReply(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1alongstride/v1/worker.proto\x12\rlongstride.v1\x1a\x17longstride/v1/job.proto\"\x11\n\x0f\x44\x65scribeRequest\"\x0f\n\rRescueRequest\"\"\n\x0eRescueResponse\x12\x10\n\x08released\x18\x01 \x01(\x08\"H\n\nDraftReady\x12\x0c\n\x04link\x18\x01 \x01(\t\x12\x0f\n\x07link_id\x18\x02 \x01(\x04\x12\x1b\n\x13weights_fingerprint\x18\x03 \x01(\t\"\xa9\x01\n\x04Plan\x12\r\n\x05round\x18\x01 \x01(\x04\x12,\n\nadmissions\x18\x02 \x03(\x0b\x32\x18.longstride.v1.Admission\x12%\n\x07\x65ntries\x18\x03 \x03(\x0b\x32\x14.longstride.v1.Entry\x12\x17\n\x0fmin_probability\x18\x04 \x01(\x02\x12\x0f\n\x07link_id\x18\x05 \x01(\x04\x12\x13\n\x0b\x64raft_depth\x18\x06 \x01(\x05\"v\n\tAdmission\x12\x14\n\x0c\x66uture_index\x18\x01 \x01(\x05\x12\x1f\n\x03job\x18\x02 \x01(\x0b\x32\x12.longstride.v1.Job\x12\x0e\n\x06output\x18\x03 \x03(\x05\x12\x14\n\x0c\x63\x61\x63hed_pages\x18\x04 \x03(\x05\x12\x0c\n\x04\x63\x61ll\x18\x05 \x01(\x04\"O\n\x05\x45ntry\x12\x14\n\x0c\x66uture_index\x18\x01 \x01(\x05\x12\x11\n\tnew_pages\x18\x02 \x03(\x05\x12\r\n\x05\x63hunk\x18\x03 \x01(\x05\x12\x0e\n\x06\x64rafts\x18\x04 \x01(\x05\"f\n\x06Result\x12\r\n\x05round\x18\x01 \x01(\x04\x12 \n\x04runs\x18\x02 \x03(\x0b\x32\x12.longstride.v1.Run\x12\x16\n\x0e\x61\x63\x63\x65pted_nodes\x18\x03 \x03(\x05\x12\x13\n\x0bsuffix_hits\x18\x04 \x03(\x05\"\x8f\x02\n\x0bLinkMessage\x12#\n\x04join\x18\x01 \x01(\x0b\x32\x13.longstride.v1.JoinH\x00\x12(\n\x05offer\x18\x02 \x01(\x0b\x32\x17.longstride.v1.IpcOfferH\x00\x12+\n\x06weight\x18\x03 \x01(\x0b\x32\x19.longstride.v1.TensorPartH\x00\x12\'\n\x06linked\x18\x04 \x01(\x0b\x32\x15.longstride.v1.LinkedH\x00\x12#\n\x04post\x18\x05 \x01(\x0b\x32\x13.longstride.v1.PostH\x00\x12.\n\ndraft_time\x18\x06 \x01(\x0b\x32\x18.longstride.v1.DraftTimeH\x00\x42\x06\n\x04kind\"\x18\n\x04Join\x12\x10\n\x08\x63uda_ipc\x18\x01 \x01(\x08\"\xc4\x01\n\x08IpcOffer\x12\x35\n\x07tensors\x18\x01 \x03(\x0b\x32$.longstride.v1.IpcOffer.TensorsEntry\x12\x15\n\rcounters_path\x18\x02 \x01(\t\x12\x11\n\tchallenge\x18\x03 \x01(\x05\x12\r\n\x05\x65rror\x18\x04 \x01(\t\x1aH\n\x0cTensorsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\'\n\x05value\x18\x02 \x01(\x0b\x32\x18.longstride.v1.IpcTensor:\x02\x38\x01\"I\n\tIpcTensor\x12\x0e\n\x06handle\x18\x01 \x01(\x0c\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\r\n\x05\x64type\x18\x04 \x01(\t\"F\n\nTensorPart\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\"\x14\n\x06Linked\x12\n\n\x02id\x18\x01 \x01(\x04\"+\n\tDraftTime\x12\r\n\x05round\x18\x01 \x01(\x04\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\"%\n\x04Post\x12\r\n\x05round\x18\x01 \x01(\x04\x12\x0e\n\x06slices\x18\x02 \x03(\x0c\"\xd1\x01\n\nWeightStep\x12\x10\n\x06\x66older\x18\x01 \x01(\tH\x00\x12+\n\x06tensor\x18\x02 \x01(\x0b\x32\x19.longstride.v1.TensorPartH\x00\x12\x31\n\x0ctarget_table\x18\x03 \x01(\x0b\x32\x19.longstride.v1.TensorPartH\x00\x12\"\n\x03\x65nd\x18\x04 \x01(\x0b\x32\x13.longstride.v1.DoneH\x00\x12%\n\x06\x63ommit\x18\x05 \x01(\x0b\x32\x13.longstride.v1.DoneH\x00\x42\x06\n\x04kind\"l\n\x0bWeightReply\x12/\n\x0ctarget_table\x18\x01 \x01(\x0b\x32\x19.longstride.v1.TensorPart\x12\x0f\n\x07tensors\x18\x02 \x01(\x05\x12\x1b\n\x13weights_fingerprint\x18\x03 \x01(\t\"\x06\n\x04\x44one2\x97\x02\n\x0cTargetWorker\x12\x42\n\x08\x44\x65scribe\x12\x1e.longstride.v1.DescribeRequest\x1a\x16.longstride.v1.Replica\x12\x38\n\x06Verify\x12\x13.longstride.v1.Plan\x1a\x15.longstride.v1.Result(\x01\x30\x01\x12\x42\n\x04Link\x12\x1a.longstride.v1.LinkMessage\x1a\x1a.longstride.v1.LinkMessage(\x01\x30\x01\x12\x45\n\x06Rescue\x12\x1c.longstride.v1.RescueRequest\x1a\x1d.longstride.v1.RescueResponse2J\n\x0b\x44raftWorker\x12;\n\x05\x44raft\x12\x13.longstride.v1.Plan\x1a\x19.longstride.v1.DraftReady(\x01\x30\x01\x32O\n\x07Weights\x12\x44\n\x07Replace\x12\x19.longstride.v1.WeightStep\x1a\x1a.longstride.v1.WeightReply(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -49,35 +49,35 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ENTRY']._serialized_start=508
   _globals['_ENTRY']._serialized_end=587
   _globals['_RESULT']._serialized_start=589
-  _globals['_RESULT']._serialized_end=687
-  _globals['_LINKMESSAGE']._serialized_start=690
-  _globals['_LINKMESSAGE']._serialized_end=961
-  _globals['_JOIN']._serialized_start=963
-  _globals['_JOIN']._serialized_end=987
-  _globals['_IPCOFFER']._serialized_start=990
-  _globals['_IPCOFFER']._serialized_end=1186
-  _globals['_IPCOFFER_TENSORSENTRY']._serialized_start=1114
-  _globals['_IPCOFFER_TENSORSENTRY']._serialized_end=1186
-  _globals['_IPCTENSOR']._serialized_start=1188
-  _globals['_IPCTENSOR']._serialized_end=1261
-  _globals['_TENSORPART']._serialized_start=1263
-  _globals['_TENSORPART']._serialized_end=1333
-  _globals['_LINKED']._serialized_start=1335
-  _globals['_LINKED']._serialized_end=1355
-  _globals['_DRAFTTIME']._serialized_start=1357
-  _globals['_DRAFTTIME']._serialized_end=1400
-  _globals['_POST']._serialized_start=1402
-  _globals['_POST']._serialized_end=1439
-  _globals['_WEIGHTSTEP']._serialized_start=1442
-  _globals['_WEIGHTSTEP']._serialized_end=1643
-  _globals['_WEIGHTREPLY']._serialized_start=1645
-  _globals['_WEIGHTREPLY']._serialized_end=1745
-  _globals['_DONE']._serialized_start=1747
-  _globals['_DONE']._serialized_end=1753
-  _globals['_TARGETWORKER']._serialized_start=1756
-  _globals['_TARGETWORKER']._serialized_end=2035
-  _globals['_DRAFTWORKER']._serialized_start=2037
-  _globals['_DRAFTWORKER']._serialized_end=2111
-  _globals['_WEIGHTS']._serialized_start=2113
-  _globals['_WEIGHTS']._serialized_end=2192
+  _globals['_RESULT']._serialized_end=691
+  _globals['_LINKMESSAGE']._serialized_start=694
+  _globals['_LINKMESSAGE']._serialized_end=965
+  _globals['_JOIN']._serialized_start=967
+  _globals['_JOIN']._serialized_end=991
+  _globals['_IPCOFFER']._serialized_start=994
+  _globals['_IPCOFFER']._serialized_end=1190
+  _globals['_IPCOFFER_TENSORSENTRY']._serialized_start=1118
+  _globals['_IPCOFFER_TENSORSENTRY']._serialized_end=1190
+  _globals['_IPCTENSOR']._serialized_start=1192
+  _globals['_IPCTENSOR']._serialized_end=1265
+  _globals['_TENSORPART']._serialized_start=1267
+  _globals['_TENSORPART']._serialized_end=1337
+  _globals['_LINKED']._serialized_start=1339
+  _globals['_LINKED']._serialized_end=1359
+  _globals['_DRAFTTIME']._serialized_start=1361
+  _globals['_DRAFTTIME']._serialized_end=1404
+  _globals['_POST']._serialized_start=1406
+  _globals['_POST']._serialized_end=1443
+  _globals['_WEIGHTSTEP']._serialized_start=1446
+  _globals['_WEIGHTSTEP']._serialized_end=1655
+  _globals['_WEIGHTREPLY']._serialized_start=1657
+  _globals['_WEIGHTREPLY']._serialized_end=1765
+  _globals['_DONE']._serialized_start=1767
+  _globals['_DONE']._serialized_end=1773
+  _globals['_TARGETWORKER']._serialized_start=1776
+  _globals['_TARGETWORKER']._serialized_end=2055
+  _globals['_DRAFTWORKER']._serialized_start=2057
+  _globals['_DRAFTWORKER']._serialized_end=2131
+  _globals['_WEIGHTS']._serialized_start=2133
+  _globals['_WEIGHTS']._serialized_end=2212
 # @@protoc_insertion_point(module_scope)

@@ -73,16 +73,16 @@ class Entry(_message.Message):
     def __init__(self, future_index: _Optional[int] = ..., new_pages: _Optional[_Iterable[int]] = ..., chunk: _Optional[int] = ..., drafts: _Optional[int] = ...) -> None: ...
 
 class Result(_message.Message):
-    __slots__ = ("round", "runs", "accepted_nodes", "guessed")
+    __slots__ = ("round", "runs", "accepted_nodes", "suffix_hits")
     ROUND_FIELD_NUMBER: _ClassVar[int]
     RUNS_FIELD_NUMBER: _ClassVar[int]
     ACCEPTED_NODES_FIELD_NUMBER: _ClassVar[int]
-    GUESSED_FIELD_NUMBER: _ClassVar[int]
+    SUFFIX_HITS_FIELD_NUMBER: _ClassVar[int]
     round: int
     runs: _containers.RepeatedCompositeFieldContainer[_job_pb2.Run]
     accepted_nodes: _containers.RepeatedScalarFieldContainer[int]
-    guessed: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, round: _Optional[int] = ..., runs: _Optional[_Iterable[_Union[_job_pb2.Run, _Mapping]]] = ..., accepted_nodes: _Optional[_Iterable[int]] = ..., guessed: _Optional[_Iterable[int]] = ...) -> None: ...
+    suffix_hits: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, round: _Optional[int] = ..., runs: _Optional[_Iterable[_Union[_job_pb2.Run, _Mapping]]] = ..., accepted_nodes: _Optional[_Iterable[int]] = ..., suffix_hits: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class LinkMessage(_message.Message):
     __slots__ = ("join", "offer", "weight", "linked", "post", "draft_time")
@@ -172,28 +172,28 @@ class Post(_message.Message):
     def __init__(self, round: _Optional[int] = ..., slices: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class WeightStep(_message.Message):
-    __slots__ = ("folder", "tensor", "lent", "end", "commit")
+    __slots__ = ("folder", "tensor", "target_table", "end", "commit")
     FOLDER_FIELD_NUMBER: _ClassVar[int]
     TENSOR_FIELD_NUMBER: _ClassVar[int]
-    LENT_FIELD_NUMBER: _ClassVar[int]
+    TARGET_TABLE_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
     COMMIT_FIELD_NUMBER: _ClassVar[int]
     folder: str
     tensor: TensorPart
-    lent: TensorPart
+    target_table: TensorPart
     end: Done
     commit: Done
-    def __init__(self, folder: _Optional[str] = ..., tensor: _Optional[_Union[TensorPart, _Mapping]] = ..., lent: _Optional[_Union[TensorPart, _Mapping]] = ..., end: _Optional[_Union[Done, _Mapping]] = ..., commit: _Optional[_Union[Done, _Mapping]] = ...) -> None: ...
+    def __init__(self, folder: _Optional[str] = ..., tensor: _Optional[_Union[TensorPart, _Mapping]] = ..., target_table: _Optional[_Union[TensorPart, _Mapping]] = ..., end: _Optional[_Union[Done, _Mapping]] = ..., commit: _Optional[_Union[Done, _Mapping]] = ...) -> None: ...
 
 class WeightReply(_message.Message):
-    __slots__ = ("lent", "tensors", "weights_fingerprint")
-    LENT_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("target_table", "tensors", "weights_fingerprint")
+    TARGET_TABLE_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
-    lent: TensorPart
+    target_table: TensorPart
     tensors: int
     weights_fingerprint: str
-    def __init__(self, lent: _Optional[_Union[TensorPart, _Mapping]] = ..., tensors: _Optional[int] = ..., weights_fingerprint: _Optional[str] = ...) -> None: ...
+    def __init__(self, target_table: _Optional[_Union[TensorPart, _Mapping]] = ..., tensors: _Optional[int] = ..., weights_fingerprint: _Optional[str] = ...) -> None: ...
 
 class Done(_message.Message):
     __slots__ = ()

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from longstride.errors import SetupError
-from longstride.hub import SETTINGS, locate
+from longstride.hub import CONFIG_FILE_PATTERNS, locate
 
 
 def open_tensors(name: str, revision: str | None) -> dict[str, Tensor]:
@@ -47,7 +47,7 @@ def _read_shard(file: Path) -> dict[str, Tensor]:
 
 
 def _weight_files(name: str, revision: str | None, stem: str, suffix: str) -> list[Path]:
-    folder = locate(name, revision, [*SETTINGS, f"{stem}*.{suffix}"])
+    folder = locate(name, revision, [*CONFIG_FILE_PATTERNS, f"{stem}*.{suffix}"])
     whole, index = folder / f"{stem}.{suffix}", folder / f"{stem}.{suffix}.index.json"
     if whole.is_file():
         return [whole]

@@ -17,9 +17,9 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from longstride.config import Config
 from longstride.errors import SetupError
+from longstride.rpc.auth import AuthInterceptor, service_keys
 from longstride.rpc.channels import SERVER_OPTIONS, listen
 from longstride.rpc.metrics import export_metrics
-from longstride.rpc.secret import Guard, service_keys
 from longstride.v1.worker_pb2 import Plan
 from longstride.v1.worker_pb2_grpc import add_WeightsServicer_to_server
 from longstride.worker.updates.service import Updater
@@ -75,7 +75,7 @@ class WorkerServer:
         `register` adds the worker's own service to the gRPC server.
         """
         config = self._config
-        guard = Guard(service_keys(config, address))
+        guard = AuthInterceptor(service_keys(config, address))
         server = grpc.server(ThreadPoolExecutor(32), interceptors=[guard], options=SERVER_OPTIONS)
         register(server)
         add_WeightsServicer_to_server(self.updater, server)

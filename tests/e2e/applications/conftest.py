@@ -1,6 +1,6 @@
 import pytest
 
-from longstride.hub import SETTINGS, locate
+from longstride.hub import CONFIG_FILE_PATTERNS, locate
 from tests.e2e.applications.application import SMOL, serving
 from tests.support.paths import TEMPLATES
 
@@ -17,7 +17,7 @@ MARKERS = {
 def hermes(tmp_path_factory):
     """A SmolLM2 server with a token for each marker, as in Qwen3, and greedy by default."""
     folder = tmp_path_factory.mktemp("hermes")
-    source = locate(SMOL, None, [*SETTINGS, "model.safetensors"])
+    source = locate(SMOL, None, [*CONFIG_FILE_PATTERNS, "model.safetensors"])
     for name in ("config.json", "model.safetensors"):
         (folder / name).symlink_to(source / name)
     (folder / "generation_config.json").write_text('{"eos_token_id": 2, "temperature": 0}')

@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 import longstride
-from longstride.client.inference import join
-from longstride.rpc.child import PROGRAM
+from longstride.client.inference import join_chunks
+from longstride.rpc.child import LONGSTRIDE_COMMAND
 from tests.support.serving_probes import GREEDY, PATIENCE, is_serving, metrics, wait_until
 from tests.support.tiny_models import greedy, write_target, write_tokenizer
 
@@ -38,7 +38,14 @@ def is_gone(process):
 @contextmanager
 def standalone_target(folder, *options):
     """Run a target worker alone, and yield the processes of rank 0 and rank 1."""
-    command = [*PROGRAM, "target-worker", folder / "model", "--tp=2", "--device=cpu", *options]
+    command = [
+        *LONGSTRIDE_COMMAND,
+        "target-worker",
+        folder / "model",
+        "--tp=2",
+        "--device=cpu",
+        *options,
+    ]
     command += [f"--target-address=unix:{folder}/target", "--kv-tokens=256"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as rank_0:
         try:
@@ -56,7 +63,7 @@ def test_a_request_survives_a_ranks_death_and_no_rank_outlives_rank_0(model, tmp
         stream = client.stream(PROMPT, max_tokens=60, timeout=PATIENCE, **GREEDY)
         chunks = [next(stream)]
         other_rank(client.pids["target-worker"]).kill()
-        assert join([*chunks, *stream]).token_ids == greedy(updated, PROMPT, 60)
+        assert join_chunks([*chunks, *stream]).token_ids == greedy(updated, PROMPT, 60)
         assert metrics(client)["restarts_total target-worker"] == 1
         assert "rank 1 of the target was ended by signal 9" in caplog.text
 

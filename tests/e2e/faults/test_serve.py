@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import longstride
-from longstride.client.inference import RequestError, join
+from longstride.client.inference import RequestError, join_chunks
 from longstride.supervisor.ports import free_port
 from tests.e2e.faults.cluster import Command
 from tests.support.serving_probes import GREEDY, PATIENCE, is_serving, wait_until
@@ -48,7 +48,7 @@ def stall_the_drafter(server):
         stream = server.client.stream(PROMPT, timeout=PATIENCE, **options)
         chunks = [next(stream) for _ in range(5)]
         drafter.resume()
-        assert join([*chunks, *stream]).token_ids == expected
+        assert join_chunks([*chunks, *stream]).token_ids == expected
         wait_until(lambda: drafter.status() == psutil.STATUS_ZOMBIE)
     finally:
         server.process.resume()
@@ -71,7 +71,7 @@ def test_sigterm_to_every_process_at_once_drains(server):
     assert refusal.value.code() == grpc.StatusCode.UNAVAILABLE
     assert is_serving(server.config.scheduler_address, "liveness")
 
-    result = join([*chunks, *stream])
+    result = join_chunks([*chunks, *stream])
     assert len(result.token_ids) == 1200
     assert result.usage.speculation.accepted > 840  # The drafter kept working until the end.
     assert server.process.wait(PATIENCE) == 0

@@ -9,7 +9,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import longstride
-from longstride.client.inference import RequestError, join
+from longstride.client.inference import RequestError, join_chunks
 from longstride.rpc.channels import CHANNEL_OPTIONS
 from tests.support.serving_probes import (
     FLOAT32_NEAR_TIE,
@@ -125,7 +125,7 @@ def test_requests_that_fail_or_are_cancelled_do_not_affect_others(client, assert
     cancelled = client.stream(PROMPT[3:], max_tokens=200, **GREEDY)
     next(cancelled)
     cancelled.close()
-    assert_greedy(PROMPT, join([*chunks, *bystander]), 200)
+    assert_greedy(PROMPT, join_chunks([*chunks, *bystander]), 200)
     wait_until_idle(client)
 
 
@@ -140,7 +140,7 @@ def test_a_pause_of_any_service_changes_nothing(client, service):
             os.kill(client.pids[service], signal.SIGSTOP)
             time.sleep(0.1)
             os.kill(client.pids[service], signal.SIGCONT)
-    result = join(chunks)
+    result = join_chunks(chunks)
     assert result.token_ids == expected.token_ids
     assert result.usage.speculation.accepted == expected.usage.speculation.accepted
 

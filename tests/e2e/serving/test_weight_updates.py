@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 
 import longstride
 from longstride.cli.main import main
-from longstride.client.inference import RequestError, join
+from longstride.client.inference import RequestError, join_chunks
 from longstride.v1.admin_pb2 import UpdateWeightsRequest
 from longstride.v1.admin_pb2_grpc import AdminStub
 from longstride.v1.worker_pb2 import Done, TensorPart
@@ -121,7 +121,7 @@ def test_running_requests_end_on_old_weights_and_waiting_ones_get_new(client, ad
             answers.append(answer(client).token_ids)
         update.result()
     answers.append(answer(client).token_ids)
-    assert old.wrote(PROMPT, join([first, *stream]).token_ids)
+    assert old.wrote(PROMPT, join_chunks([first, *stream]).token_ids)
     renewed = [new.wrote(PROMPT, tokens) for tokens in answers]
     assert renewed == sorted(renewed) and renewed[-1]
     assert all(old.wrote(PROMPT, tokens) for tokens in answers[: renewed.index(True)])

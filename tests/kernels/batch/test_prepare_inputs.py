@@ -18,7 +18,7 @@ def test_prepare_inputs_packs_chunks_and_trees(compare, page_size):
         prepare_inputs,
         requests,
         batch,
-        trees.starts,
+        trees.chunk_starts,
         trees.chunk_lens,
         round.num_tokens,
         trees,
@@ -40,7 +40,14 @@ def test_prepare_inputs_with_every_entry_in_use_and_few_rows_of_logits(compare):
     round = Round([(entry, 2, []) for entry in range(16)], padding=0).prepare()
     trees = round.trees._replace(node_rows=full(16), node_future_indices=full(16))
     compare(
-        prepare_inputs, round.requests, round.batch, trees.starts, trees.chunk_lens, 32, trees, 0
+        prepare_inputs,
+        round.requests,
+        round.batch,
+        trees.chunk_starts,
+        trees.chunk_lens,
+        32,
+        trees,
+        0,
     )
     assert trees.node_future_indices.tolist() == round.future_indices
 

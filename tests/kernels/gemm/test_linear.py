@@ -11,18 +11,18 @@ from tests.kernels.builders import fp8_weight
 @pytest.mark.parametrize(
     "M, N, K, epilogue, has_bias, split_k",
     [
-        (1, 192, 320, "whole", False, 1),
-        (3, 72, 4096, "whole", True, 1),  # split, then reduced
-        (16, 128, 512, "gated", False, 1),
-        (2, 200, 960, "heads", True, 4),  # The last split is shorter.
-        (33, 200, 960, "heads", True, 4),
-        (32, 200, 960, "heads", True, 4),  # TMA, from here on
-        (128, 64, 512, "parts", False, 2),
-        (256, 64, 512, "parts", False, 2),
-        (32, 4288, 64, "parts", False, 1),  # BLOCK_N of 128
-        (64, 208, 72, "gated", True, 1),
-        (128, 17024, 64, "gated", True, 1),  # BLOCK_N of 192, the last tile cut short
-        (130, 128, 64, "gated", False, 1),  # cuBLAS
+        (1, 192, 320, "none", False, 1),
+        (3, 72, 4096, "none", True, 1),  # split, then reduced
+        (16, 128, 512, "silu_mul", False, 1),
+        (2, 200, 960, "qkv", True, 4),  # The last split is shorter.
+        (33, 200, 960, "qkv", True, 4),
+        (32, 200, 960, "qkv", True, 4),  # TMA, from here on
+        (128, 64, 512, "split_k", False, 2),
+        (256, 64, 512, "split_k", False, 2),
+        (32, 4288, 64, "split_k", False, 1),  # BLOCK_N of 128
+        (64, 208, 72, "silu_mul", True, 1),
+        (128, 17024, 64, "silu_mul", True, 1),  # BLOCK_N of 192, the last tile cut short
+        (130, 128, 64, "silu_mul", False, 1),  # cuBLAS
     ],
 )
 def test_gemm_in_16_bits(compare, device, M, N, K, epilogue, has_bias, split_k):
@@ -37,7 +37,7 @@ def test_gemm_in_16_bits(compare, device, M, N, K, epilogue, has_bias, split_k):
         epilogue,
         defined=lambda y, *args: (reduce_split_k(y), args),
     )
-    assert reduce_split_k(out).shape == (M, N // (1 + (epilogue == "gated")))
+    assert reduce_split_k(out).shape == (M, N // (1 + (epilogue == "silu_mul")))
     if device == "cpu":  # Other cards than Hopper leave these to cuBLAS.
         assert (out.values.shape[1] if isinstance(out, SplitK) else 1) == split_k
 
@@ -45,15 +45,15 @@ def test_gemm_in_16_bits(compare, device, M, N, K, epilogue, has_bias, split_k):
 @pytest.mark.parametrize(
     "M, N, K, group, epilogue, has_bias",
     [
-        (1, 128, 1024, 128, "parts", True),
-        (2, 64, 1344, 64, "heads", False),  # The last split is shorter.
-        (17, 64, 512, 0, "whole", False),
-        (64, 200, 1040, 0, "parts", True),
-        (64, 208, 96, 0, "gated", True),
-        (16, 256, 384, 128, "gated", False),
-        (5, 96, 80, 32, "gated", True),
-        (130, 200, 576, 64, "whole", False),
-        (3, 24, 8, 0, "whole", True),
+        (1, 128, 1024, 128, "split_k", True),
+        (2, 64, 1344, 64, "qkv", False),  # The last split is shorter.
+        (17, 64, 512, 0, "none", False),
+        (64, 200, 1040, 0, "split_k", True),
+        (64, 208, 96, 0, "silu_mul", True),
+        (16, 256, 384, 128, "silu_mul", False),
+        (5, 96, 80, 32, "silu_mul", True),
+        (130, 200, 576, 64, "none", False),
+        (3, 24, 8, 0, "none", True),
     ],
 )
 def test_gemm_in_fp8(compare, M, N, K, group, epilogue, has_bias):
@@ -63,7 +63,7 @@ def test_gemm_in_fp8(compare, M, N, K, group, epilogue, has_bias):
         compare(gemm, quantize(x), weight, bias, epilogue, defined=lambda y, *_: reduce_split_k(y))
     )
     exact = x.float() @ dequantize(weight).T + (bias if has_bias else 0)
-    if epilogue == "gated":
+    if epilogue == "silu_mul":
         exact = F.silu(exact[:, : N // 2]) * exact[:, N // 2 :]
     assert 0 < (out - exact).norm() < 0.06 * exact.norm()
 

@@ -12,10 +12,10 @@ def pairs_by_expert(routes):
 def test_route_picks_the_best_experts(compare, num_tokens, num_experts, top_k):
     logits = torch.randn(num_tokens, num_experts)
     routes = compare(
-        route, logits, top_k, None, defined=lambda r, *_: (pairs_by_expert(r), r.shares)
+        route, logits, top_k, None, defined=lambda r, *_: (pairs_by_expert(r), r.topk_weights)
     )
     best = logits.softmax(1).topk(top_k)
-    torch.testing.assert_close(routes.shares, best.values)
+    torch.testing.assert_close(routes.topk_weights, best.values)
     assert routes.counts.sum() == num_tokens * top_k
     for expert, pairs in enumerate(pairs_by_expert(routes)):
         assert (best.indices.flatten()[pairs] == expert).all()
@@ -27,7 +27,11 @@ def test_ties_and_nan_get_exactly_their_experts_and_padding_gets_none(compare):
     logits[3], logits[4, 4] = torch.tensor([0, -200, 3, 3, -torch.inf]), 99
     slot_mapping = torch.tensor([0, 7, 8, 9, -1, -1, 3], dtype=torch.int32)
     routes = compare(
-        route, logits, 2, slot_mapping, defined=lambda r, *_: (pairs_by_expert(r), r.shares[:4])
+        route,
+        logits,
+        2,
+        slot_mapping,
+        defined=lambda r, *_: (pairs_by_expert(r), r.topk_weights[:4]),
     )
     assert sorted(torch.cat(pairs_by_expert(routes)).tolist()) == list(range(8))
-    assert routes.shares[1:3].isnan().all() and routes.shares[[0, 3]].isfinite().all()
+    assert routes.topk_weights[1:3].isnan().all() and routes.topk_weights[[0, 3]].isfinite().all()

@@ -28,7 +28,7 @@ def test_a_frontier_holds_the_likeliest_paths_of_its_depth(compare, dtype, width
     for _ in range(3):
         parents = range(NUM_STATES)[frontier.states]
         features = torch.randn(NUM_TREES, len(parents), hidden).to(dtype) if hidden else None
-        frontier = frontier._replace(features=features)
+        frontier = frontier._replace(hidden_states=features)
         frontier = compare(
             expand_frontier, lattice, frontier, *random_candidates(len(parents)), width
         )
@@ -39,7 +39,7 @@ def test_a_frontier_holds_the_likeliest_paths_of_its_depth(compare, dtype, width
             paths[state] = score, [state, *paths[parent][1]]
             assert state == parents.stop + node
             assert frontier.tokens[-1, node] == tokens[parent][rank]
-            assert frontier.scores[-1, node] == pytest.approx(score, abs=1e-4)
+            assert frontier.path_scores[-1, node] == pytest.approx(score, abs=1e-4)
             ancestry = frontier.ancestry[-1, node].tolist()
             expected = {ancestor: distance for distance, ancestor in enumerate(paths[state][1], 1)}
             assert {s: distance for s, distance in enumerate(ancestry) if distance} == expected
@@ -51,10 +51,10 @@ def test_a_frontier_holds_the_likeliest_paths_of_its_depth(compare, dtype, width
 def test_a_frontier_without_good_branches_is_still_a_tree(run_kernel, width, bad):
     lattice, frontier = lattice_and_roots(torch.randn(NUM_TREES, 1, 8))
     for depth in 1, 2:
-        parents, rows = frontier.states, frontier.scores.numel()
+        parents, rows = frontier.states, frontier.path_scores.numel()
         best = full(rows, BRANCHES, value=-1), torch.full((rows, BRANCHES), bad)
         frontier = run_kernel(expand_frontier.kernel, lattice, frontier, *best, width)
-        assert frontier.tokens.eq(0).all() and frontier.features.isfinite().all()
+        assert frontier.tokens.eq(0).all() and frontier.hidden_states.isfinite().all()
         assert frontier.ancestry[:, :, 0].eq(depth + 1).all()
         for successors in lattice.successors[:, parents]:
             assert successors[successors >= 0].tolist() == [*range(NUM_STATES)[frontier.states]]

@@ -22,7 +22,7 @@ def test_lossy_accept_flags_drafts_that_reach_a_threshold(compare, threshold_sin
     logits = torch.randn(round.num_tokens, VOCAB_SIZE) - 20
     logits[:, [0, 1, 2, 3, 4, -1]] += 20
     logits[:, 5] = -torch.inf  # A banned token is never flagged.
-    logits[tables.first_nodes[2], 9] = torch.nan
+    logits[tables.logit_starts[2], 9] = torch.nan
     choices = gumbel_topk.reference(
         logits, requests, tables.node_future_indices, tables.node_positions, 1
     )[0][:, 0]

@@ -12,7 +12,7 @@ from tests.kernels.speculation.lattices import NUM_STATES, all_paths, random_lat
 def merge_guesses(compare, lattice, texts, root_state, rate):
     entries, guesses = make_entries([1] * len(texts), [1] * len(texts)), empty_guesses()
     for index, text in zip(entries.future_indices, texts, strict=False):
-        guesses.tokens[index, : len(text)], guesses.rates[index, : len(text)] = ints(text), rate
+        guesses.tokens[index, : len(text)], guesses.hit_rates[index, : len(text)] = ints(text), rate
     compare(merge_suffix, lattice, entries, guesses, root_state)
 
 

@@ -4,8 +4,8 @@ import pytest
 
 from longstride_kernels.speculation.suffix_match import (
     ANCHOR_LEN,
-    LENGTHS,
     MAX_MATCH,
+    NUM_BUCKETS,
     PRIOR_WEIGHT,
     match_suffixes,
 )
@@ -27,7 +27,7 @@ class Matcher:
         self.extend(texts)
         for index, prediction in zip(self.future_indices, predictions, strict=False):
             self.requests.tokens[index, PREDICTION_START:][: len(prediction)] = ints(prediction)
-            self.guesses.predicted[index] = len(prediction)
+            self.guesses.prediction_lens[index] = len(prediction)
 
     def extend(self, texts):
         for index, text in zip(self.future_indices, texts, strict=True):
@@ -41,7 +41,10 @@ class Matcher:
             match_suffixes, self.requests, self.entries, guesses, num_trees, PREDICTION_START
         )
         return [
-            (int(guesses.matched[index]), guesses.tokens[index][guesses.rates[index] > 0].tolist())
+            (
+                int(guesses.match_lens[index]),
+                guesses.tokens[index][guesses.hit_rates[index] > 0].tolist(),
+            )
             for index in self.future_indices
         ]
 
@@ -86,15 +89,17 @@ def test_match_suffixes_counts_hits_up_to_the_first_miss(compare):
     hits, tries = (
         t[matcher.future_indices].tolist() for t in (matcher.guesses.hits, matcher.guesses.tries)
     )
-    assert hits[0] == [0, 0, 1, 1] + [0] * (LENGTHS - 4)
-    assert tries[0] == [0, 0, 1, 1, 1] + [0] * (LENGTHS - 5)
-    assert hits[1] == tries[1] == [0, 0] + [1] * (LENGTHS - 3) + [23 - LENGTHS]
-    assert hits[2] == tries[2] == [0] * LENGTHS
+    assert hits[0] == [0, 0, 1, 1] + [0] * (NUM_BUCKETS - 4)
+    assert tries[0] == [0, 0, 1, 1, 1] + [0] * (NUM_BUCKETS - 5)
+    assert hits[1] == tries[1] == [0, 0] + [1] * (NUM_BUCKETS - 3) + [23 - NUM_BUCKETS]
+    assert hits[2] == tries[2] == [0] * NUM_BUCKETS
     smoothed = [
         (hit + PRIOR_WEIGHT * (n - 0.5) / (n + 1)) / (1 + PRIOR_WEIGHT)
         for n, hit in [(2, 1), (3, 1), (4, 0)]
     ]
-    assert matcher.guesses.rates[matcher.future_indices[0], :3].tolist() == pytest.approx(smoothed)
+    assert matcher.guesses.hit_rates[matcher.future_indices[0], :3].tolist() == pytest.approx(
+        smoothed
+    )
 
 
 def test_match_suffixes_resumes_a_copy_after_an_edit(compare):

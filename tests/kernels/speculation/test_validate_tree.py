@@ -12,7 +12,7 @@ def validate(compare, round, max_run=MAX_RUN):
     def defined_nodes(_, requests, entries, proposals, trees, *limits):
         sizes = list(enumerate((trees.num_drafts + 1).tolist()))
         return (
-            (requests, entries, proposals, trees.starts, trees.chunk_lens, trees.num_drafts),
+            (requests, entries, proposals, trees.chunk_starts, trees.chunk_lens, trees.num_drafts),
             [(trees.tokens[e, 1:n], trees.parents[e, 1:n], trees.depths[e, :n]) for e, n in sizes],
             [trees.ancestry[e, :n] for e, n in sizes if n > 1],
         )
@@ -64,6 +64,6 @@ def test_validate_trees_refuses_cycles_deep_paths_and_unplanned_trees(compare):
     trees = [cycle, chain(range(4)), chain(range(MAX_NODES - 1)), fine, fine, fine]
     round = Round([(9, 1, tree) for tree in trees] + [(9, 2, fine)])
     round.requests.finished[round.future_indices[3]] = FINISH_STOP
-    round.entries.num_drafts[4] = 0
+    round.entries.max_drafts[4] = 0
     assert validate(compare, round, max_run=4) == [0, 0, 0, 0, 0, 3, 0]
     assert round.trees.chunk_lens[:8].tolist() == [1, 1, 1, 0, 1, 1, 2, 0]

@@ -6,8 +6,8 @@ from decimal import Decimal
 import pytest
 from openai.types.chat import ParsedChatCompletionMessage
 
+from longstride.router.api.openai_chat import ChatBody
 from longstride.router.api.openai_completions import CompletionBody
-from longstride.router.api.openai_requests import ChatBody
 from longstride.router.errors import ApiError, json_object
 from longstride.rpc.conversation import FieldError
 from longstride.rpc.messages import build_request

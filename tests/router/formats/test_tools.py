@@ -242,8 +242,8 @@ def test_bad_formats_and_tools_are_refused(llama, options, message):
 
 
 def test_slow_grammars_delay_no_other_request(llama, monkeypatch):
-    release, ask = Event(), Compiler._ask
-    monkeypatch.setattr(Compiler, "_ask", lambda *args: release.wait(60) and ask(*args))
+    release, ask = Event(), Compiler._compile_in_fork
+    monkeypatch.setattr(Compiler, "_compile_in_fork", lambda *args: release.wait(60) and ask(*args))
     llama.server.say("a")
     with ThreadPoolExecutor(40) as pool:
         slow = [pool.submit(llama.server.client.generate, "a", regex=f"a|{n}") for n in range(40)]

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 from grpc_health.v1.health_pb2 import HealthCheckResponse
 
-from longstride.client.inference import join
+from longstride.client.inference import join_chunks
 from longstride.config import Config
 from longstride.errors import SetupError
 from longstride.router.replicas import placement, pool, scheduler_stream
@@ -107,7 +107,7 @@ def test_a_moved_request_equals_an_undisturbed_one_wherever_it_is_cut():
             while sum(len(chunk.token_ids) for chunk in chunks) < cut:
                 chunks.append(next(stream))
             home.refuse(home.ids[-1])
-            assert join([*chunks, *stream]) == whole
+            assert join_chunks([*chunks, *stream]) == whole
             moved = other.submissions[-1]
             assert (moved.output, moved.weights_fingerprint) == (ids[:cut], "first")
             home.jobs[-1].ClearField("prompt_logprobs")

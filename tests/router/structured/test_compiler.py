@@ -33,9 +33,11 @@ def compiler():
 
 
 def test_grammars_share_one_interpreter_and_a_bounded_cache(compiler, monkeypatch):
-    asked, ask = [], compiler._ask
+    asked, ask = [], compiler._compile_in_fork
     monkeypatch.setattr(
-        compiler, "_ask", lambda *args: asked.append(args[0].output_source) or ask(*args)
+        compiler,
+        "_compile_in_fork",
+        lambda *args: asked.append(args[0].output_source) or ask(*args),
     )
     assert len(set(compile_all(compiler, *[regex("a")] * 8))) == 1
     process = compiler._process
@@ -57,8 +59,8 @@ def test_slow_grammars_hold_up_no_small_one_and_end_with_their_callers(compiler)
         release.set()
         assert (await slow[0]).problem == TOO_COMPLEX
 
-    release, asked, ask = threading.Event(), [], compiler._ask
-    compiler._ask = lambda spec, seconds: (
+    release, asked, ask = threading.Event(), [], compiler._compile_in_fork
+    compiler._compile_in_fork = lambda spec, seconds: (
         asked.append((spec.output_source[0], seconds)) or ask(spec, seconds)
     )
     for _ in range(2):  # As if two slow grammars ran for ever.

@@ -17,7 +17,12 @@ from longstride.layers.rotary import RopeConfig
 from longstride.weights.sharding import cannot_shard, scale_span, split_heads
 from longstride_kernels.attention.commit_kv import commit_kv
 from longstride_kernels.attention.paged import paged_attention
-from longstride_kernels.attention.rope import QKNorm, rope_and_store, rotate_heads, rotation_from
+from longstride_kernels.attention.rope import (
+    QKNorm,
+    make_rotation,
+    rope_and_store,
+    split_and_rotate,
+)
 from longstride_kernels.elementwise.combine import GemmOutput, reduce_split_k
 from longstride_kernels.gemm.fp8 import Matrix
 from longstride_kernels.tables import Accepted, Batch, Requests
@@ -117,7 +122,7 @@ class GQA(Attention):
         return KVCacheSpec(self.num_kv_heads, self.config.head_dim, dtype, self.config.window)
 
     def forward(self, x: Matrix, batch: ForwardBatch) -> GemmOutput:
-        qkv = self.qkv_proj.forward_split_k(x, "heads")
+        qkv = self.qkv_proj.forward_split_k(x, "qkv")
         if isinstance(batch, PagedBatch):
             return self.o_proj.forward_split_k(self._attend_paged(qkv, batch))
         return self.o_proj.forward_split_k(self._attend_dense(qkv, batch))
@@ -140,8 +145,8 @@ class GQA(Attention):
         cache, layer = batch.pool.layers[self.index]
         assert isinstance(cache, KVCache)
         kv, table = cache.tensor[layer], batch.pool.rope_tables[self.rope]
-        memo = batch.memos[self.config]
-        return rope_and_store(qkv, kv, batch.layout, table, self._qk_norm, memo), kv
+        pass_cache = batch.pass_caches[self.config]
+        return rope_and_store(qkv, kv, batch.layout, table, self._qk_norm, pass_cache), kv
 
     def _attend_paged(self, qkv: GemmOutput, batch: PagedBatch) -> Tensor:
         """Returns [T, heads * head_dim]."""
@@ -149,14 +154,14 @@ class GQA(Attention):
         config, layout, requests = self.config, batch.layout, batch.pool.requests
         if batch.window_ends is not None:
             layout = layout._replace(positions=batch.window_ends)
-        memo = batch.memos[config]
-        output = paged_attention(q, kv, layout, requests, config.window, config.causal, memo)
+        pass_cache = batch.pass_caches[config]
+        output = paged_attention(q, kv, layout, requests, config.window, config.causal, pass_cache)
         return output.flatten(1)
 
     def _store_dense(self, qkv: GemmOutput, batch: DenseBatch) -> tuple[Tensor, Tensor, Tensor]:
         """Returns Q, and K and V after the earlier ones: [sequences, tokens, heads, head_dim]."""
-        rotation = rotation_from(batch.rope_tables[self.rope][batch.positions])
-        q, k, v = rotate_heads(reduce_split_k(qkv), rotation, self.num_kv_heads, self._qk_norm)
+        rotation = make_rotation(batch.rope_tables[self.rope][batch.positions])
+        q, k, v = split_and_rotate(reduce_split_k(qkv), rotation, self.num_kv_heads, self._qk_norm)
         if batch.past is not None:
             if earlier := batch.past.get(self.index):
                 k, v = torch.cat([earlier[0], k], 1), torch.cat([earlier[1], v], 1)

@@ -13,7 +13,7 @@ from pydantic_core import to_json
 
 from longstride.router.call import CallSpec
 from longstride.router.errors import ApiError
-from longstride.router.jobs import Prepared
+from longstride.router.jobs import PreparedPrompt
 from longstride.router.router import Router
 from longstride.v1.inference_pb2 import GenerateResponse
 
@@ -29,7 +29,7 @@ class ResponseWriter(ABC):
     """
 
     @abstractmethod
-    async def start(self, request_id: str, prompts: Sequence[Prepared]) -> None:
+    async def start(self, request_id: str, prompts: Sequence[PreparedPrompt]) -> None:
         """Take the call's tokenized prompts. Slow preparation belongs here, in a thread."""
 
     @abstractmethod

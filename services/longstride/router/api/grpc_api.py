@@ -19,8 +19,8 @@ from longstride.router.connection_limit import ConnectionLimit
 from longstride.router.errors import ApiError, unauthorized
 from longstride.router.request_log import ID_HEADER, RequestRecord
 from longstride.router.router import Router
+from longstride.rpc.auth import AsyncAuthInterceptor, Keys
 from longstride.rpc.channels import SERVER_OPTIONS
-from longstride.rpc.secret import AsyncGuard, Keys
 from longstride.v1.inference_pb2 import GenerateResponse, GetModelRequest, Model
 
 SERVICE_NAME = "longstride.v1.Inference"
@@ -162,7 +162,7 @@ def grpc_server(
     """Build the server, with health checks and reflection. The caller adds ports and starts it."""
     connections = ConnectionLimit("gRPC")
     options = _OPTIONS | {"grpc.max_allowed_incoming_connections": connections.max_open}
-    guard = AsyncGuard(keys, partial(_refuse, router, unauthorized()))
+    guard = AsyncAuthInterceptor(keys, partial(_refuse, router, unauthorized()))
     server = grpc.aio.server(
         handlers=[_InferenceService(router, keys, connections).handlers()],
         interceptors=[guard, _DecodingInterceptor(router)],

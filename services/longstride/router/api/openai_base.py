@@ -14,7 +14,7 @@ from pydantic_core import to_json
 from longstride.router.api.base import GetRoute, HttpApi, Json, ResponseWriter, sse_event
 from longstride.router.api.json_body import Int32, JsonObject, Number, read_fields
 from longstride.router.errors import ApiError, invalid, refused
-from longstride.router.jobs import Prepared, RawPrompt
+from longstride.router.jobs import PreparedPrompt, RawPrompt
 from longstride.router.router import Router
 from longstride.rpc.conversation import FieldError, read_content
 from longstride.rpc.messages import build_request
@@ -220,10 +220,10 @@ class OpenAiWriter(ResponseWriter):
         self._usages: dict[int, Usage] = {}  # Finished outputs only, by index.
 
     @abstractmethod
-    async def make_choices(self, prompts: Sequence[Prepared]) -> Sequence[Choice]:
+    async def make_choices(self, prompts: Sequence[PreparedPrompt]) -> Sequence[Choice]:
         """Return `n` choices for each prompt."""
 
-    async def start(self, request_id: str, prompts: Sequence[Prepared]) -> None:
+    async def start(self, request_id: str, prompts: Sequence[PreparedPrompt]) -> None:
         self._choices = await self.make_choices(prompts)
         self._header = {
             "id": f"{self._id_prefix}-{request_id}",

@@ -19,7 +19,7 @@ from longstride.router.api.openai_base import (
 )
 from longstride.router.call import CallSpec
 from longstride.router.errors import refused
-from longstride.router.jobs import Prepared, RawPrompt
+from longstride.router.jobs import PreparedPrompt, RawPrompt
 from longstride.router.limits import MAX_BATCH_TEXT_BYTES, MAX_CHOICES
 from longstride.v1.inference_pb2 import GenerateRequest, GenerateResponse, Logprob
 
@@ -78,7 +78,7 @@ class CompletionWriter(OpenAiWriter):
         super().__init__(body, model_name, "cmpl", "text_completion")
         self._body = body
 
-    async def make_choices(self, prompts: Sequence[Prepared]) -> list["TextChoice"]:
+    async def make_choices(self, prompts: Sequence[PreparedPrompt]) -> list["TextChoice"]:
         body = self._body
         echoes: Sequence[EchoedPrompt | None] = [None] * len(prompts)
         if body.echo:
@@ -89,7 +89,7 @@ class CompletionWriter(OpenAiWriter):
 class EchoedPrompt:
     """A prompt as `echo` repeats it. Decoding a long prompt is slow, so make this in a thread."""
 
-    def __init__(self, prepared: Prepared) -> None:
+    def __init__(self, prepared: PreparedPrompt) -> None:
         self.text = prepared.text
         self.first_token: Logprob | None = None  # Set if the prompt gets log-probabilities.
         self.offset = 0  # Where the first token starts in `text`.

@@ -2,8 +2,8 @@
 
 from longstride.router.api.base import HttpApi
 from longstride.router.api.openai_base import ModelsApi
+from longstride.router.api.openai_chat import ChatApi
 from longstride.router.api.openai_completions import CompletionsApi
-from longstride.router.api.openai_requests import ChatApi
 
 # The first is the default: it reads the key and writes the error of a request that no API's route
 # takes, such as one with an unknown path or with malformed HTTP.

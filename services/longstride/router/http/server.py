@@ -21,7 +21,7 @@ from longstride.router.http.responses import EVENT_STREAM, error_response, send_
 from longstride.router.metrics import metrics_page
 from longstride.router.request_log import ID_HEADER, RequestRecord
 from longstride.router.router import Router
-from longstride.rpc.secret import Keys
+from longstride.rpc.auth import Keys
 
 _PROBE_PATHS = ("/health", "/live", "/metrics")  # These need no key, and are not logged.
 

@@ -13,7 +13,7 @@ from longstride.errors import SetupError
 from longstride.router import metrics
 from longstride.router.replicas.scheduler_stream import STATES, SchedulerStream
 from longstride.router.replicas.suspects import SuspectQueue
-from longstride.rpc.secret import bearer, service_secret
+from longstride.rpc.auth import bearer, service_secret
 
 log = logging.getLogger(__name__)
 

@@ -12,9 +12,9 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from longstride.router.output import Output
+from longstride.rpc.auth import Metadata
 from longstride.rpc.channels import CHANNEL_OPTIONS, PROTOCOL_VERSION
-from longstride.rpc.racing import first
-from longstride.rpc.secret import Metadata
+from longstride.rpc.tasks import first_completed
 from longstride.v1.job_pb2 import Replica
 from longstride.v1.scheduler_pb2 import Prompt, Submission, Submissions, Update, Updates
 from longstride.v1.scheduler_pb2_grpc import SchedulerStub
@@ -87,7 +87,9 @@ class SchedulerStream:
                     sender = asyncio.create_task(self._send(call))
                     try:
                         receiver = self._receive(call, tokenizer_fingerprint)
-                        self._on_closed(*await first(receiver, _wait_until_frozen(health)))
+                        self._on_closed(
+                            *await first_completed(receiver, _wait_until_frozen(health))
+                        )
                     finally:
                         sender.cancel()
                         call.cancel()

@@ -75,9 +75,11 @@ class Compiler:
         return result if isinstance(result, Grammar) else fallback
 
     async def _run_in(self, spec: ReplySpec, queue: _CompileQueue) -> CompileResult | None:
-        return await asyncio.wrap_future(queue.threads.submit(self._ask, spec, queue.cpu_seconds))
+        return await asyncio.wrap_future(
+            queue.threads.submit(self._compile_in_fork, spec, queue.cpu_seconds)
+        )
 
-    def _ask(self, spec: ReplySpec, cpu_seconds: float) -> CompileResult | None:
+    def _compile_in_fork(self, spec: ReplySpec, cpu_seconds: float) -> CompileResult | None:
         """Have a fork compile `spec`. Return None if it ran out of time, memory or stack."""
         ours, theirs = socket.socketpair()
         with ours, theirs, ours.makefile("rb") as stream:

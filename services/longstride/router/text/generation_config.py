@@ -10,7 +10,7 @@ from typing import Any
 
 from longstride.config import MAX_STOP_TOKENS
 from longstride.errors import SetupError
-from longstride.router.limits import RANGES
+from longstride.router.limits import VALUE_RANGES
 from longstride.settings_file import read_settings
 
 log = logging.getLogger(__name__)
@@ -72,7 +72,7 @@ class GenerationConfig:
             log.warning("the model's generation settings %s are not applied", ", ".join(names))
 
     def _read_number(self, name: str, default: float) -> float:
-        value, (low, high) = self._settings.get(name, default), RANGES[name]
+        value, (low, high) = self._settings.get(name, default), VALUE_RANGES[name]
         is_integer = isinstance(default, int)
         in_range = type(value) in (int, float) and low <= value <= high
         if not in_range or (is_integer and value % 1):

@@ -9,7 +9,7 @@ from itertools import dropwhile, product
 from typing import Any, NamedTuple
 
 from longstride.router.errors import ApiError, json_object, refused
-from longstride.rpc.json_text import StandIns
+from longstride.rpc.json_text import DecimalPlaceholders
 from longstride.v1.inference_pb2 import Message, Tool, ToolCall
 
 _REASONING_NAMES = ("reasoning_content", "reasoning", "thinking")
@@ -69,7 +69,7 @@ class History:
         mark_model_text: Callable[[str], str],
     ) -> None:
         """`mark_model_text` is applied to the text that the model itself wrote."""
-        self.long_numbers = StandIns()  # Numbers that a float would change.
+        self.long_numbers = DecimalPlaceholders()  # Numbers that a float would change.
         self._messages, self._tools, self._mark_model_text = messages, tools, mark_model_text
         self._with_calls = [message for message in messages if message.tool_calls]
         if any(message.role != "assistant" for message in self._with_calls):

@@ -118,7 +118,7 @@ class DraftBudget:
         entries, runs = round.plan.entries[:], result.runs[:]
         run_lens = [len(run.token_ids) for run in runs]
         accepted_nodes, start, outcomes = result.accepted_nodes[:], 0, []
-        by_suffix = result.guessed[:] or [0] * len(runs)
+        by_suffix = result.suffix_hits[:] or [0] * len(runs)
         for entry, run, run_len, guessed in zip(entries, runs, run_lens, by_suffix, strict=True):
             if not run_len:
                 continue

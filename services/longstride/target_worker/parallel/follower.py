@@ -14,14 +14,14 @@ from longstride.errors import SetupError
 from longstride.layers.parallel import TensorParallel
 from longstride.models.loader import load_weights
 from longstride.models.registry import build_model
-from longstride.rpc.child import CHECK_SECONDS
+from longstride.rpc.child import HEALTH_CHECK_SECONDS
 from longstride.target_worker.fingerprint import fingerprint
 from longstride.target_worker.memory_plan import measure_memory
 from longstride.target_worker.model_runner import ModelRunner
 from longstride.target_worker.parallel.gather import ShardedWeights
 from longstride.target_worker.parallel.launcher import delay_collective_errors
 from longstride.target_worker.source import WeightSource
-from longstride.v1.rank_pb2 import RankOrder, RankReport
+from longstride.v1.rank_pb2 import RankCommand, RankReport
 from longstride.v1.worker_pb2 import Done
 from longstride.worker.device import choose_device
 from longstride.worker.server import explain_out_of_memory
@@ -38,16 +38,16 @@ class _Leader:
         with self._sending, suppress(ConnectionError):
             self._socket.send_bytes(report.SerializeToString())
 
-    def order(self) -> RankOrder:
+    def receive(self) -> RankCommand:
         try:
-            return RankOrder.FromString(self._socket.recv_bytes())
+            return RankCommand.FromString(self._socket.recv_bytes())
         except (EOFError, OSError):
             os._exit(0)
 
     def _send_heartbeats(self) -> None:
         while True:
             self.report(RankReport())
-            time.sleep(CHECK_SECONDS / 4)
+            time.sleep(HEALTH_CHECK_SECONDS / 4)
 
 
 def run(config: Config, rank: int, socket: int, rendezvous: int) -> None:
@@ -63,8 +63,8 @@ def run(config: Config, rank: int, socket: int, rendezvous: int) -> None:
 def _serve(config: Config, tp: TensorParallel, leader: _Leader, rendezvous: int) -> None:
     """Each step has its counterpart in TargetEngine or TargetWeights."""
     device = choose_device(config.device)
-    leader.report(RankReport(supply=measure_memory(device)))
-    replica = leader.order().replica
+    leader.report(RankReport(memory=measure_memory(device)))
+    replica = leader.receive().replica
     source = WeightSource(config)
     model = build_model(source.model_config(), tp)
     load_weights(model, source.open(), source.name, device, getattr(torch, replica.dtype))
@@ -75,9 +75,9 @@ def _serve(config: Config, tp: TensorParallel, leader: _Leader, rendezvous: int)
     runner.warm_up()
     gc.freeze()
     while True:
-        order = leader.order()
-        if order.HasField("plan"):
-            runner.follow(order.plan)
+        command = leader.receive()
+        if command.HasField("plan"):
+            runner.follow(command.plan)
         else:
-            ShardedWeights(model).scatter(order.replacement.names, {})
+            ShardedWeights(model).scatter(command.replacement.names, {})
             fingerprint(model)

@@ -22,13 +22,13 @@ from longstride.config import Config, command_line
 from longstride.errors import SetupError
 from longstride.layers.parallel import TensorParallel
 from longstride.rpc.child import (
-    CHECK_SECONDS,
-    PROGRAM,
-    SILENT_LOADING_SECONDS,
-    SILENT_SECONDS,
-    ending,
+    HEALTH_CHECK_SECONDS,
+    LONGSTRIDE_COMMAND,
+    UNRESPONSIVE_LOADING_SECONDS,
+    UNRESPONSIVE_SECONDS,
+    describe_exit,
 )
-from longstride.v1.rank_pb2 import RankOrder, RankReport, Supply
+from longstride.v1.rank_pb2 import DeviceMemory, RankCommand, RankReport
 from longstride.worker.device import choose_device
 
 log = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ def delay_collective_errors() -> Iterator[None]:
     try:
         yield
     except RuntimeError:
-        time.sleep(CHECK_SECONDS)
+        time.sleep(HEALTH_CHECK_SECONDS)
         raise
 
 
@@ -92,17 +92,17 @@ class RankLauncher:
             if self._device.type == "cpu" and torch.distributed.is_initialized():
                 torch.distributed.destroy_process_group()
 
-    def send_to_followers(self, message: RankOrder) -> None:
+    def send_to_followers(self, message: RankCommand) -> None:
         """Send a message to every follower."""
         data = message.SerializeToString()
         for follower in self._followers:
             with suppress(ConnectionError):  # The thread that watches it reports the cause.
                 follower.socket.send_bytes(data)
 
-    def receive_memory_reports(self) -> list[Supply]:
+    def receive_memory_reports(self) -> list[DeviceMemory]:
         """Wait for each follower to report its device's memory, and return them in rank order."""
         log.info("waiting for the other ranks")
-        return [follower.reports.get().supply for follower in self._followers]
+        return [follower.reports.get().memory for follower in self._followers]
 
     def init_process_group(self) -> None:
         """Wait until the followers have loaded their shards, and set up the process group."""
@@ -122,7 +122,7 @@ class RankLauncher:
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
         try:
             process = subprocess.Popen(
-                [*PROGRAM, "target-worker", *options],
+                [*LONGSTRIDE_COMMAND, "target-worker", *options],
                 stdin=subprocess.DEVNULL,
                 pass_fds=fds,
                 env=os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())},
@@ -139,15 +139,15 @@ class RankLauncher:
 
         As in the supervisor, silence is counted in polls rather than read from a clock.
         """
-        silence, stall_seconds = 0.0, self._config.stall_seconds or SILENT_SECONDS
-        while silence < (stall_seconds if self.is_serving else SILENT_LOADING_SECONDS):
-            if not follower.socket.poll(CHECK_SECONDS):
-                silence += CHECK_SECONDS
+        silence, stall_seconds = 0.0, self._config.stall_seconds or UNRESPONSIVE_SECONDS
+        while silence < (stall_seconds if self.is_serving else UNRESPONSIVE_LOADING_SECONDS):
+            if not follower.socket.poll(HEALTH_CHECK_SECONDS):
+                silence += HEALTH_CHECK_SECONDS
                 continue
             try:
                 silence, report = 0, RankReport.FromString(follower.socket.recv_bytes())
             except (EOFError, OSError):
-                return f"{follower.name} {ending(follower.process.wait())}"
+                return f"{follower.name} {describe_exit(follower.process.wait())}"
             if report.error:
                 return f"{follower.name}: {report.error}"
             if report.WhichOneof("kind"):  # An empty report is a heartbeat.

@@ -86,7 +86,7 @@ class LogprobsComputer:
         # These index a flattened [B, MAX_RUN] table, such as the paths or the emitted tokens.
         flat = [index * MAX_RUN + step for index, num_rows, _ in spans for step in range(num_rows)]
         offsets = upload(flat, self._paths.new_empty(len(flat)))
-        rows = self._trees.first_nodes[offsets // MAX_RUN] + self._paths.view(-1)[offsets]
+        rows = self._trees.logit_starts[offsets // MAX_RUN] + self._paths.view(-1)[offsets]
         path_logits = logits.index_select(0, rows.clamp(max=len(logits) - 1))
         tables = self.compute_logprobs(path_logits, accepted.tokens.view(-1)[offsets])
         return PendingLogprobs(spans, is_prompt=False, tables=tables)

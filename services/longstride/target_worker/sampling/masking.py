@@ -74,7 +74,13 @@ class GrammarMasker:
         }
         if self._batch_requests:
             trees, num_entries = self._trees, len(round.entries)
-            tables = trees.starts, trees.chunk_lens, trees.num_drafts, trees.tokens, trees.parents
+            tables = (
+                trees.chunk_starts,
+                trees.chunk_lens,
+                trees.num_drafts,
+                trees.tokens,
+                trees.parents,
+            )
             self._host_trees = [download(table[:num_entries]) for table in tables]
             self._trees_copied = StreamEvent(trees.chunk_lens.device)
             self._pool.prefetch(list(self._batch_requests.values()))

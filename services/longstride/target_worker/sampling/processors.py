@@ -12,7 +12,7 @@ from longstride.config import MAX_LOGIT_BIAS
 from longstride.v1.job_pb2 import Job
 from longstride.worker.device import upload, zeros_int32
 from longstride.worker.future_map import FutureMap
-from longstride_kernels.sampling.logit_bias import Biases, apply_logit_bias
+from longstride_kernels.sampling.logit_bias import LogitBiases, apply_logit_bias
 from longstride_kernels.sampling.penalties import Penalties, apply_penalties
 from longstride_kernels.sampling.top_k_top_p import apply_top_k_top_p
 from longstride_kernels.tables import Trees
@@ -48,7 +48,7 @@ class LogitsProcessors:
         self._penalties = Penalties(prompt_lens, repetition, frequency, presence)
         bias_tokens = zeros_int32(device, num_rows, MAX_LOGIT_BIAS) - 1  # [R, MAX_LOGIT_BIAS]
         self._bias_tables = bias_tokens, torch.zeros_like(bias_tokens, dtype=torch.float32)
-        self._biases = Biases(*self._bias_tables, first_stop_positions)
+        self._biases = LogitBiases(*self._bias_tables, first_stop_positions)
         # [max_running_requests, V] working space, in which the penalty kernel counts tokens
         self._token_counts = zeros_int32(device, replica.max_running_requests, replica.vocab_size)
         # By future index: the flags of the processors that the request needs.

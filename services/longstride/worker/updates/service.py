@@ -66,8 +66,8 @@ class Updater(worker_pb2_grpc.WeightsServicer):
                         own.add(name, tensor)
                 case "tensor":
                     own.add_part(step.tensor)
-                case "lent":
-                    target_tables.add_part(step.lent)
+                case "target_table":
+                    target_tables.add_part(step.target_table)
                 case "end":
                     own.check_complete()
                     weights.check(own)
@@ -75,7 +75,9 @@ class Updater(worker_pb2_grpc.WeightsServicer):
                     if not weights.config.state_dir:  # A supervisor always gives one.
                         log.warning("give this worker a --state-dir, or its update ends with it")
                     for name, tensor in weights.copied_by_drafter(own).items():
-                        yield from (WeightReply(lent=part) for part in tensor_parts(name, tensor))
+                        yield from (
+                            WeightReply(target_table=part) for part in tensor_parts(name, tensor)
+                        )
                 case "commit":
                     self._between_rounds(commit, context.is_active)
             yield WeightReply(tensors=len(own), weights_fingerprint=weights.fingerprint())

@@ -7,7 +7,7 @@ from typing import TypeVar
 _Result = TypeVar("_Result")
 
 
-async def first(*awaitables: Awaitable[_Result]) -> _Result:
+async def first_completed(*awaitables: Awaitable[_Result]) -> _Result:
     """Return the result of the first to finish, or raise its error. Cancel and await the rest."""
     tasks = [asyncio.ensure_future(awaitable) for awaitable in awaitables]
     try:

@@ -18,7 +18,7 @@ from longstride.router.api.openai_base import (
 )
 from longstride.router.call import CallSpec
 from longstride.router.errors import refused
-from longstride.router.jobs import Prepared
+from longstride.router.jobs import PreparedPrompt
 from longstride.rpc.conversation import read_messages, read_tool
 from longstride.v1.inference_pb2 import GenerateRequest, GenerateResponse, Logprob, ToolCall
 
@@ -69,7 +69,7 @@ class ChatWriter(OpenAiWriter):
         super().__init__(body, model_name, "chatcmpl", object_name)
         self._body = body
 
-    async def make_choices(self, prompts: Sequence[Prepared]) -> list["ChatChoice"]:
+    async def make_choices(self, prompts: Sequence[PreparedPrompt]) -> list["ChatChoice"]:
         return [ChatChoice(self._body) for _ in range(self._body.n)]
 
     def opening_events(self) -> bytes:

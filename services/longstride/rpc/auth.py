@@ -99,7 +99,7 @@ def _digest(key: str) -> bytes:
     return hashlib.sha256(key.encode(errors="surrogatepass")).digest()
 
 
-class Guard(grpc.ServerInterceptor):
+class AuthInterceptor(grpc.ServerInterceptor):
     """Rejects calls to a threaded gRPC server that lack a valid key."""
 
     def __init__(self, keys: Keys) -> None:
@@ -116,7 +116,7 @@ async def _refuse(_: object, context: grpc.aio.ServicerContext) -> None:
     await context.abort(*_UNAUTHENTICATED)
 
 
-class AsyncGuard(grpc.aio.ServerInterceptor):
+class AsyncAuthInterceptor(grpc.aio.ServerInterceptor):
     """Rejects calls to an asyncio gRPC server that lack a valid key.
 
     `refuse` sends the error. The messages of a rejected call are never read.
@@ -142,7 +142,7 @@ def service_secret(config: Config) -> str | None:
     return first_key("--service-secret-file", config.service_secret_file)
 
 
-def signed(stub: _Stub, config: Config) -> _Stub:
+def with_service_secret(stub: _Stub, config: Config) -> _Stub:
     """Make every call through `stub` send the service secret, and return the stub.
 
     A client interceptor would do the same, but it would add a hop to every streamed message.
