@@ -48,6 +48,7 @@ lint: install $(PROTOC)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/buf lint
 	rm -rf .tools/stubs && mkdir .tools/stubs
 	$(call generate,.tools/stubs)

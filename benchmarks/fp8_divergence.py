@@ -3,20 +3,21 @@
     python benchmarks/fp8_divergence.py HuggingFaceTB/SmolLM2-135M-Instruct
 
 Runs on a CPU. The text is the model's own greedy answers to the built-in prompts. A GPU's
-arithmetic is that of the kernels' twins: FP8 weights and activations, summed in float32.
+arithmetic is that of the kernels' references: FP8 weights and activations, summed in float32.
 """
 
 import argparse
 from unittest.mock import patch
 
 import torch
-from longstride.train.dense import DenseContext
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from longstride.config import Config
 from longstride.drafters.registry import target_config
-from longstride.models.decoder import Decoder
+from longstride.layers.forward_batch import DenseBatch
+from longstride.layers.rotary import RopeTables
 from longstride.models.loader import load_weights
+from longstride.models.registry import build_model
 from longstride.prompts.reading import read_prompts
 from longstride.weights.files import open_tensors
 from longstride_kernels.gemm.fp8 import quantize
@@ -43,17 +44,16 @@ def own_answers(name, count, length):
 
 
 def logprobs(name, texts, dtype, quantization="auto", as_gpu=False):
-    shape = target_config(Config(name, quantization=quantization))
-    with torch.device("meta"):
-        model = Decoder(shape)
+    model = build_model(target_config(Config(name, quantization=quantization)))
     load_weights(model, open_tensors(name, None), name, CPU, dtype)
     states = []
     with patch(
-        "longstride.layers.linear.quantize_activations", quantize if as_gpu else lambda x: x
+        "longstride.weights.quantization.fp8.quantize_activations",
+        quantize if as_gpu else lambda x: x,
     ):
         for tokens, start in texts:
-            context = DenseContext(model.config.rope_table(len(tokens), CPU))
-            states.append(model(tokens[None], context)[0][0, start - 1 :])
+            batch = DenseBatch(RopeTables(len(tokens), CPU), torch.arange(len(tokens)))
+            states.append(model(tokens[None], batch)[0][0, start - 1 :])
     return (torch.cat(states).float() @ model.head.float().T).log_softmax(1)
 
 

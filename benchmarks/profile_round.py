@@ -34,9 +34,11 @@ def timeline(rig, users, prompt):
     outcomes = [rig.submit(job(tokens, 1024)) for tokens in prompts]
     while min(len(outcome.tokens) for outcome in outcomes) < 64:
         rig.step()
+    torch.cuda.synchronize()  # A step leaves the next round enqueued.
     with profile(activities=[ProfilerActivity.CUDA]) as trace:
         for _ in range(ROUNDS):
             rig.step()
+        torch.cuda.synchronize()
     for outcome in outcomes:
         rig.scheduler.end(outcome.request)
     rig.run()

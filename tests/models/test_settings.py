@@ -308,7 +308,7 @@ OWN = {
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_mistyped_setting_of_a_target(family):
-    settings = COMMON | OWN[family] | {"model_type": family}
+    settings = COMMON | OWN.get(family, {}) | {"model_type": family}
     assert_refused_by_name(settings, lambda given: read_model_config(given, "model"))
     for key in settings:  # A null is refused by name, unless it has a meaning.
         try:

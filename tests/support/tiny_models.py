@@ -1,10 +1,13 @@
 """Tiny random checkpoints, written as transformers and the drafters' authors write them."""
 
 import json
+import zlib
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
+
+from longstride.models.registry import read_model_config
 
 VOCAB, HIDDEN, LAYERS = 96, 32, 4
 SHAPE = dict(
@@ -46,7 +49,6 @@ def write_head(folder, kind, seed=0, shape=SHAPE, **settings):
     from longstride.config import Config
     from longstride.drafters.registry import open_drafter
     from longstride.models.loader import checkpoint_views
-    from longstride.models.registry import read_model_config
 
     block = {"mask_token_id": 2, "target_layer_ids": [0, 2]}
     qwen = {"model_type": "qwen3", "num_hidden_layers": 2, "block_size": 6}
@@ -92,3 +94,15 @@ def write_tokenizer(folder):
     tokenizer.chat_template = "{% for m in messages %}<s>{{ m.content }}</s>{% endfor %}<s>"
     tokenizer.save_pretrained(folder)
     return tokenizer
+
+
+def fix_weights(folder):
+    """Multiples of 1/64 that depend only on each tensor's name, and not on torch's generator."""
+    for file in folder.glob("*.safetensors"):
+        tensors = load_file(file)
+        for key, tensor in tensors.items():
+            if tensor.is_floating_point():
+                steps = torch.arange(tensor.numel()) + zlib.crc32(key.encode()) % 10007
+                values = (steps**3 % 10007 % 65 - 32) / 64 + ("norm" in key)
+                tensors[key] = values.view(tensor.shape).to(tensor.dtype)
+        save_file(tensors, file)
