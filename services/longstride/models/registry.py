@@ -19,6 +19,7 @@ from longstride.models.mistral import Mistral
 from longstride.models.qwen2 import Qwen2
 from longstride.models.qwen3 import Qwen3
 from longstride.models.qwen3_moe import Qwen3Moe
+from longstride.models.smollm3 import SmolLM3
 from longstride.settings_file import read_config
 from longstride.weights.quantization.fp8 import Fp8Config
 
@@ -30,6 +31,7 @@ FAMILIES: dict[str, type[Decoder]] = {
     "qwen2": Qwen2,
     "qwen3": Qwen3,
     "qwen3_moe": Qwen3Moe,
+    "smollm3": SmolLM3,
 }
 
 
