@@ -24,12 +24,12 @@ def draw(report):
     figure = Figure(figsize=(8, 5), layout="constrained")
     axes = figure.subplots()
     styles = ("#0b62c4", "o-", 7), ("#666666", "s--", -14)
-    for (name, points), (colour, line, lift) in zip(report["curves"].items(), styles, strict=True):
+    for (name, points), (color, line, lift) in zip(report["curves"].items(), styles, strict=True):
         places = [(point["total_tokens_per_s"], point["user_tokens_per_s"]) for point in points]
-        axes.plot(*zip(*places, strict=True), line, color=colour, label=name)
+        axes.plot(*zip(*places, strict=True), line, color=color, label=name)
         for point, place in zip(points, places, strict=True):
             offset = {"xytext": (0, lift), "textcoords": "offset points", "ha": "center"}
-            axes.annotate(point["concurrency"], place, color=colour, fontsize=9, **offset)
+            axes.annotate(point["concurrency"], place, color=color, fontsize=9, **offset)
     axes.margins(0.1)
     axes.set(xlabel="tokens/s in total", ylabel="tokens/s per user", xlim=0, ylim=0)
     axes.set_title(title(report), fontsize=10, wrap=True)

@@ -42,8 +42,8 @@ class Requests(NamedTuple):
     tokens: Tensor  # [R, token_stride] the prompt, then the output
     page_table: Tensor  # [R, page_stride] the request's pages, in order of position
     stop_tokens: Tensor  # [R, a power of two] padded with -1
-    seq_lens: Tensor  # [R] positions whose KV is committed
-    num_tokens: Tensor  # [R] known tokens, prompt included; seq_lens + 1 while decoding
+    num_computed_tokens: Tensor  # [R] positions whose KV is committed
+    num_tokens: Tensor  # [R] known tokens, prompt included; num_computed_tokens + 1 while decoding
     finished: Tensor  # [R] nonzero once the request has finished; later rounds skip it
     max_lens: Tensor  # [R] the limit on num_tokens
     top_k: Tensor  # [R] 0 keeps every token
@@ -144,7 +144,7 @@ class Batch(NamedTuple):
     `query_lens` keys of the scratch, and any keys before them are drafts from shallower depths.
 
     A pass cannot know which of its rows will be kept, not even the chunk's: see `Accepted`.
-    Writing K and V to pages early is safe because `Requests.seq_lens` says which are valid.
+    Writing K and V to pages early is safe, as `Requests.num_computed_tokens` says which count.
     """
 
     future_indices: Tensor  # [B]
@@ -184,7 +184,7 @@ class Accepted(NamedTuple):
     runs cover all of the streak's rounds.
     """
 
-    num_committed: Tensor  # [B] positions that gained KV; added to `Requests.seq_lens`
+    num_committed: Tensor  # [B] positions that gained KV; added to `Requests.num_computed_tokens`
     num_emitted: Tensor  # [B] tokens in the run; added to `Requests.num_tokens`
     num_drafts: Tensor  # [B] drafts that were verified, accepted or not
     finish: Tensor  # [B] FINISH_STOP, FINISH_LENGTH, FINISH_ERROR or 0

@@ -176,9 +176,8 @@ def test_alerts_read_series_that_exist(queries_without_data):
 
 
 def test_promtool_accepts_the_metrics_and_the_docs_list_them_all(targets, queries_without_data):
-    assert (
-        queries_without_data(["longstride_round_stage_seconds_count"]) == []
-    )  # It has no series at first.
+    # It has no series at first.
+    assert queries_without_data(["longstride_round_stage_seconds_count"]) == []
     pages = [fetch(f"http://{target}/metrics") for target in targets]
     for page in pages:
         run("promtool", "check", "metrics", stdin=page)

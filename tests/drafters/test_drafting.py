@@ -96,7 +96,7 @@ def test_the_embedding_and_head_are_the_targets_own(models, kind, tmp_path):
     head, model = rig.proposer.drafter.model, rig.verifier.model
     assert head.embed_tokens is None and head.lm_head is None
     assert head.target_tables.embedding is model.embed_tokens.weight
-    assert head.target_tables.head is model.head
+    assert head.target_tables.lm_head is model.head
 
 
 @pytest.mark.gpu

@@ -19,8 +19,12 @@ SLIDING = FIVE | {"layer_types": ["sliding_attention"] * 5, "sliding_window": 20
 ONE = QWEN | {"num_hidden_layers": 1, "model_type": "llama", "max_position_embeddings": 2048}
 BLOCK = {"mask_token_id": 151669, "target_layer_ids": [1, 9, 17, 25, 33]}
 MARKOV = {"markov_rank": 256, "markov_head_type": "vanilla", "block_size": 7}
-TAPS = (2, 10, 18, 26, 34)
-NESTED = {"mask_token_id": 151669, "aux_hidden_state_layer_ids": TAPS, "target_hidden_size": None}
+AUX_LAYERS = (2, 10, 18, 26, 34)
+NESTED = {
+    "mask_token_id": 151669,
+    "aux_hidden_state_layer_ids": AUX_LAYERS,
+    "target_hidden_size": None,
+}
 
 
 def speculators(kind, layer, **settings):
@@ -45,7 +49,7 @@ def opened(folder, settings):
 )
 def test_block_drafters(tmp_path, settings, kind, depth, window):
     draft = opened(tmp_path, settings)
-    assert (draft.method, draft.aux_layers, draft.model.depth) == (kind, TAPS, depth)
+    assert (draft.method, draft.aux_layers, draft.model.depth) == (kind, AUX_LAYERS, depth)
     attentions = [layer.attention for layer in draft.model.config.layers]
     assert [(each.window, each.qk_norm) for each in attentions] == [(window, True)] * 5
     assert ("markov_head" in dict(draft.model.named_children())) == (kind == "dspark")

@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from safetensors.torch import save_file
 
+from longstride.draft_worker.weights import DraftWeights
 from longstride.drafters import registry
 from longstride.drafters.autoregressive import AutoregressiveDrafter
 from longstride.layers.linear import Linear
@@ -33,7 +34,7 @@ class Bigram(AutoregressiveDrafter):
         return model
 
     @property
-    def head_weight(self):
+    def lm_head_weight(self):
         return self.model.bigrams.weight
 
     def forward(self, tokens, hidden, batch):
@@ -49,7 +50,14 @@ def test_it_is_detected_and_its_drafts_are_accepted(tmp_path, monkeypatch):
     table = target(torch.arange(VOCAB)[:, None]).logits[:, 0].detach()
     save_file({"bigrams.weight": table}, tmp_path / "model.safetensors")
     (tmp_path / "config.json").write_text("{}")
-    rig = Rig(tmp_path / "target", tmp_path, no_suffix=True, speculative_num_draft_tokens=8)
+    rig = Rig(
+        tmp_path / "target",
+        tmp_path,
+        no_suffix=True,
+        speculative_num_draft_tokens=8,
+        state_dir=str(tmp_path),
+    )
+    DraftWeights(rig.proposer, {}).restore()  # As the draft worker does at each start.
     (outcome,) = rig.run(job(prompt, 40))
     assert rig.replica.drafter == "bigram"
     assert outcome.tokens == greedy(target, prompt, 40)

@@ -28,7 +28,7 @@ speculators_dspark = partial(oracles.speculators_block, kind="dspark")
 # name: (the writer, its settings, the depth that is drafted)
 CASES = {
     "dflash": (oracles.dflash, {}, BLOCK - 1),
-    "dflash default taps": (oracles.dflash, {"layers": 3, "nested": {}}, BLOCK - 1),
+    "dflash default aux_layers": (oracles.dflash, {"layers": 3, "nested": {}}, BLOCK - 1),
     "dflash of one layer": (oracles.dflash, {"layers": 1, "nested": {}}, BLOCK - 1),
     "dflash sliding": (oracles.dflash, SLIDING, BLOCK - 1),
     "dflash non-causal": (oracles.dflash, ALL_SLIDING | {"is_causal": False}, BLOCK - 1),
@@ -54,12 +54,12 @@ CASES = {
     "eagle": (oracles.eagle, {}, STEPS),
     "eagle of two layers, no bias": (oracles.eagle, {"bias": False, "layers": 2}, STEPS),
     "specforge eagle3": (oracles.specforge_eagle3, {}, STEPS),
-    "specforge eagle3 nested taps": (
+    "specforge eagle3 nested aux_layers": (
         oracles.specforge_eagle3,
         {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 6, 2]}, "aux_layers": (1, 7, 3)},
         STEPS,
     ),
-    "specforge eagle3 top-level taps": (
+    "specforge eagle3 top-level aux_layers": (
         oracles.specforge_eagle3,
         {"eagle_aux_hidden_state_layer_ids": [0, 6, 2], "aux_layers": (0, 6, 2)},
         STEPS,
@@ -200,13 +200,16 @@ def test_eagle3_with_a_config_copied_from_its_target_and_older_names(target, tmp
     edit_config(
         tmp_path, architectures=["LlamaForCausalLM"], fc_norm=None, use_aux_norm=True, **copied
     )
-    older = {f"fc_norm.{i}": f"aux_norm_{tap}" for i, tap in enumerate(["low", "mid", "high"])}
+    older = {
+        f"fc_norm.{i}": f"aux_norm_{aux_layer}"
+        for i, aux_layer in enumerate(["low", "mid", "high"])
+    }
     rewrite(tmp_path, older)
     check(target, tmp_path, logits, STEPS)
 
 
 def test_eagle3_on_the_last_state_alone(target, tmp_path):
-    """No oracle has this option. An `fc` that selects the first of three taps is the same."""
+    """No oracle has this option. An `fc` that selects the first of three aux_layers is the same."""
     selecting = torch.eye(HIDDEN, 3 * HIDDEN)
     logits = oracles.specforge_eagle3(tmp_path, target[1], aux_layers=(-1, -1, -1), fc=selecting)
     edit_config(tmp_path, eagle_config={"use_aux_hidden_state": False})

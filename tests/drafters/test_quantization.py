@@ -44,7 +44,7 @@ def test_auto_rounds_a_wide_drafter_on_hopper(monkeypatch, flag, hopper, least, 
     config = Config(model, draft=head, random_weights=True, draft_quantization=flag)
     draft = open_drafter(config, target_config(config), torch.device("cuda:0"))
     found = {each.format is not None for each in draft.model.modules() if isinstance(each, Linear)}
-    assert found == {rounded} == {bool(draft.fp8_head)}
+    assert found == {rounded} == {bool(draft.fp8_lm_head)}
 
 
 @pytest.mark.parametrize("kind", ["dflash", "dspark", "eagle", "eagle3", "standalone"])
@@ -71,7 +71,7 @@ def test_every_product_is_fp8_and_as_much_is_accepted(tmp_path, monkeypatch, cap
     accepted = [sum(each.tokens_per_round - 1 for each in run) for run in (before, after)]
     assert accepted[1] > 0.85 * accepted[0] > 0.4
 
-    drafter.fp8_head.weight.fill_(0x7F)  # NaN, to show that the logits come from the copy
+    drafter.fp8_lm_head.weight.fill_(0x7F)  # NaN, to show that the logits come from the copy
     answer(rigs["fp8"])
     assert rigs["fp8"].proposer.num_faults > 0
 

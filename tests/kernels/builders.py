@@ -60,7 +60,7 @@ def make_requests(num_rows=NUM_ENTRIES + 1, max_len=256, page_size=16, **fields)
         tokens=torch.randint(VOCAB_SIZE, (num_rows, max_len), dtype=torch.int32),
         page_table=torch.randperm(num_rows * num_pages, dtype=torch.int32).view(num_rows, -1),
         stop_tokens=full(num_rows, 64, value=-1),
-        seq_lens=full(num_rows, value=0),
+        num_computed_tokens=full(num_rows, value=0),
         num_tokens=full(num_rows, value=1),
         finished=full(num_rows, value=0),
         max_lens=full(num_rows, value=max_len),
@@ -153,7 +153,7 @@ class Round:
         self.proposals = empty_proposals()
         for entry, (start, chunk_len, tree) in enumerate(specs):
             future_index = self.future_indices[entry]
-            self.requests.seq_lens[future_index] = start
+            self.requests.num_computed_tokens[future_index] = start
             self.requests.num_tokens[future_index] = start + chunk_len
             self.proposals.rounds[entry], self.proposals.positions[entry] = ROUND, start
             self.proposals.num_drafts[entry] = len(tree)

@@ -20,7 +20,7 @@ from longstride.models.registry import FAMILIES
 from tests.support.engine_reference import counted
 from tests.support.lattice_probe import PROMPT
 from tests.support.rig import Rig, job
-from tests.support.tiny_models import HIDDEN, SHAPE, greedy, randomize, write_target
+from tests.support.tiny_models import HIDDEN, TINY_CONFIG, greedy, randomize, write_target
 from tests.support.tree_logits import check_logits
 
 DECAY = 0.7
@@ -32,7 +32,7 @@ class DecayCache(Cache):
     tensor: torch.Tensor  # [layers, R, hidden] each request's state
     nodes: torch.Tensor  # [layers, R, nodes, hidden] the state after each node of its tree
 
-    def commit(self, requests, batch, accepted, paths, max_trees):
+    def commit(self, requests, batch, accepted, paths, max_entries):
         for entry in batch.query_lens.nonzero().flatten().tolist():
             before_root = batch.query_lens[entry] - batch.scratch_lens[entry] - 1
             if (kept := accepted.num_committed[entry] - before_root) > 0:
@@ -46,7 +46,7 @@ class DecaySpec(CacheSpec):
     bytes_per_request = 4 * HIDDEN
 
     def allocate(self, num_layers, size, requests):
-        rows = len(requests.seq_lens)
+        rows = len(requests.num_computed_tokens)
         return DecayCache(*(torch.empty(num_layers, rows, *more, HIDDEN) for more in ([], [32])))
 
 
@@ -106,7 +106,7 @@ def hybrid(tmp_path, monkeypatch):
     for layer in model.model.layers[::2]:
         layer.self_attn = PlainDecay()
     save_file(randomize(model).state_dict(), tmp_path / "model.safetensors")
-    text_config = SHAPE | {"model_type": "llama", "layer_types": LAYER_TYPES}
+    text_config = TINY_CONFIG | {"model_type": "llama", "layer_types": LAYER_TYPES}
     (tmp_path / "config.json").write_text(json.dumps(text_config | {"model_type": "hybrid"}))
     return tmp_path, model
 

@@ -13,7 +13,8 @@ from longstride.models.llama import Llama
 from longstride.models.registry import FAMILIES
 from longstride.target_worker.weights import TargetWeights
 from longstride.v1.worker_pb2 import WeightStep
-from tests.support.tiny_models import LAYERS, SHAPE, randomize, write_target
+from tests.support.rig import Rig, job
+from tests.support.tiny_models import LAYERS, TINY_CONFIG, randomize, write_target
 from tests.support.tree_logits import check_logits
 from tests.support.weight_steps import update
 
@@ -23,6 +24,7 @@ KV_HEADS, CAP = [2, 4, 1, 2], 5.0
 class Wrapped(Llama):
     model_type = "wrapped"
     checkpoint_prefix = "model.language_model."
+    followed_settings = ("final_logit_softcapping",)
 
     @classmethod
     def read_config(cls, settings, name):
@@ -37,8 +39,8 @@ class Wrapped(Llama):
         attention = super().read_attention(hf_config, layer, rope)
         return replace(attention, num_kv_heads=hf_config.kv_heads_by_layer[layer])
 
-    def compute_logits(self, hidden, out=None):
-        return super().compute_logits(hidden, out).div_(CAP).tanh_().mul_(CAP)
+    def scale_logits(self, logits):
+        return logits.div_(CAP).tanh_().mul_(CAP)
 
 
 @pytest.fixture
@@ -47,7 +49,9 @@ def wrapped(tmp_path, monkeypatch):
     monkeypatch.setitem(FAMILIES, "wrapped", Wrapped)
     model = write_target(tmp_path / "plain")
     for index, layer in enumerate(model.model.layers):
-        config = AutoConfig.for_model("llama", **SHAPE | {"num_key_value_heads": KV_HEADS[index]})
+        config = AutoConfig.for_model(
+            "llama", **TINY_CONFIG | {"num_key_value_heads": KV_HEADS[index]}
+        )
         config._attn_implementation = model.config._attn_implementation
         layer.self_attn = LlamaAttention(config, index)
     randomize(model).lm_head.register_forward_hook(lambda _, __, x: CAP * (x / CAP).tanh())
@@ -55,7 +59,8 @@ def wrapped(tmp_path, monkeypatch):
         k.replace("model.", "model.language_model."): v for k, v in model.state_dict().items()
     }
     save_file(tensors | {"model.visual.weight": torch.ones(3)}, tmp_path / "model.safetensors")
-    text_config = SHAPE | {"model_type": "llama", "kv_heads_by_layer": KV_HEADS}
+    text_config = TINY_CONFIG | {"model_type": "llama", "kv_heads_by_layer": KV_HEADS}
+    text_config["final_logit_softcapping"] = CAP
     config = {"model_type": "wrapped", "text_config": text_config}
     (tmp_path / "config.json").write_text(json.dumps(config))
     return tmp_path, model
@@ -66,8 +71,23 @@ def test_it_is_served_with_a_cache_for_each_size_of_layer_and_takes_updates(wrap
     shapes = [(len(cache.tensor), cache.tensor.shape[3]) for cache in rig.verifier.pool.caches]
     assert shapes == [(2, 2), (1, 4), (1, 1)] and len(KV_HEADS) == LAYERS
     (caches,) = rig.replica.caches
-    assert caches.bytes_per_token == 2 * sum(KV_HEADS) * SHAPE["head_dim"] * 4
+    assert caches.bytes_per_token == 2 * sum(KV_HEADS) * TINY_CONFIG["head_dim"] * 4
 
     fingerprint = rig.replica.weights_fingerprint
     assert not update(TargetWeights(rig.target), WeightStep(folder=str(wrapped[0])))
     assert rig.replica.weights_fingerprint == fingerprint
+
+
+def test_as_its_own_drafter_it_caps_its_logits_too(wrapped):
+    folder, sizes = wrapped[0], {"speculative_num_steps": 3, "speculative_eagle_topk": 1}
+    (outcome,) = Rig(folder, folder, no_suffix=True, speculative_num_draft_tokens=4, **sizes).run(
+        job([5], 41, temperature=1)
+    )
+    assert outcome.tokens_per_round == 4
+
+
+def test_another_familys_weights_are_refused_even_if_they_fit(tmp_path):
+    for family in "llama", "mistral":
+        write_target(tmp_path / family, family, sliding_window=None)
+    weights = TargetWeights(Rig(tmp_path / "llama").target)
+    assert "in model_type" in update(weights, WeightStep(folder=str(tmp_path / "mistral")))

@@ -16,7 +16,7 @@ from tests.support.draft_oracles import edit_config
 from tests.support.fp8_models import MOE
 from tests.support.lattice_probe import PROMPT
 from tests.support.rig import Rig, job
-from tests.support.tiny_models import SHAPE, write_head, write_target
+from tests.support.tiny_models import TINY_CONFIG, write_head, write_target
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128.0}
 YARN_GAIN = 1 + 0.1 * math.log(4)
@@ -24,8 +24,8 @@ LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_facto
 CHUNKS = {"chunk_size": 262144, "local_size": 8192, "original_max_position_embeddings": 262144}
 
 
-def shape_of(family="qwen3", **settings):
-    return read_model_config(SHAPE | {"model_type": family} | settings, "model")
+def config_of(family="qwen3", **settings):
+    return read_model_config(TINY_CONFIG | {"model_type": family} | settings, "model")
 
 
 @pytest.fixture(scope="module")
@@ -88,16 +88,16 @@ def test_a_tied_model_as_fine_tuning_tools_save_it(tmp_path, stored):
     ],
 )
 def test_ropes_gain(scaling, gain):
-    assert shape_of(rope_scaling=YARN | scaling).layers[
+    assert config_of(rope_scaling=YARN | scaling).layers[
         0
     ].attention.rope.attention_factor == pytest.approx(gain)
 
 
 def test_rope_scaling_added_beside_rope_parameters_keeps_their_base():
     saved = {"rope_type": "default", "rope_theta": 1e6}
-    added = shape_of(rope_parameters=saved, rope_scaling=YARN)
-    assert added == shape_of(rope_theta=1e6, rope_scaling=YARN) != shape_of(rope_scaling=YARN)
-    assert shape_of(rope_parameters=saved, rope_scaling=None, rope_theta=None) == shape_of(
+    added = config_of(rope_parameters=saved, rope_scaling=YARN)
+    assert added == config_of(rope_theta=1e6, rope_scaling=YARN) != config_of(rope_scaling=YARN)
+    assert config_of(rope_parameters=saved, rope_scaling=None, rope_theta=None) == config_of(
         rope_theta=1e6
     )
 
@@ -116,7 +116,7 @@ def test_rope_scaling_added_beside_rope_parameters_keeps_their_base():
 )
 def test_the_context_ends_where_a_setting_would_begin_to_matter(settings, positions, caplog):
     caplog.set_level("INFO")
-    shape = shape_of("qwen2", max_position_embeddings=1010000, **settings)
+    shape = config_of("qwen2", max_position_embeddings=1010000, **settings)
     assert shape.max_positions == positions
     assert (f"has {positions} positions: more need" in caplog.text) == (positions < 1010000)
 
@@ -149,7 +149,7 @@ def test_the_context_ends_where_a_setting_would_begin_to_matter(settings, positi
 )
 def test_a_target_is_refused_by_the_key(settings, key):
     with pytest.raises(SetupError, match=key):
-        shape_of("llama", **settings)
+        config_of("llama", **settings)
 
 
 def test_settings_that_change_nothing_are_served():
@@ -157,7 +157,7 @@ def test_settings_that_change_nothing_are_served():
     neutral |= {"final_logit_softcapping": None, "pretraining_tp": 2, "attention_dropout": 0.1}
     neutral |= {"rope_scaling": {"rope_type": "default", "mrope_section": [2, 1, 1], "rope_dim": 8}}
     neutral |= {"sliding_window": -1, "use_sliding_window": False, "rope_interleaved": False}
-    assert shape_of(**neutral) == shape_of()
+    assert config_of(**neutral) == config_of()
 
 
 @pytest.mark.parametrize(
@@ -210,7 +210,7 @@ EAGLE_IDS = "eagle_aux_hidden_state_layer_ids"
         ("dspark", {"dspark_target_layer_ids": [2, 1]}, (3, 2)),
     ],
 )
-def test_every_spelling_of_the_taps(target, tmp_path, kind, settings, aux_layers):
+def test_every_spelling_of_the_aux_layers(target, tmp_path, kind, settings, aux_layers):
     assert opened(target, write_head(tmp_path, kind, **settings)).aux_layers == aux_layers
 
 
@@ -283,7 +283,7 @@ def assert_refused_by_name(settings, read):
             assert "\n" not in str(caught.value)
 
 
-COMMON = {key: value for key, value in SHAPE.items() if key != "bos_token_id"} | {
+COMMON = {key: value for key, value in TINY_CONFIG.items() if key != "bos_token_id"} | {
     "rms_norm_eps": 1e-5,
     "hidden_act": "silu",
     "tie_word_embeddings": False,

@@ -5,7 +5,7 @@ from longstride.hub import locate
 from longstride.models.registry import read_model_config
 from longstride.settings_file import read_config
 from tests.support.rig import Rig
-from tests.support.tiny_models import SHAPE, fix_weights, write_target
+from tests.support.tiny_models import TINY_CONFIG, fix_weights, write_target
 from tests.support.tree_logits import check_against_transformers
 
 TINY = {"pad_token_id": None}  # The default lies outside a tiny vocabulary.
@@ -30,7 +30,7 @@ def test_the_published_model_has_no_rope_in_every_fourth_layer():
 
 @pytest.mark.parametrize("uses_rope", [[1, 0], "1110", [1, 1, 1, "0"]])
 def test_a_bad_list_of_layers_is_refused_by_name(uses_rope):
-    settings = SHAPE | {"model_type": "smollm3"}
+    settings = TINY_CONFIG | {"model_type": "smollm3"}
     with pytest.raises(SetupError, match="no_rope_layers"):
         read_model_config(settings | {"no_rope_layers": uses_rope}, "model")
 

@@ -11,7 +11,7 @@ from longstride.target_worker.memory_plan import GIB
 from tests.support.engine_reference import prompt, run_lengths, script, skipping_first_branches
 from tests.support.paths import SHAPES
 from tests.support.rig import Rig, job
-from tests.support.tiny_models import SHAPE, write_head, write_target
+from tests.support.tiny_models import TINY_CONFIG, write_head, write_target
 
 LONG, SHORTER, ANSWER, WINDOW = 32768, 1500, 16, 700
 NARROW = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 16}
@@ -80,7 +80,7 @@ def test_a_32k_prompt_with_suffix_matching_and_then_with_trees(write, device):
 @pytest.mark.parametrize("kind", ["dflash", "dspark", "eagle", "eagle3"])
 def test_a_head_drafts_beyond_its_own_positions(write, device, tmp_path, kind):
     target = write(4, SHORTER)
-    rig = serve(target, device, write_head(tmp_path, kind, shape=SHAPE | NARROW))
+    rig = serve(target, device, write_head(tmp_path, kind, shape=TINY_CONFIG | NARROW))
     check_scripted(rig, target)
     assert rig.proposer.num_faults == 0
 

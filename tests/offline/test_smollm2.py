@@ -8,7 +8,7 @@ from llguidance import LLMatcher
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.rig import Rig, job
-from tests.support.tiny_models import SHAPE, write_head
+from tests.support.tiny_models import TINY_CONFIG, write_head
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = ["The capital of France is", "red green blue pink red green blue pink red"]
@@ -24,7 +24,7 @@ def smol():
         settings = {"max_new_tokens": COUNT, "do_sample": False, "eos_token_id": None}
         tokens = model.generate(torch.tensor([prompt]), **settings)[0].tolist()
         answers.append((prompt, tokens[len(prompt) :]))
-    return {name: getattr(model.config, name) for name in SHAPE}, answers
+    return {name: getattr(model.config, name) for name in TINY_CONFIG}, answers
 
 
 @pytest.mark.parametrize("kind", ["suffix", "dflash", "dspark", "eagle", "eagle3", "standalone"])

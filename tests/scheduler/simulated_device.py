@@ -103,8 +103,8 @@ class SimulatedDevice:
         assert plan.round == self.round
         indices = [entry.future_index for entry in plan.entries]
         assert indices and len(set(indices)) == len(indices)
-        assert sum(e.chunk + e.drafts for e in plan.entries) <= self.replica.max_batch_tokens
-        assert sum(1 + e.drafts for e in plan.entries) <= self.replica.max_logit_rows
+        assert sum(e.chunk + e.max_drafts for e in plan.entries) <= self.replica.max_batch_tokens
+        assert sum(1 + e.max_drafts for e in plan.entries) <= self.replica.max_logit_rows
         in_flight = {entry.future_index for other in self.pending for entry in other.entries}
         for admission in plan.admissions:
             assert admission.future_index in indices
@@ -115,7 +115,7 @@ class SimulatedDevice:
             self._note_progress(admission.future_index, num_cached)
             assert not (num_cached and RECURRENT in self.replica.caches), "the state is lost"
         for entry in plan.entries:
-            assert entry.chunk >= 1 and 0 <= entry.drafts < self.replica.max_nodes
+            assert entry.chunk >= 1 and 0 <= entry.max_drafts < self.replica.max_nodes
             if entry.new_pages:
                 live = {
                     page for index in in_flight | set(indices) for page in self._live_pages(index)
@@ -156,7 +156,7 @@ class SimulatedDevice:
 
     def _content(self, state, position):
         """Return a stand-in for a position's KV: a hash of the tokens that it depends on."""
-        return hash((position, *state.tokens[: position + 1 + self.replica.lookahead]))
+        return hash((position, *state.tokens[: position + 1 + self.replica.token_shift]))
 
     def _slot(self, state, position):
         page, offset = divmod(position, self.replica.page_size)
@@ -183,14 +183,14 @@ class SimulatedDevice:
         assert held == state.contents[first:], "a page holds the wrong KV"
         start, end = state.num_computed, state.num_computed + entry.chunk
         assert end <= len(state.tokens)
-        assert not entry.drafts or (state.prefilled and state.job.speculation)
+        assert not entry.max_drafts or (state.prefilled and state.job.speculation)
         # The longest possible run must fit, and may leave garbage beyond what is committed.
         furthest = end + self.replica.max_run if state.prefilled else end
         self._write(state, min(furthest, state.max_length), garbage=True)
         if self.rng and self.rng.random() < self.failure_rate:
             state.finished = True
             return Run(finish=FINISH_ERROR, error="NaN")
-        run = Run(drafted=entry.drafts)
+        run = Run(drafted=entry.max_drafts)
         if state.job.HasField("prompt_logprobs"):
             for position in range(start + 1, min(end + 1, len(state.job.prompt))):
                 run.prompt_scores.add(logprob=-position)

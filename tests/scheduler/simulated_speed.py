@@ -143,7 +143,7 @@ class SpeedSimulation:
                     neg_probs = best_tree(workload, plan.draft_depth)[1][1 : run.drafted + 1]
                     expected += 1 - sum(neg_probs) * workload.drafts_can_hit
                     context_time += milliseconds * request.num_tokens / len(requests)
-            nodes = sum(entry.drafts for entry in plan.entries)
+            nodes = sum(entry.max_drafts for entry in plan.entries)
             self.choices.append((plan.draft_depth, nodes) if nodes else (0, 0))
             self.depths.append((self.workloads[requests[0]], self.choices[-1][0]))
         self.expected_speed, self.mean_context = 1000 * expected / time, context_time / time
@@ -154,7 +154,7 @@ class SpeedSimulation:
         for entry, request in zip(plan.entries, requests, strict=True):
             workload, path = self.workloads[request], ()
             nodes, neg_probs = best_tree(workload, plan.draft_depth)
-            grown = min(entry.drafts, bisect.bisect_left(neg_probs, -plan.min_probability) - 1)
+            grown = min(entry.max_drafts, bisect.bisect_left(neg_probs, -plan.min_probability) - 1)
             while grown and workload.drafts_can_hit:
                 probabilities = workload.step_probabilities(path)
                 step = self.rng.choices(
@@ -170,9 +170,9 @@ class SpeedSimulation:
             result.runs.append(Run(token_ids=[1] * emitted, drafted=grown, finish=finish))
             result.accepted_nodes.extend(nodes[path[:depth]] for depth in range(1, emitted))
             result.suffix_hits.append(path[: max(emitted - 1, 0)].count(SUFFIX_STEP))
-            rows += 1 + (entry.drafts if self.machine.device == "cuda" else grown)
+            rows += 1 + (entry.max_drafts if self.machine.device == "cuda" else grown)
             context, pairs = context + request.num_tokens, pairs + grown * request.num_tokens
-        trees = sum(entry.drafts > 0 for entry in plan.entries)
+        trees = sum(entry.max_drafts > 0 for entry in plan.entries)
         time = self.machine.time(rows, context, pairs, plan.draft_depth, trees)
         # A streak's first round waits until the drafter has extended its KV over the round before.
         num_unextended, self._last_num_trees = 0 if trees else self._last_num_trees, trees

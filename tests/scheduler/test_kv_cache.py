@@ -99,7 +99,6 @@ def test_choices_share_one_prefill_and_hold_only_its_window():
     while not choices[-1].started:
         sim.plan()
         sim.report()
-    assert (
-        sim.scheduler.pool.count_by_state()["used"] == 4 + 4 * 3
-    )  # one window, and each choice's new pages
+    # one window, and each choice's new pages
+    assert sim.scheduler.pool.count_by_state()["used"] == 4 + 4 * 3
     assert [request.num_cached_tokens for request in choices] == [0, 256, 256, 256]

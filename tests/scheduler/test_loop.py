@@ -101,10 +101,10 @@ async def test_a_stalled_drafter_is_replaced_and_all_kv_is_built_again(caplog):
         assert await router.output(1) == expected_output(job)
 
         plans = {id: [p for p in workers.target_plans if p.link_id == id] for id in range(4)}
-        assert not plans[2] and not any(p.entries[0].drafts for p in plans[0])
+        assert not plans[2] and not any(p.entries[0].max_drafts for p in plans[0])
         (resumed,) = plans[3][0].admissions
         assert resumed.output and not resumed.cached_pages
-        assert any(plan.entries[0].drafts for plan in plans[3])
+        assert any(plan.entries[0].max_drafts for plan in plans[3])
 
 
 @in_event_loop

@@ -32,10 +32,10 @@ def test_trees_and_hits(depth, min_probability, drafter, trees):
     plan = Plan(draft_depth=depth, min_probability=min_probability)
     result = Result()
     for planned, grown, accepted in rows:
-        plan.entries.add(drafts=planned)
+        plan.entries.add(max_drafts=planned)
         result.runs.add(drafted=grown, token_ids=[9] * (1 + len(accepted)))
         result.accepted_nodes.extend(accepted)
-    plan.entries.append(Entry(drafts=7))  # of a request that the round before finished
+    plan.entries.append(Entry(max_drafts=7))  # of a request that the round before finished
     result.runs.append(Run())
     before = counts(drafter)
     count_trees(plan, result)

@@ -126,16 +126,18 @@ def run_scenario(seed, **fields):
         check_delivery(sim, request, cancelled.get(request))
 
 
-@pytest.mark.parametrize("lookahead", [0, 1])
+@pytest.mark.parametrize("token_shift", [0, 1])
 @pytest.mark.parametrize("page_size", [1, 3, 16])
-def test_no_page_or_token_is_lost_shared_wrongly_or_repeated(page_size, lookahead, monkeypatch):
+def test_no_page_or_token_is_lost_shared_wrongly_or_repeated(page_size, token_shift, monkeypatch):
     for module in admission, waiting:
         monkeypatch.setattr(module, "MAX_GROUP_SHARE", 0.25)
     monkeypatch.setattr(admission, "MAX_ADMISSION_BYTES", 400)
     events = ["longstride_retractions_total", "longstride_cached_tokens_total"]
     before = [REGISTRY.get_sample_value(name) for name in events]
     for seed in range(40):
-        run_scenario(f"{seed} {page_size} {lookahead}", page_size=page_size, lookahead=lookahead)
+        run_scenario(
+            f"{seed} {page_size} {token_shift}", page_size=page_size, token_shift=token_shift
+        )
     for name, count in zip(events, before, strict=True):
         assert REGISTRY.get_sample_value(name) > count
 
@@ -155,6 +157,6 @@ def test_the_same_holds_with_sliding_windows_and_recurrent_state(caches, hits):
     events = ["longstride_retractions_total", "longstride_cached_tokens_total"]
     retractions, cached_tokens = map(REGISTRY.get_sample_value, events)
     for seed in range(12):
-        run_scenario(seed, page_size=[1, 3, 4][seed % 3], lookahead=seed % 2, caches=caches)
+        run_scenario(seed, page_size=[1, 3, 4][seed % 3], token_shift=seed % 2, caches=caches)
     assert REGISTRY.get_sample_value(events[0]) > retractions
     assert (REGISTRY.get_sample_value(events[1]) > cached_tokens) == hits

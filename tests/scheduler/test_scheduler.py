@@ -11,7 +11,7 @@ from tests.scheduler.simulated_device import Simulation, expected_output, random
 
 
 def chunks_and_drafts(plan):
-    return [(entry.chunk, entry.drafts) for entry in plan.entries]
+    return [(entry.chunk, entry.max_drafts) for entry in plan.entries]
 
 
 def counter(name):
@@ -163,9 +163,9 @@ def test_the_next_turn_reuses_the_answer_but_not_its_last_token(max_tokens, expe
     assert cached_tokens(sim, [*turn.tokens, *random_tokens(9)]) == expected
 
 
-@pytest.mark.parametrize(("lookahead", "expected"), [(0, 8), (1, 4)])
-def test_a_page_is_keyed_on_the_following_token_if_the_drafter_reads_it(lookahead, expected):
-    sim = Simulation(lookahead=lookahead)
+@pytest.mark.parametrize(("token_shift", "expected"), [(0, 8), (1, 4)])
+def test_a_page_is_keyed_on_the_following_token_if_the_drafter_reads_it(token_shift, expected):
+    sim = Simulation(token_shift=token_shift)
     cached_tokens(sim, [*random_tokens(8), 1, 1])
     assert cached_tokens(sim, [*random_tokens(8), 2, 2]) == expected
 
@@ -194,7 +194,7 @@ def test_a_request_whose_mask_was_late_goes_without_drafts_for_a_while():
     drafts = []
     for tokens in [1], [], [1], [1], [1], [1], [1]:
         plan = sim.scheduler.plan()
-        drafts.append(plan.entries[0].drafts)
+        drafts.append(plan.entries[0].max_drafts)
         sim.scheduler.apply(Result(round=plan.round, runs=[Run(token_ids=tokens)]))
     assert drafts == [0, 3, 0, 0, 0, 0, 3]
 

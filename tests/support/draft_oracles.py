@@ -11,9 +11,9 @@ from unittest.mock import patch
 import torch
 from transformers import AutoConfig
 
-from tests.support.tiny_models import HIDDEN, SHAPE, VOCAB, randomize, write_target
+from tests.support.tiny_models import HIDDEN, TINY_CONFIG, VOCAB, randomize, write_target
 
-TARGET_LAYERS = 8  # Enough for the default taps to differ from each other.
+TARGET_LAYERS = 8  # Enough for the default aux_layers to differ from each other.
 HOT = torch.randperm(VOCAB, generator=torch.Generator().manual_seed(0))[:40].sort().values
 MASK, BLOCK = 2, 5
 # Unlike the target's, and shorter than the prompts.
@@ -21,7 +21,7 @@ POSITIONS = {"rope_theta": 300.0, "max_position_embeddings": 16}
 
 
 def layer_config(family, layers, **settings):
-    shape = SHAPE | POSITIONS | {"num_hidden_layers": layers, "rms_norm_eps": 1e-2}
+    shape = TINY_CONFIG | POSITIONS | {"num_hidden_layers": layers, "rms_norm_eps": 1e-2}
     return AutoConfig.for_model(family, **shape | settings)
 
 
@@ -33,7 +33,7 @@ def edit_config(folder, **changes):
 def features(target, tokens, aux_layers):
     """The target's states at every position before the root."""
     states = target(torch.tensor([tokens[:-1]]), output_hidden_states=True).hidden_states
-    return torch.cat([states[tap] for tap in aux_layers], dim=-1)
+    return torch.cat([states[aux_layer] for aux_layer in aux_layers], dim=-1)
 
 
 def pad(states, rows):
@@ -174,7 +174,7 @@ def eagle(folder, target, bias=True, layers=1, hot=False):
     """Saved as the authors publish it: pytorch_model.bin, under the name of a plain Llama."""
     from eagle.model.cnets import Model
 
-    config = SHAPE | {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
+    config = TINY_CONFIG | {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
     config |= {"num_hidden_layers": layers, "hidden_act": "silu", "rms_norm_eps": 1e-2}
     config |= {"pad_token_id": 0, "rope_scaling": None, "pretraining_tp": 1, "bias": bias}
     model = randomize(Model(SimpleNamespace(**config), bias=bias), 1)
@@ -197,7 +197,7 @@ def eagle(folder, target, bias=True, layers=1, hot=False):
 def specforge_eagle3(
     folder, target, aux_layers=(2, 4, 5), own_embedding=False, fc=None, norm_output=None, **settings
 ):
-    """An `fc` or a borrowed embedding is used, but left out of the checkpoint.
+    """An `fc` or a shared embedding is used, but left out of the checkpoint.
 
     SpecForge 0.2.0 misreads `norm_output`, so it is not told of it, and that norm is applied here.
     """

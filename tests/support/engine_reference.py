@@ -172,7 +172,7 @@ def script(rig, reference, tree):
             job, known = future_map.jobs[entry.future_index], future_map.requests.num_tokens
             emitted = int(known[entry.future_index]) - len(job.prompt)
             nodes = tree(reference.unending(job, emitted + 8)[emitted:]) if callable(tree) else tree
-            nodes = nodes[: entry.drafts]
+            nodes = nodes[: entry.max_drafts]
             table = torch.tensor(nodes, dtype=torch.int32).view(-1, 2)
             proposals.tokens[index, 1 : len(nodes) + 1] = table[:, 0]
             proposals.parents[index, 1 : len(nodes) + 1] = table[:, 1]

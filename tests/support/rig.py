@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 
 from longstride.config import Config
-from longstride.offline.engine import OfflineEngine, plain_job
+from longstride.offline.engine import OfflineEngine, greedy_job
 from longstride.scheduler.request import Request
 from longstride.target_worker.engine import TargetEngine
 from longstride.target_worker.sampling.mask_pool import MaskBudget
@@ -15,7 +15,7 @@ PATIENT = MaskBudget(per_request=60, background_wait=60)
 
 
 def job(prompt, max_tokens=24, **settings):
-    return plain_job(prompt, max_tokens, **settings)
+    return greedy_job(prompt, max_tokens, **settings)
 
 
 @dataclass

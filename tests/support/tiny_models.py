@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from longstride.models.registry import read_model_config
 
 VOCAB, HIDDEN, LAYERS = 96, 32, 4
-SHAPE = dict(
+TINY_CONFIG = dict(
     vocab_size=VOCAB,
     hidden_size=HIDDEN,
     intermediate_size=48,
@@ -35,7 +35,7 @@ def randomize(model, seed=0):
 
 def write_target(folder, family="llama", seed=0, noise=0.0, **settings):
     """Returns the transformers model. `noise` blurs it, which makes a good standalone draft."""
-    config = AutoConfig.for_model(family, **SHAPE | settings)
+    config = AutoConfig.for_model(family, **TINY_CONFIG | settings)
     model = randomize(AutoModelForCausalLM.from_config(config), seed)
     generator = torch.Generator().manual_seed(seed + 1)
     for parameter in model.parameters():
@@ -44,7 +44,7 @@ def write_target(folder, family="llama", seed=0, noise=0.0, **settings):
     return model
 
 
-def write_head(folder, kind, seed=0, shape=SHAPE, **settings):
+def write_head(folder, kind, seed=0, shape=TINY_CONFIG, **settings):
     """A random DFlash, DSpark, EAGLE or EAGLE-3 head for a `shape`, in its original layout."""
     from longstride.config import Config
     from longstride.drafters.registry import open_drafter

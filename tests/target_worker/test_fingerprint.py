@@ -9,7 +9,7 @@ from longstride.models.registry import FAMILIES, read_model_config
 from longstride.target_worker.fingerprint import describe_settings
 from tests.support.fp8_models import MOE
 from tests.support.rig import Rig
-from tests.support.tiny_models import SHAPE, fix_weights, write_target
+from tests.support.tiny_models import TINY_CONFIG, fix_weights, write_target
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 SLIDING = {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 2}
@@ -20,7 +20,8 @@ EXEMPT = {
     "dtype": "the type that is served counts instead",
     "quantization": "the weights show it",
 }
-# Settings that no family of version 1 can choose: only draft heads set the first two.
+# Settings that no family of version 1 can choose. Only draft heads set the first two, and the third
+# always equals the model's `intermediate_size`, which is hashed.
 FIXED_IN_V1 = {
     "config.layers.attention.causal",
     "config.layers.attention.in_features",
@@ -63,7 +64,7 @@ def variations(value, path="config"):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_setting_is_hashed_or_exempt(family):
-    config = read_model_config(SHAPE | MOE | {"model_type": family}, "model")
+    config = read_model_config(TINY_CONFIG | MOE | {"model_type": family}, "model")
     text = describe_settings(config, torch.float32)
     others = dict(variations(config))
     missed = {path for path in others if describe_settings(others[path], torch.float32) == text}

@@ -39,7 +39,7 @@ def test_a_path_that_skips_first_branches_across_page_edges(tiny_rig, reference,
 
 
 @pytest.mark.parametrize("kind", ["dflash", "eagle3", "standalone"])
-def test_the_drafter_absorbs_such_a_path_as_it_would_a_prompt(tiny_rig, kind):
+def test_the_drafter_extends_over_such_a_path_as_it_would_a_prompt(tiny_rig, kind):
     def draft_kv(rig, job, positions):
         rig.run(job)
         drafter = rig.proposer.drafter
@@ -97,10 +97,10 @@ def test_an_empty_or_malformed_tree_counts_as_its_root(tiny_rig, reference, tabl
             getattr(rig.proposer.exchange.proposals, table)[cell] = value
 
     rig.tamper = spoil
-    spoilt, sound = rig.run(job(prompt(0), 9), job(prompt(1), 9))
-    reference.check(spoilt, sound)
-    assert (run_lengths(spoilt), run_lengths(sound)) == ([1] * 8, [4, 4])
-    assert not any(run.drafted for run in spoilt.runs)
+    corrupted, sound = rig.run(job(prompt(0), 9), job(prompt(1), 9))
+    reference.check(corrupted, sound)
+    assert (run_lengths(corrupted), run_lengths(sound)) == ([1] * 8, [4, 4])
+    assert not any(run.drafted for run in corrupted.runs)
 
 
 def test_a_tree_deeper_than_the_reservation_counts_as_its_root(tiny_rig, reference):

@@ -55,7 +55,7 @@ class Trained:
 
     def features(self, tokens, aux_layers):
         states = self.reference(torch.tensor([tokens]), output_hidden_states=True).hidden_states
-        return torch.cat([states[tap] for tap in aux_layers], -1)
+        return torch.cat([states[aux_layer] for aux_layer in aux_layers], -1)
 
 
 @pytest.fixture(scope="module", params=METHODS)

@@ -21,7 +21,7 @@ from tests.support.fp8_models import (
 )
 from tests.support.lattice_probe import PROMPT
 from tests.support.rig import Rig, job
-from tests.support.tiny_models import SHAPE, greedy, write_target
+from tests.support.tiny_models import TINY_CONFIG, greedy, write_target
 
 
 @torch.no_grad()
@@ -56,7 +56,7 @@ def test_ignored_modules_stay_wide_and_so_does_what_is_fused_with_them(tmp_path,
 
 @pytest.mark.parametrize("layout", ["qwen", "channel"])
 def test_scales_are_laid_out_as_the_kernels_read_them(tmp_path, layout):
-    """The twins take any strides, so nothing else on a CPU would notice."""
+    """The references take any strides, so nothing else on a CPU would notice."""
     write_fp8(tmp_path, layout, "qwen3_moe", **MOE)
     model = Rig(tmp_path, speculation="off", dtype="bfloat16").verifier.model
     scales = [each for name, each in model.named_parameters() if name.endswith(".scales")]
@@ -99,6 +99,16 @@ def test_random_weights_in_16_bits(tmp_path, dtype):
     rig = Rig(tmp_path, random_weights=True, quantization="fp8", dtype=dtype)
     assert len(rig.run(job(PROMPT, 3))[0].tokens) == 3
     assert 0 < rig.verifier.logits[0].std() < 1
+
+
+def test_a_tied_model_may_store_both_tables_in_fp8(tmp_path):
+    write_fp8(tmp_path, "channel", tie_word_embeddings=True)
+    tensors = load_file(file := tmp_path / "model.safetensors")
+    table = tensors.pop("model.embed_tokens.weight").to(torch.float8_e4m3fn)
+    for name in "model.embed_tokens", "lm_head":
+        tensors |= {f"{name}.weight": table.clone(), f"{name}.weight_scale": torch.ones(1)}
+    save_file(tensors, file)
+    assert Rig(tmp_path).verifier.model.head.equal(table.float())
 
 
 def test_an_fp8_checkpoint_drafts_for_its_original(tmp_path):
@@ -181,7 +191,9 @@ def test_a_checkpoint_that_quantizes_only_its_kv_cache_is_a_16_bit_one(tmp_path,
 )
 def test_other_schemes_are_refused_by_name(section, cause):
     with pytest.raises(SetupError, match=cause):
-        read_model_config(SHAPE | {"model_type": "llama", "quantization_config": section}, "model")
+        read_model_config(
+            TINY_CONFIG | {"model_type": "llama", "quantization_config": section}, "model"
+        )
 
 
 WEIGHT = "model.layers.0.mlp.down_proj.weight"

@@ -17,7 +17,7 @@ from longstride.weights.files import open_tensors
 from longstride.weights.quantization import QUANT_METHODS
 from longstride.weights.quantization.base import QuantizationConfig, QuantizedWeight, dense
 from tests.support.rig import Rig
-from tests.support.tiny_models import SHAPE, write_target
+from tests.support.tiny_models import TINY_CONFIG, write_target
 from tests.support.tree_logits import check_logits
 from tests.support.weight_steps import update
 
@@ -96,7 +96,7 @@ def int8(tmp_path, monkeypatch):
         else:
             tensors[key] = tensor
     save_file(tensors, tmp_path / "model.safetensors")
-    config = SHAPE | {"model_type": "llama", "quantization_config": {"quant_method": "int8"}}
+    config = TINY_CONFIG | {"model_type": "llama", "quantization_config": {"quant_method": "int8"}}
     (tmp_path / "config.json").write_text(json.dumps(config))
     return tmp_path, model
 

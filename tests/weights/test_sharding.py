@@ -16,11 +16,11 @@ from longstride.models.loader import (
 )
 from longstride.models.registry import build_model, read_model_config
 from tests.support.fp8_models import MOE, QWEN
-from tests.support.tiny_models import SHAPE
+from tests.support.tiny_models import TINY_CONFIG
 
 
 def shape(family="llama", **settings):
-    return read_model_config(SHAPE | {"model_type": family} | settings, "model")
+    return read_model_config(TINY_CONFIG | {"model_type": family} | settings, "model")
 
 
 def shards(whole, count):

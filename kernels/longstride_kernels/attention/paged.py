@@ -228,9 +228,10 @@ def _paged_attention_kernel(
             )
             kv_offsets = kv_rows * HEAD_DIM + offs_d
             visible = offs_n[None, :] <= tl.minimum(positions, end_n - 1)[:, None]
+            kv_mask = (offs_n < end_n)[:, None] & mask_d
             if WINDOW:
                 visible &= offs_n[None, :] > positions[:, None] - WINDOW
-            kv_mask = (offs_n < end_n)[:, None] & mask_d
+                kv_mask &= (offs_n >= window_start)[:, None]  # Earlier pages may have been freed.
             state = _attend_block(state, q, k_ptr, v_ptr, kv_offsets, kv_mask, visible, QK_SCALE)
 
         # The blocks of the scratch get `Batch.mask`.

@@ -23,7 +23,7 @@ def _reference(requests: Requests, entries: Entries, accepted: Accepted) -> None
         num_tokens = int(requests.num_tokens[future_index])
         requests.tokens[future_index, num_tokens : num_tokens + len(run)] = run
         requests.num_tokens[future_index] += len(run)
-        requests.seq_lens[future_index] += accepted.num_committed[entry]
+        requests.num_computed_tokens[future_index] += accepted.num_committed[entry]
         requests.finished[future_index] |= accepted.finish[entry]
 
 
@@ -36,13 +36,13 @@ def _advance_requests_kernel(requests, entries, accepted, MAX_RUN: tl.constexpr)
         num_tokens = tl.load(requests.num_tokens + future_index)
         offsets = tl.arange(0, MAX_RUN)
         run = tl.load(accepted.tokens + entry * MAX_RUN + offsets)
-        seq_len = tl.load(requests.seq_lens + future_index)
+        seq_len = tl.load(requests.num_computed_tokens + future_index)
         seq_len += tl.load(accepted.num_committed + entry)
         finished = tl.load(requests.finished + future_index) | tl.load(accepted.finish + entry)
         tokens_ptr = request_tokens_ptr(requests, future_index)
         tl.store(tokens_ptr + num_tokens + offsets, run, offsets < num_emitted)
         tl.store(requests.num_tokens + future_index, num_tokens + num_emitted)
-        tl.store(requests.seq_lens + future_index, seq_len)
+        tl.store(requests.num_computed_tokens + future_index, seq_len)
         tl.store(requests.finished + future_index, finished)
 
 

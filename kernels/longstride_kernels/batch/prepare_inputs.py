@@ -5,7 +5,7 @@
     num_tokens      T, the rows to fill; those that no entry needs become padding
     trees           the drafts, or None for chunks alone; its rows of logits are filled in too
     scratch_start   the first slot of the scratch
-    shift           1 gives each row of a chunk the token after its position, as EAGLE needs
+    token_shift     1 gives each row of a chunk the token after its position, as EAGLE needs
 
 A chunk's rows are mapped to slots in the request's pages, and the drafts to slots in the scratch.
 """
@@ -29,7 +29,7 @@ from longstride_kernels.tables import (
 
 def _reference(
     requests: Requests, batch: Batch, starts: Tensor, chunk_lens: Tensor, num_tokens: int,
-    trees: Trees | None = None, scratch_start: int = 0, shift: int = 0,
+    trees: Trees | None = None, scratch_start: int = 0, token_shift: int = 0,
 ) -> None:  # fmt: skip
     num_drafts = torch.zeros_like(chunk_lens) if trees is None else trees.num_drafts
     node_counts = num_drafts + (chunk_lens > 0)
@@ -52,7 +52,7 @@ def _reference(
         start, first_row = int(starts[entry]), int(batch.query_starts[entry])
         positions = torch.arange(start, start + chunk_len)
         chunk_rows = slice(first_row, first_row + chunk_len)
-        batch.tokens[chunk_rows] = requests.tokens[future_index, positions + shift]
+        batch.tokens[chunk_rows] = requests.tokens[future_index, positions + token_shift]
         batch.positions[chunk_rows] = positions
         batch.slot_mapping[chunk_rows] = requests.kv_slots(future_index, positions)
         if trees is None:
@@ -70,9 +70,9 @@ def _reference(
         trees.node_positions[logit_rows] = batch.positions[root_row : root_row + num_nodes] + 1
 
 
-@triton.jit(do_not_specialize=["scratch_start", "shift", "max_logit_rows"])
+@triton.jit(do_not_specialize=["scratch_start", "token_shift", "max_logit_rows"])
 def _prepare_inputs_kernel(
-    requests, batch, starts_ptr, chunk_lens_ptr, trees, scratch_start, shift, max_logit_rows,
+    requests, batch, starts_ptr, chunk_lens_ptr, trees, scratch_start, token_shift, max_logit_rows,
     B: tl.constexpr, N: tl.constexpr,
 ):  # fmt: skip
     """Each program fills one row. The first also fills the fields that have a value per entry."""
@@ -103,7 +103,7 @@ def _prepare_inputs_kernel(
     start = tl.load(starts_ptr + entry, mask=has_entry, other=0)
     position = start + tl.minimum(offset, chunk_len - 1)
     tokens_ptr = request_tokens_ptr(requests, future_index)
-    token = tl.load(tokens_ptr + position + shift, mask=in_chunk, other=0)
+    token = tl.load(tokens_ptr + position + token_shift, mask=in_chunk, other=0)
     slot = tl.where(in_chunk, load_kv_slots(requests, future_index, position, in_chunk), -1)
     if trees is not None:
         node = offset - chunk_len + 1  # Negative before the root.
@@ -130,12 +130,12 @@ def _prepare_inputs_kernel(
 
 def _launch(
     requests: Requests, batch: Batch, starts: Tensor, chunk_lens: Tensor, num_tokens: int,
-    trees: Trees | None = None, scratch_start: int = 0, shift: int = 0,
+    trees: Trees | None = None, scratch_start: int = 0, token_shift: int = 0,
 ) -> None:  # fmt: skip
     max_logit_rows = 0 if trees is None else len(trees.node_rows)
     max_nodes = 0 if trees is None else trees.tokens.shape[1]
     _prepare_inputs_kernel[(num_tokens,)](
-        requests, batch, starts, chunk_lens, trees, scratch_start, shift, max_logit_rows,
+        requests, batch, starts, chunk_lens, trees, scratch_start, token_shift, max_logit_rows,
         B=len(chunk_lens), N=max_nodes, num_warps=1,
     )  # fmt: skip
 

@@ -75,9 +75,8 @@ def matmul_tile(
     acc = tl.zeros([offs_n.shape[0], offs_m.shape[0]], tl.float32)
     if weight_scales_ptr is not None:
         x_scales = tl.load(x_scales_ptr + offs_m, mask=mask_m, other=0)
-        x_scales *= (
-            65536.0 if EMULATE_FP8 else 1.0
-        )  # Both decoded operands are 256 times too small.
+        # Both decoded operands are 256 times too small.
+        x_scales *= 65536.0 if EMULATE_FP8 else 1.0
         if not GROUP_SIZE:
             weight_scales = tl.load(weight_scales_ptr + offs_n)
     # Naming the stages here makes Triton fetch the scales ahead too.

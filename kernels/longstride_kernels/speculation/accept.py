@@ -1,14 +1,14 @@
 """`accept` finds each tree's run, given the token that the target chose at every node.
 
-    choices         [L] the target's token after each node, or -1 if its logits allowed none
+    sampled         [L] the target's token after each node, or -1 if its logits allowed none
     accepted        receives the result
     paths           [B, MAX_RUN] receives the run's nodes, root first
     simulated_len   0, or for timing only: the tree's first nodes, this many, count as the path
     lossy_flags     [L] nonzero for drafts that count as right whatever their parent chose, or None
 
-A draft is accepted if its parent is, and its token is the parent's choice. The run is the path to
-the deepest accepted node plus that node's own choice, cut at a stop token or the length limit. If
-the run reaches a choice of -1, the request fails and the round commits nothing for it.
+A draft is accepted if its parent is, and its token was sampled there. The run is the path to
+the deepest accepted node plus the token sampled there, cut at a stop token or the length limit. If
+the run reaches a sampled token of -1, the request fails and the round commits nothing for it.
 
 The kernel is specialized on `simulated_len` and on whether there are `lossy_flags`, so ordinary
 serving runs no code for either.
@@ -31,7 +31,7 @@ FINISH_ERROR = tl.constexpr(tables.FINISH_ERROR)
 
 
 def _reference(
-    requests: Requests, entries: Entries, trees: Trees, choices: Tensor, accepted: Accepted,
+    requests: Requests, entries: Entries, trees: Trees, sampled: Tensor, accepted: Accepted,
     paths: Tensor, simulated_len: int = 0, lossy_flags: Tensor | None = None,
 ) -> None:  # fmt: skip
     for field in (accepted.num_committed, accepted.num_emitted, accepted.finish):
@@ -40,7 +40,7 @@ def _reference(
     for entry, chunk_len in positive_counts(trees.chunk_lens):
         future_index = int(entries.future_indices[entry])
         logit_start, num_nodes = int(trees.logit_starts[entry]), int(trees.num_drafts[entry]) + 1
-        choice = choices[logit_start : logit_start + num_nodes].tolist()
+        choice = sampled[logit_start : logit_start + num_nodes].tolist()
         tokens, parents = trees.tokens[entry].tolist(), trees.parents[entry].tolist()
         path_to = {0: [0]}  # For each accepted node.
         for node in range(1, num_nodes):
@@ -76,7 +76,7 @@ def _reference(
 
 @triton.jit
 def _accept_kernel(
-    requests, entries, trees, choices_ptr, accepted, paths_ptr, lossy_flags_ptr,
+    requests, entries, trees, sampled_ptr, accepted, paths_ptr, lossy_flags_ptr,
     N: tl.constexpr, MAX_STOP_TOKENS: tl.constexpr, SIMULATED_LEN: tl.constexpr,
 ):  # fmt: skip
     entry = tl.program_id(0)
@@ -85,7 +85,7 @@ def _accept_kernel(
     if chunk_len > 0:
         future_index = tl.load(entries.future_indices + entry)
         logit_start = tl.load(trees.logit_starts + entry)
-        tree_choices_ptr = choices_ptr + logit_start
+        tree_choices_ptr = sampled_ptr + logit_start
 
         # Find the deepest node that has no mismatch on its path.
         nodes, steps = tl.arange(0, N), tl.arange(0, MAX_RUN)
@@ -142,12 +142,12 @@ def _accept_kernel(
 
 
 def _launch(
-    requests: Requests, entries: Entries, trees: Trees, choices: Tensor, accepted: Accepted,
+    requests: Requests, entries: Entries, trees: Trees, sampled: Tensor, accepted: Accepted,
     paths: Tensor, simulated_len: int = 0, lossy_flags: Tensor | None = None,
 ) -> None:  # fmt: skip
     num_entries, max_nodes = trees.tokens.shape
     _accept_kernel[(num_entries,)](
-        requests, entries, trees, choices, accepted, paths, lossy_flags,
+        requests, entries, trees, sampled, accepted, paths, lossy_flags,
         N=max_nodes, MAX_STOP_TOKENS=requests.stop_tokens.shape[1], SIMULATED_LEN=simulated_len,
     )  # fmt: skip
 

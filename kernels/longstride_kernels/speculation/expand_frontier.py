@@ -37,7 +37,7 @@ class Frontier(NamedTuple):
     hidden_states: Tensor | None  # [num_trees, num_nodes, hidden]; a child gets its parent's
 
     @property
-    def states(self) -> slice:
+    def lattice_states(self) -> slice:
         """The states of the lattice that belong to these nodes."""
         _, num_nodes, end = self.ancestry.shape
         return slice(end - num_nodes, end)
@@ -46,7 +46,7 @@ class Frontier(NamedTuple):
 def _reference(
     lattice: Lattice, frontier: Frontier, tokens: Tensor, scores: Tensor, width: int
 ) -> Frontier:
-    num_trees, states = len(frontier.path_scores), frontier.states
+    num_trees, states = len(frontier.path_scores), frontier.lattice_states
     tokens, scores = tokens.view(num_trees, -1, BRANCHES), scores.view(num_trees, -1, BRANCHES)
     path_scores, edges = (frontier.path_scores[:, :, None] + scores).flatten(1).topk(width)
     child_states = torch.arange(states.stop, states.stop + width, dtype=torch.int32)

@@ -1,8 +1,8 @@
 """`gather_hidden` packs the hidden states of the committed positions, for the drafter to read.
 
-hidden_states   [T, hidden] a row for each row of the batch
+aux_hidden      [T, width] the states that the drafter reads, side by side for each token
 paths           [B, MAX_RUN] each entry's accepted nodes, as `accept` wrote them
-out             [at least num_committed.sum(), hidden] receives them entry after entry, each
+out             [at least num_committed.sum(), width] receives them entry after entry, each
                 entry's in order of position
 """
 
@@ -16,7 +16,7 @@ from longstride_kernels.tables import Accepted, Batch, Trees, find_segment, posi
 
 
 def _reference(
-    hidden_states: Tensor, batch: Batch, trees: Trees, accepted: Accepted, paths: Tensor,
+    aux_hidden: Tensor, batch: Batch, trees: Trees, accepted: Accepted, paths: Tensor,
     out: Tensor,
 ) -> None:  # fmt: skip
     start = 0
@@ -24,7 +24,7 @@ def _reference(
         chunk_len = int(trees.chunk_lens[entry])
         drafts = paths[entry, 1 : num_committed - chunk_len + 1]
         rows = torch.cat([torch.arange(chunk_len), chunk_len - 1 + drafts])
-        out[start : start + num_committed] = hidden_states[batch.query_starts[entry] + rows]
+        out[start : start + num_committed] = aux_hidden[batch.query_starts[entry] + rows]
         start += num_committed
 
 
@@ -45,13 +45,13 @@ def _gather_hidden_kernel(
 
 
 def _launch(
-    hidden_states: Tensor, batch: Batch, trees: Trees, accepted: Accepted, paths: Tensor,
+    aux_hidden: Tensor, batch: Batch, trees: Trees, accepted: Accepted, paths: Tensor,
     out: Tensor,
 ) -> None:  # fmt: skip
     num_entries, max_run = paths.shape
     hidden, block_size = out.shape[1], 4096
     _gather_hidden_kernel[(triton.cdiv(hidden, block_size), 128)](
-        hidden_states, batch, trees, accepted, paths, out,
+        aux_hidden, batch, trees, accepted, paths, out,
         B=num_entries, MAX_RUN=max_run, HIDDEN=hidden, BLOCK_SIZE=block_size,
     )  # fmt: skip
 

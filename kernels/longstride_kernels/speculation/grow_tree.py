@@ -44,7 +44,7 @@ def _reference(
         proposals.tokens[entry, 1 : len(drafts) + 1] = tree[:, 0]
         proposals.parents[entry, 1 : len(drafts) + 1] = tree[:, 1]
         proposals.num_drafts[entry] = len(drafts)
-        proposals.positions[entry] = requests.seq_lens[future_index]
+        proposals.positions[entry] = requests.num_computed_tokens[future_index]
         proposals.rounds[entry] = entries.round[0]
 
 
@@ -96,7 +96,7 @@ def _grow_trees_kernel(
             node_scores = tl.where(is_new, score, node_scores)
             score, parent = tl.max(candidate_scores, 0, return_indices=True)
         tl.store(proposals.num_drafts + entry, num_drafts)
-        tl.store(proposals.positions + entry, tl.load(requests.seq_lens + future_index))
+        tl.store(proposals.positions + entry, tl.load(requests.num_computed_tokens + future_index))
         tl.store(proposals.rounds + entry, tl.load(entries.round))
 
 

@@ -1,7 +1,7 @@
 """`lossy_accept` flags the drafts that `accept` may take although the target chose another token.
 
     logits    [L, V] float32
-    choices   [L] the target's token after each node
+    sampled   [L] the target's token after each node
     returns   [L] 1 for a flagged draft, and otherwise 0
 
 A draft is flagged if its probability after its parent reaches `threshold_single`, or if its logit,
@@ -22,10 +22,10 @@ from longstride_kernels.tables import Requests, Trees
 
 
 def _reference(
-    logits: Tensor, requests: Requests, trees: Trees, choices: Tensor,
+    logits: Tensor, requests: Requests, trees: Trees, sampled: Tensor,
     threshold_single: float, threshold_acc: float,
 ) -> Tensor:  # fmt: skip
-    flags = torch.zeros_like(choices)
+    flags = torch.zeros_like(sampled)
     for row, future_index in enumerate(trees.node_future_indices[: len(logits)].tolist()):
         entry = int(trees.node_entries[row])
         root_row = int(trees.logit_starts[entry])
@@ -33,9 +33,9 @@ def _reference(
         if future_index < 0 or row == root_row or not temperature:
             continue
         parent_row = root_row + int(trees.parents[entry, row - root_row])
-        if choices[parent_row] >= 0:
+        if sampled[parent_row] >= 0:
             draft_and_choice = torch.stack(
-                [trees.tokens[entry, row - root_row], choices[parent_row]]
+                [trees.tokens[entry, row - root_row], sampled[parent_row]]
             )
             logprobs = (logits[parent_row] / temperature).log_softmax(0)[draft_and_choice]
             position = int(trees.node_positions[parent_row])
@@ -47,7 +47,7 @@ def _reference(
 
 @triton.jit
 def _lossy_accept_kernel(
-    logits_ptr, requests, trees, choices_ptr, flags_ptr, log_threshold_single, log_threshold_acc,
+    logits_ptr, requests, trees, sampled_ptr, flags_ptr, log_threshold_single, log_threshold_acc,
     N: tl.constexpr, V: tl.constexpr, BLOCK_SIZE: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0)
@@ -59,7 +59,7 @@ def _lossy_accept_kernel(
     if (temperature > 0) & (row > root_row):
         parent_row = root_row + tl.load(trees.parents + entry * N + row - root_row)
         draft = tl.load(trees.tokens + entry * N + row - root_row)
-        choice = tl.load(choices_ptr + parent_row)
+        choice = tl.load(sampled_ptr + parent_row)
         if choice >= 0:
             row_ptr = logits_ptr + parent_row.to(tl.int64) * V
             draft_logit = tl.load(row_ptr + draft)
@@ -78,13 +78,13 @@ def _lossy_accept_kernel(
 
 
 def _launch(
-    logits: Tensor, requests: Requests, trees: Trees, choices: Tensor,
+    logits: Tensor, requests: Requests, trees: Trees, sampled: Tensor,
     threshold_single: float, threshold_acc: float,
 ) -> Tensor:  # fmt: skip
     num_rows, vocab_size = logits.shape
-    flags = torch.empty_like(choices)
+    flags = torch.empty_like(sampled)
     _lossy_accept_kernel[(num_rows,)](
-        logits, requests, trees, choices, flags,
+        logits, requests, trees, sampled, flags,
         math.log(threshold_single), math.log(threshold_acc),
         N=trees.tokens.shape[1], V=vocab_size, BLOCK_SIZE=4096, num_warps=8,
     )  # fmt: skip

@@ -16,7 +16,7 @@ def _reference(
     requests: Requests, entries: Entries, proposals: Proposals, trees: Trees,
     vocab_size: int, max_run: int,
 ) -> None:  # fmt: skip
-    trees.chunk_starts.copy_(requests.seq_lens[entries.future_indices])
+    trees.chunk_starts.copy_(requests.num_computed_tokens[entries.future_indices])
     trees.chunk_lens.copy_(entries.chunk_lens * (requests.finished[entries.future_indices] == 0))
     trees.num_drafts.zero_()
     trees.depths[:, 0] = 0
@@ -51,7 +51,7 @@ def _validate_trees_kernel(
 ):
     entry = tl.program_id(0)
     future_index = tl.load(entries.future_indices + entry)
-    start = tl.load(requests.seq_lens + future_index)
+    start = tl.load(requests.num_computed_tokens + future_index)
     is_running = tl.load(requests.finished + future_index) == 0
     chunk_len = tl.where(is_running, tl.load(entries.chunk_lens + entry), 0)
     num_drafts = tl.load(proposals.num_drafts + entry)

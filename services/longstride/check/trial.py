@@ -14,7 +14,7 @@ from longstride.config import Config
 from longstride.drafters.base import Drafter
 from longstride.drafters.registry import open_drafter
 from longstride.errors import SetupError
-from longstride.offline.engine import OfflineEngine, plain_job
+from longstride.offline.engine import OfflineEngine, greedy_job
 from longstride.prompts.encoder import PromptEncoder
 from longstride.prompts.reading import read_prompts
 from longstride.router.errors import ApiError
@@ -80,7 +80,7 @@ def run_trial(settings: dict[str, Any], seconds: float) -> Trial:
 
     context, encoder = engine.replica.max_model_len, PromptEncoder(files, engine.replica)
     jobs = [
-        plain_job(
+        greedy_job(
             prompt, min(ANSWER_TOKENS, context - len(prompt)), stop_token_ids=encoder.stop_ids
         )
         for prompt in _prompts(encoder, context * 3 // 4)
@@ -95,8 +95,8 @@ def run_trial(settings: dict[str, Any], seconds: float) -> Trial:
 
     # The other two repeat the text that the chain had time for.
     text = [(answer.prompt, len(answer.tokens)) for answer in chain.answers]
-    tree = _decode(engine, config, [plain_job(*answer) for answer in text], seconds * 3 / 8)
-    jobs = [plain_job(*answer, speculation=False, logprobs=5) for answer in text]
+    tree = _decode(engine, config, [greedy_job(*answer) for answer in text], seconds * 3 / 8)
+    jobs = [greedy_job(*answer, speculation=False, logprobs=5) for answer in text]
     plain = _decode(engine, replace(config, speculation="off"), jobs, seconds * 3 / 8)
     return Trial(config, engine.replica, drafter, files.template is not None, tree, chain, plain)
 

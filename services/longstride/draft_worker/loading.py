@@ -41,5 +41,5 @@ def load_proposer(
         tables = None
         if aux_layers:
             tables = TargetTables(shared["embedding"], shared.get("head", shared["embedding"]))
-        drafter.load(device, exchange.hidden.dtype, tables)
+        drafter.load(device, exchange.aux_hidden.dtype, tables)
     return Proposer(config, replica, drafter, exchange)

@@ -27,25 +27,25 @@ class Proposer:
     ) -> None:
         """`drafter` is loaded on the exchange's device. Without one, only suffixes are matched."""
         self.config, self.replica, self.drafter, self.exchange = config, replica, drafter, exchange
-        device = exchange.hidden.device
+        device = exchange.aux_hidden.device
         self.future_map = FutureMap(
             replica, device, num_token_sections=1 if config.no_suffix else 2
         )
         self.requests, self.entries = self.future_map.requests, self.future_map.entries
         self.suffix = None if config.no_suffix else SuffixDrafter(self.future_map)
         # The lattice holds the drafter's states, and after them those of suffix matching.
-        self._drafter_states = 0
+        self._num_model_states = 0
         self._roots_per_entry = 0  # that `extend` runs beyond the committed tokens
         if drafter:
             limits = drafter.limits(replica.device_type == "cuda")
             drafter.start(
                 DraftRunner(drafter.model, limits, drafter.token_map, replica, self.future_map)
             )
-            self._drafter_states = limits.num_states
+            self._num_model_states = limits.num_states
             self._roots_per_entry = int(drafter.extends_through_root)
         roots = self._roots_per_entry * replica.max_running_requests
         self.batch = empty_batch(self.entries.future_indices, replica.max_batch_tokens + roots)
-        shape = replica.max_trees, self._drafter_states + MAX_RUN, BRANCHES
+        shape = replica.max_trees, self._num_model_states + MAX_RUN, BRANCHES
         scores = torch.zeros(shape, device=device)
         self.lattice = Lattice(zeros_int32(device, *shape), scores, zeros_int32(device, *shape))
         # Counts the trees that were lost because the drafter's logits were not finite.
@@ -75,32 +75,46 @@ class Proposer:
         self._run_extend(round.num_committed + self._roots_per_entry * len(round.entries))
 
     def _propose(self, depth: int, num_trees: int) -> None:
+        """Fills the lattice, and grows each tree from it.
+
+        The draft model writes states from 0 on, unless `depth` is 0. Suffix matching then copies
+        those along its guess to `root_state` onwards, and the tree grows from there.
+        """
         lattice, root_state = Lattice(*(table[:num_trees] for table in self.lattice)), 0
         if self.drafter and depth:
             self.drafter.propose(lattice, depth)
             is_lost = (lattice.tokens[:, 0, 0] < 0) & (self.entries.max_drafts[:num_trees] > 0)
             self.num_faults += is_lost.sum()
         if self.suffix:
-            root_state = self._drafter_states if depth else 0
+            root_state = self._num_model_states if depth else 0
             self.suffix.propose(lattice, root_state)
-            rows, out = self.entries.future_indices[:num_trees], self.exchange.guesses[:num_trees]
-            torch.index_select(self.suffix.guesses.tokens, 0, rows, out=out)
+            future_indices, out = (
+                self.entries.future_indices[:num_trees],
+                self.exchange.guesses[:num_trees],
+            )
+            torch.index_select(self.suffix.guesses.tokens, 0, future_indices, out=out)
         top_k = self.config.speculative_eagle_topk or BRANCHES
         proposals, max_run = self.exchange.proposals, self.replica.max_run
         grow_trees(lattice, self.requests, self.entries, proposals, root_state, top_k, max_run)
 
     def _extend(self, num_tokens: int) -> None:
+        """Appends the accepted tokens to this FutureMap, and runs the drafter over them."""
         requests, entries, accepted = self.requests, self.entries, self.exchange.accepted
         # During the warm-up, or after a stall, the exchange holds the results of some other round.
-        most = entries.chunk_lens + entries.max_drafts.clamp(max=self.replica.max_run - 1)
-        lengths = accepted.num_committed.minimum(most)
-        starts = requests.seq_lens.index_select(0, entries.future_indices)
-        advance(requests, entries, accepted._replace(num_committed=lengths))
+        max_committed = entries.chunk_lens + entries.max_drafts.clamp(max=self.replica.max_run - 1)
+        num_committed = accepted.num_committed.minimum(max_committed)
+        first_positions = requests.num_computed_tokens.index_select(0, entries.future_indices)
+        advance(requests, entries, accepted._replace(num_committed=num_committed))
         if drafter := self.drafter:
             if drafter.extends_through_root:
-                lengths = lengths + (lengths > 0)
+                num_committed = num_committed + (num_committed > 0)
             prepare_inputs(
-                requests, self.batch, starts, lengths, num_tokens, shift=drafter.lookahead
+                requests,
+                self.batch,
+                first_positions,
+                num_committed,
+                num_tokens,
+                token_shift=drafter.token_shift,
             )
             num_tokens = num_rows_to_run(num_tokens, self.batch.query_lens)
-            drafter.extend(self.batch, num_tokens, self.exchange.hidden)
+            drafter.extend(self.batch, num_tokens, self.exchange.aux_hidden)

@@ -7,7 +7,7 @@ from longstride.draft_worker.proposer import Proposer
 from longstride.v1.worker_pb2 import Plan
 from longstride.worker.future_map import Round
 from longstride.worker.link.base import Link
-from longstride.worker.link.streak import Streak, is_plain
+from longstride.worker.link.streak import Streak, can_join_streak
 
 
 def run_rounds(
@@ -33,6 +33,6 @@ def run_rounds(
         metrics.after_propose(round)
         link.post(round, proposer.exchange.draft_slices)
         metrics.after_post(round)
-        streak = Streak(plan, proposer.replica) if is_plain(plan) else None
+        streak = Streak(plan, proposer.replica) if can_join_streak(plan) else None
         if not streak:
             wait_and_extend(round)

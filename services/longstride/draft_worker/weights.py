@@ -7,7 +7,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from longstride.draft_worker.proposer import Proposer
-from longstride.draft_worker.state import DrafterState
+from longstride.draft_worker.saved_updates import SavedUpdates
 from longstride.drafters.head import DraftHead, offsets_to_tokens
 from longstride.drafters.registry import open_drafter
 from longstride.errors import SetupError
@@ -25,18 +25,18 @@ class DraftWeights(UpdatableWeights):
         tables = {name: shared[name] for name in shared.keys() & {"embedding", "head"}}
         super().__init__(proposer.config, proposer.drafter.model, tables)
         self._drafter, folder = proposer.drafter, self.config.state_dir
-        self._state = DrafterState(self.config, folder, self.model) if folder else None
+        self._saved = SavedUpdates(self.config, folder, self.model) if folder else None
 
     def restore(self) -> None:
         """Applies the updates that the drafter had before this worker restarted."""
-        if self._state and self._state.restore(self.staging):
+        if self._saved and self._saved.restore(self.staging):
             self.refresh()
 
     def recording(
         self, staging: Staging, folder: str | None
     ) -> AbstractContextManager[Callable[[], object]]:
         return (
-            self._state.staged_write(staging.weights) if self._state else nullcontext(lambda: None)
+            self._saved.staged_write(staging.weights) if self._saved else nullcontext(lambda: None)
         )
 
     def read(self, folder: str) -> Iterator[tuple[str, Weight]]:

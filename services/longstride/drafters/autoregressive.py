@@ -14,7 +14,10 @@ from longstride_kernels.tables import Batch, Lattice
 
 
 class AutoregressiveDrafter(Drafter):
-    """`extend` ends on the token that has seen the root, and keeps its state for `propose`."""
+    """The last token that `extend` runs is the next root, so its output gives depth 1.
+
+    That output is kept, and `propose` runs one pass for each further depth.
+    """
 
     default_depth: ClassVar[int] = 8
 
@@ -40,9 +43,9 @@ class AutoregressiveDrafter(Drafter):
 
     def start(self, runner: DraftRunner) -> None:
         super().start(runner)
-        # By future index: the state whose logits are the root's children.
+        # [R, hidden]: for each request, the output whose logits give the root's children.
         shape = runner.padding_index + 1, self.model.config.hidden_size
-        self._root_states = self.head_weight.new_zeros(shape)
+        self._root_hidden = self.lm_head_weight.new_zeros(shape)
 
     def extend(self, layout: Batch, num_tokens: int, aux_hidden: Tensor) -> None:
         hidden = self.hidden_from_target(aux_hidden[:num_tokens])
@@ -50,8 +53,10 @@ class AutoregressiveDrafter(Drafter):
             layout.tokens[:num_tokens], hidden, PagedBatch(self.runner.pool, layout)
         )
         last_tokens = F.relu(layout.query_starts + layout.query_lens - 1)
-        rows = layout.future_indices.where(layout.query_lens > 0, self.runner.padding_index)
-        self._root_states[rows] = states[last_tokens]
+        future_indices = layout.future_indices.where(
+            layout.query_lens > 0, self.runner.padding_index
+        )
+        self._root_hidden[future_indices] = states[last_tokens]
 
     def propose(self, lattice: Lattice, depth: int) -> None:
         runner, num_trees = self.runner, len(lattice.tokens)
@@ -61,6 +66,7 @@ class AutoregressiveDrafter(Drafter):
 
         def step(level: int, frontier: Frontier) -> tuple[Tensor, Tensor]:
             assert frontier.hidden_states is not None
+            # EAGLE stores a token one position early, and a standalone model does not.
             positions = runner.node_positions[level - 1 + past_root, : num_trees * width]
             mask = frontier.ancestry[:, :, 1:]  # The roots' K and V are in pages.
             batch = runner.scratch_batch(positions, paged_lens, mask)
@@ -70,5 +76,5 @@ class AutoregressiveDrafter(Drafter):
             )
             return self.compute_logits(states), states
 
-        states = self._root_states.index_select(0, future_indices)[:, None]
+        states = self._root_hidden.index_select(0, future_indices)[:, None]
         runner.explore(lattice, root_positions, self.compute_logits(states), states, step, depth)

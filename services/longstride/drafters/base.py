@@ -34,7 +34,7 @@ class TargetTables(NamedTuple):
     """The target's tensors that a draft head may use in place of its own."""
 
     embedding: Tensor  # [V, hidden]
-    head: Tensor  # [V, hidden]
+    lm_head: Tensor  # [V, hidden]
 
 
 class Drafter(abc.ABC):
@@ -42,8 +42,8 @@ class Drafter(abc.ABC):
     has_speculators_layout: ClassVar[bool] = False  # `method` is a `speculators_model_type`
     takes_block_size: ClassVar[bool] = False  # --speculative-dflash-block-size
     takes_token_map: ClassVar[bool] = False  # --speculative-token-map
-    # 1 if a position's KV depends on the next token. The prefix cache then hashes that token too.
-    lookahead: ClassVar[int] = 0
+    # 1 if position i takes token i + 1, as in EAGLE. The prefix cache then hashes that token too.
+    token_shift: ClassVar[int] = 0
     # Whether `extend` also runs the newest token, whose logits then start the next tree.
     extends_through_root: ClassVar[bool] = False
 
@@ -60,10 +60,12 @@ class Drafter(abc.ABC):
         self.model = self.build(with_fp8_on_load(model_config) if self.quantized else model_config)
         self.check_fit()
         # The 16-bit head stays beside this copy, since it may be the target's or an embedding.
-        self.fp8_head: Linear | None = None
+        self.fp8_lm_head: Linear | None = None
         if self.quantized:
             with torch.device("meta"):
-                self.fp8_head = Linear(model_config.hidden_size, self.vocab_size, method=empty_fp8)
+                self.fp8_lm_head = Linear(
+                    model_config.hidden_size, self.vocab_size, method=empty_fp8
+                )
         stored = checkpoint.tensors
         self.tensors = None if stored is None else self.select_tensors(stored)
 
@@ -126,8 +128,8 @@ class Drafter(abc.ABC):
         load_weights(self.model, self.tensors, "the drafter", device, dtype)
         if tables:
             self.share(tables)
-        if self.fp8_head:
-            self.fp8_head.to_empty(device=device)
+        if self.fp8_lm_head:
+            self.fp8_lm_head.to_empty(device=device)
         self.refresh()
 
     def share(self, tables: TargetTables) -> None:  # noqa: B027
@@ -135,12 +137,12 @@ class Drafter(abc.ABC):
 
     def refresh(self) -> None:
         """Renews, in place, what is derived from the weights. It is called after each update."""
-        if self.fp8_head:
-            copy_weight(self.fp8_head.matrix, self.head_weight)
+        if self.fp8_lm_head:
+            copy_weight(self.fp8_lm_head.matrix, self.lm_head_weight)
 
     @property
     @abc.abstractmethod
-    def head_weight(self) -> Tensor:
+    def lm_head_weight(self) -> Tensor:
         """The output matrix [vocab_size, hidden], before any quantization."""
 
     @property
@@ -162,16 +164,21 @@ class Drafter(abc.ABC):
     def extend(self, layout: Batch, num_tokens: int, aux_hidden: Tensor) -> None:
         """Extends the KV over the first `num_tokens` of `layout`, which the target has committed.
 
-        `aux_hidden` [T, len(aux_layers) * hidden] holds the target's states for those tokens.
+        `aux_hidden` [T, len(aux_layers) * hidden] holds the target's states at those positions.
+        With `token_shift`, each is paired with the next position's token. On a GPU, `num_tokens`
+        includes padding.
         """
 
     @abc.abstractmethod
     def propose(self, lattice: Lattice, depth: int) -> None:
-        """Fills the lattice to `depth` for as many entries as it has. State 0 is the root."""
+        """Fills the lattice to `depth` for as many entries as it has.
+
+        State 0 lists the root's children. Suffix matching may then add states of its own.
+        """
 
 
 class TrainableDrafter(Drafter):
-    """A drafter that `longstride train` can make."""
+    """A drafter that `longstride train` can make. Its model reads `aux_hidden` through `fc`."""
 
     @property
     @abc.abstractmethod

@@ -15,7 +15,7 @@ from longstride.drafters.checkpoint import DraftCheckpoint, aliased
 from longstride.drafters.head import DraftHead, as_gqa
 from longstride.drafters.runner import DraftLimits, DraftRunner
 from longstride.drafters.training import (
-    TrainableHead,
+    TrainableHeadDrafter,
     layer_settings,
     output_layer_ids,
     root_masks,
@@ -109,14 +109,14 @@ class DFlashModel(DraftHead):
         return states[:, -self.depth :]
 
     def compute_logits(self, states: Tensor) -> Tensor:
-        logits = self.apply_head(states.contiguous())
+        logits = self.apply_lm_head(states.contiguous())
         if self.options.logit_scale != 1:
             logits = logits * self.options.logit_scale
         cap = self.options.logit_cap
         return cap * torch.tanh(logits / cap) if cap else logits
 
 
-class DFlash(TrainableHead):
+class DFlash(TrainableHeadDrafter):
     method = "dflash"
     has_speculators_layout = takes_block_size = always_has_qk_norm = True
     default_model_type = "qwen3"
@@ -204,17 +204,21 @@ class DFlash(TrainableHead):
         options = self.model.options
         self._offsets = torch.arange(options.block_size, dtype=torch.int32, device=runner.device)
         distances = self._offsets[:, None] - self._offsets
+        # [block_size, block_size]: signed distances, as in `Batch.mask`.
         self._mask = torch.where(distances >= 0, distances + 1, distances - 1).to(torch.int8)
         if options.shared_window:
             self._mask = self._mask.sign()  # No window hides a token of the block.
-        # [depth, state]: state j leads to state j + 1, unless it is the deepest.
+        # [max depth + 1, max depth]: in a draft of depth d, row d gives each state's successor.
+        # Row 3 is 1, 2, -1, and so on.
         following = runner.depths[1:]
         self._successors = following.where(following < runner.depths[:, None], -1)
 
     def extend(self, layout: Batch, num_tokens: int, aux_hidden: Tensor) -> None:
+        """Runs no layer: it projects the target's states into each layer's paged K and V."""
         self.model.write_kv(aux_hidden[:num_tokens], PagedBatch(self.runner.pool, layout))
 
     def propose(self, lattice: Lattice, depth: int) -> None:
+        """Runs one block for each tree, all in the scratch. State j lists depth j + 1's tokens."""
         runner, num_trees = self.runner, len(lattice.tokens)
         _, positions, logits = self.run_blocks(num_trees, depth)
         future_indices = runner.node_future_indices(num_trees, depth)
@@ -223,7 +227,7 @@ class DFlash(TrainableHead):
         runner.write_states(lattice, slice(depth), top, self._successors[depth, :depth, None])
 
     def run_blocks(self, num_trees: int, depth: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Returns the roots' tokens [B] and positions [B], and logits [B, depth, vocab_size]."""
+        """Returns each root's token and position, and logits [num_trees, depth, vocab_size]."""
         model, runner = self.model, self.runner
         future_indices, positions = runner.roots(num_trees)
         roots = runner.requests.tokens[future_indices, positions]

@@ -47,7 +47,7 @@ class EagleModel(DraftHead):
 class Eagle(HeadDrafter, AutoregressiveDrafter):
     method = "eagle"
     takes_token_map = True
-    lookahead = 1
+    token_shift = 1
     model: EagleModel
 
     @classmethod
@@ -68,21 +68,21 @@ class Eagle(HeadDrafter, AutoregressiveDrafter):
 
     def share(self, tables: TargetTables) -> None:
         super().share(tables)
-        self._target_head = tables.head
+        self._target_head = tables.lm_head
         if self._token_map is not None:
-            self._token_map = self._token_map.to(tables.head.device)
-            self.model.share(tables._replace(head=tables.head[self._token_map]))
+            self._token_map = self._token_map.to(tables.lm_head.device)
+            self.model.share(tables._replace(lm_head=tables.lm_head[self._token_map]))
 
     def refresh(self) -> None:
         if self._token_map is not None:
-            self.head_weight.copy_(self._target_head[self._token_map])
+            self.lm_head_weight.copy_(self._target_head[self._token_map])
         super().refresh()
 
     def forward(self, tokens: Tensor, hidden: Tensor, batch: ForwardBatch) -> Tensor:
         return self.model(tokens, hidden, batch)
 
     def compute_logits(self, states: Tensor) -> Tensor:
-        return self.model.apply_head(states)
+        return self.model.apply_lm_head(states)
 
 
 def run_layers_normed(

@@ -11,7 +11,7 @@ from longstride.drafters.checkpoint import DraftCheckpoint, aliased
 from longstride.drafters.eagle import run_layers_normed
 from longstride.drafters.head import DraftHead, as_gqa
 from longstride.drafters.training import (
-    TrainableHead,
+    TrainableHeadDrafter,
     layer_settings,
     output_layer_ids,
     root_masks,
@@ -98,10 +98,10 @@ class Eagle3Model(DraftHead):
         return run_layers_normed(self.layers, both, residual, batch)
 
 
-class Eagle3(TrainableHead, AutoregressiveDrafter):
+class Eagle3(TrainableHeadDrafter, AutoregressiveDrafter):
     method = "eagle3"
     has_speculators_layout = True
-    lookahead = 1
+    token_shift = 1
     train_depth = 4
     eval_depth = 8
     model: Eagle3Model
@@ -139,7 +139,7 @@ class Eagle3(TrainableHead, AutoregressiveDrafter):
         return self.model(tokens, hidden, batch)
 
     def compute_logits(self, states: Tensor) -> Tensor:
-        return self.model.apply_head(self.model.norm(states))
+        return self.model.apply_lm_head(self.model.norm(states))
 
     def hidden_from_target(self, aux_hidden: Tensor) -> Tensor:
         return self.model.fuse(aux_hidden)

@@ -43,15 +43,17 @@ _OPTIONAL = ("t2d", "confidence_head.", "verifier_", "d2t", "embed_tokens.", LM_
 
 
 class DraftHead(Model):
-    """Uses the target's embedding and head, unless it has its own.
+    """A draft model that uses the target's embedding and LM head, unless it has its own.
 
-    A head of its own may cover only `draft_vocab_size` tokens. Its row i is then token i + d2t[i].
+    Its own LM head may cover only `draft_vocab_size` tokens. Row i is then token i + d2t[i].
     """
 
     target_tables: TargetTables  # from `share` on
     d2t: Tensor | None
     options: Any = None  # a dataclass of the method's settings, which no weight update may change
-    fp8_head: Callable[[Tensor], Tensor] | None = None  # multiplies by a copy of `head_weight`
+    fp8_lm_head: Callable[[Tensor], Tensor] | None = (
+        None  # multiplies by a copy of `lm_head_weight`
+    )
 
     def __init__(
         self,
@@ -72,27 +74,29 @@ class DraftHead(Model):
         self.target_tables = tables
         if self.embed_tokens and is_copy(self.embed_tokens.weight, tables.embedding):
             self.embed_tokens = None
-        if self.lm_head and is_copy(self.lm_head.weight, tables.head):
+        if self.lm_head and is_copy(self.lm_head.weight, tables.lm_head):
             self.lm_head = None
 
     def tied_weights(self) -> dict[str, Tensor]:
         embedding = {} if self.embed_tokens else {EMBEDDING: self.target_tables.embedding}
-        return embedding | ({} if self.lm_head else {LM_HEAD: self.target_tables.head})
+        return embedding | ({} if self.lm_head else {LM_HEAD: self.target_tables.lm_head})
 
     def embed(self, tokens: Tensor) -> Tensor:
         table = self.embed_tokens.weight if self.embed_tokens else self.target_tables.embedding
         return F.embedding(tokens, table)
 
     @property
-    def head_weight(self) -> Tensor:
-        return self.lm_head.weight if self.lm_head else self.target_tables.head
+    def lm_head_weight(self) -> Tensor:
+        return self.lm_head.weight if self.lm_head else self.target_tables.lm_head
 
-    def apply_head(self, x: Tensor) -> Tensor:
-        """Multiplies `x` [..., hidden] by the head, and returns [..., draft vocabulary]."""
-        return self.fp8_head(x) if self.fp8_head else linear(x, self.head_weight, None)
+    def apply_lm_head(self, x: Tensor) -> Tensor:
+        """Multiplies `x` [..., hidden] by the LM head, and returns [..., draft vocabulary]."""
+        return self.fp8_lm_head(x) if self.fp8_lm_head else linear(x, self.lm_head_weight, None)
 
 
 class HeadDrafter(Drafter):
+    """A drafter whose model is a DraftHead."""
+
     model: DraftHead
     # Settings of the decoder layers where the config has none, and ones that overrule the config.
     default_model_type: ClassVar[str] = "llama"
@@ -218,8 +222,8 @@ class HeadDrafter(Drafter):
         return len(self.model.lm_head.weight) if self.model.lm_head else self.target.vocab_size
 
     @property
-    def head_weight(self) -> Tensor:
-        return self.model.head_weight
+    def lm_head_weight(self) -> Tensor:
+        return self.model.lm_head_weight
 
     @property
     def token_map(self) -> Tensor | None:
@@ -227,7 +231,7 @@ class HeadDrafter(Drafter):
 
     def share(self, tables: TargetTables) -> None:
         stored = self.checkpoint.tensors or {}
-        for key, table in (EMBEDDING, tables.embedding), (LM_HEAD, tables.head):
+        for key, table in (EMBEDDING, tables.embedding), (LM_HEAD, tables.lm_head):
             if (
                 key in stored
                 and key not in (self.tensors or ())
@@ -240,7 +244,7 @@ class HeadDrafter(Drafter):
                 )
         self.model.share(tables)
         # A method, because a module would count among the checkpoint's tensors.
-        self.model.fp8_head = self.fp8_head.forward if self.fp8_head else None
+        self.model.fp8_lm_head = self.fp8_lm_head.forward if self.fp8_lm_head else None
         if self.model.d2t is not None:
             self._token_map = offsets_to_tokens(self.model.d2t).int()
 

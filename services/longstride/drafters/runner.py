@@ -17,8 +17,8 @@ from longstride_kernels.sampling.gumbel_topk import gumbel_topk
 from longstride_kernels.speculation.expand_frontier import Frontier, expand_frontier
 from longstride_kernels.tables import BRANCHES, Batch, Lattice
 
-# Given a depth and its frontier, returns the nodes' logits [B, nodes, vocab_size], and any hidden
-# states [B, nodes, hidden] that their children need.
+# Given a depth and its frontier, returns the nodes' logits [num_trees, nodes, vocab_size], and any
+# hidden states [num_trees, nodes, hidden] that their children need.
 Step = Callable[[int, Frontier], tuple[Tensor, Tensor | None]]
 
 
@@ -38,11 +38,13 @@ class DraftLimits:
 
 
 class TopTokens(NamedTuple):
-    tokens: Tensor  # [B * nodes, BRANCHES] each node's likeliest children
+    tokens: Tensor  # [num_trees * nodes, BRANCHES] each node's likeliest children
     scores: Tensor  # their log-probabilities, the same shape
 
 
 class _ScratchLayout(NamedTuple):
+    """The fields of a `Batch` that depend only on its shape, and are as described there."""
+
     query_starts: Tensor
     query_lens: Tensor
     scratch_starts: Tensor
@@ -51,7 +53,7 @@ class _ScratchLayout(NamedTuple):
 
 
 class DraftRunner:
-    """In its methods B is `num_trees`: the entries with drafts, which come first in a round."""
+    """`num_trees` counts the entries that may have drafts, which come first in a round."""
 
     def __init__(
         self,
@@ -63,28 +65,37 @@ class DraftRunner:
     ) -> None:
         self.limits, self.token_map = limits, token_map
         self.requests, self.entries = future_map.requests, future_map.entries
-        self.padding_index, self.device = future_map.padding_index, self.requests.seq_lens.device
+        self.padding_index, self.device = (
+            future_map.padding_index,
+            self.requests.num_computed_tokens.device,
+        )
         self.pool = allocate_pool(model, replica, replica.max_trees * limits.scratch, self.requests)
+        # 0, 1, ... up to the greatest depth.
         self.depths = torch.arange(limits.depth + 1, dtype=torch.int32, device=self.device)
-        # [depth, node] in `explore`. Whole rows keep each depth aligned, as kernels prefer.
+        # [depth + 1, max_trees * BRANCHES]: in `explore`, row d has the position of each frontier
+        # node of depth d. Whole rows keep each depth aligned, as kernels prefer.
         self.node_positions = zeros_int32(
             self.device, limits.depth + 1, replica.max_trees * BRANCHES
         )
         self._layouts: dict[torch.Size, _ScratchLayout] = {}
         zeros = zeros_int32(self.device, replica.max_trees, 1)
         # The root frontier's tokens, which nothing reads, its scores and its ancestry.
-        self._roots = zeros, zeros.float(), torch.ones_like(zeros, dtype=torch.int8)[:, :, None]
+        self._root_frontier = (
+            zeros,
+            zeros.float(),
+            torch.ones_like(zeros, dtype=torch.int8)[:, :, None],
+        )
 
     def roots(self, num_trees: int) -> tuple[Tensor, Tensor]:
-        """Returns the entries' future indices and the positions of their roots, both [B]."""
+        """Returns the entries' future indices and their roots' positions, both [num_trees]."""
         future_indices = self.entries.future_indices[:num_trees]
-        return future_indices, self.requests.seq_lens.index_select(0, future_indices)
+        return future_indices, self.requests.num_computed_tokens.index_select(0, future_indices)
 
     def scratch_batch(self, positions: Tensor, paged_lens: Tensor, mask: Tensor) -> PagedBatch:
         """Lays out a pass over draft tokens, whose K and V go to the scratch.
 
-        `mask` [B, queries, keys] is as in `Batch`, and the queries are the last of its keys.
-        `positions` holds theirs, entry after entry. `paged_lens` is [B].
+        `mask` [num_trees, queries, keys] is as in `Batch`. The queries are the last of its keys.
+        `positions` holds theirs, entry after entry. `paged_lens` is [num_trees].
         """
         if mask.shape not in self._layouts:
             self._layouts[mask.shape] = self._scratch_layout(*mask.shape)
@@ -109,12 +120,12 @@ class DraftRunner:
         return _ScratchLayout(entry * queries, used * queries, starts, used * keys, slot_mapping)
 
     def node_future_indices(self, num_trees: int, nodes: int) -> Tensor:
-        """Returns [B * nodes]: each entry's future index, once for each of its nodes."""
+        """Returns [num_trees * nodes]: each entry's future index, once for each of its nodes."""
         future_indices = self.entries.future_indices[:num_trees, None]
         return future_indices.expand(num_trees, nodes).contiguous().view(-1)
 
     def top_tokens(self, logits: Tensor, future_indices: Tensor, positions: Tensor) -> TopTokens:
-        """Ranks `logits` [B, nodes, vocab_size] under the noise that the target will sample with.
+        """Ranks `logits` [num_trees, nodes, vocab_size] under the target's own sampling noise.
 
         The other arguments have a value for each node. `positions` are those of its children.
         """
@@ -126,7 +137,7 @@ class DraftRunner:
     def write_states(
         self, lattice: Lattice, states: slice, top: TopTokens, successors: Tensor | int
     ) -> None:
-        """Writes these states of every entry. `successors` broadcasts to [B, states, BRANCHES]."""
+        """Writes `states` of each tree. `successors` broadcasts to [num_trees, states, BRANCHES]."""
         for table, values in zip((lattice.tokens, lattice.scores), top, strict=True):
             table[:, states] = values.view(len(table), -1, BRANCHES)
         lattice.successors[:, states] = successors
@@ -137,14 +148,14 @@ class DraftRunner:
     ) -> None:  # fmt: skip
         """Fills the lattice as EAGLE-2 does: `step` expands the likeliest nodes of each depth.
 
-        It starts from the roots' `positions` [B], `logits` [B, 1, vocab_size] and `hidden`.
+        It starts from the roots' `positions`, `logits` [num_trees, 1, vocab_size] and `hidden`.
         """
         num_trees, width = len(positions), self.limits.frontier
         future_indices = self.node_future_indices(num_trees, width)
         by_depth = self.node_positions[:, : num_trees * width]
         by_depth.view(-1, num_trees, width).copy_(self.depths[:, None, None] + positions[:, None])
         top = self.top_tokens(logits, self.entries.future_indices, positions + 1)
-        tokens, scores, ancestry = (table[:num_trees] for table in self._roots)
+        tokens, scores, ancestry = (table[:num_trees] for table in self._root_frontier)
         frontier = Frontier(tokens, scores, ancestry, hidden)
         for level in range(1, depth):
             children = expand_frontier(lattice, frontier, *top, width)
@@ -153,4 +164,4 @@ class DraftRunner:
             logits, hidden = step(level, children)
             frontier = children._replace(hidden_states=hidden)
             top = self.top_tokens(logits, future_indices, by_depth[level + 1])
-        self.write_states(lattice, frontier.states, top, -1)
+        self.write_states(lattice, frontier.lattice_states, top, -1)

@@ -44,15 +44,16 @@ class Standalone(AutoregressiveDrafter):
         return min(self.model.config.vocab_size, self.target.vocab_size)
 
     @property
-    def head_weight(self) -> Tensor:
+    def lm_head_weight(self) -> Tensor:
         return self.model.head[: self.vocab_size]
 
     def start(self, runner: DraftRunner) -> None:
         super().start(runner)
-        self._head = nn.Parameter(self.head_weight, False)  # A CPU prepacks only parameters.
+        self._head = nn.Parameter(self.lm_head_weight, False)  # A CPU prepacks only parameters.
 
     def forward(self, tokens: Tensor, hidden: Tensor, batch: ForwardBatch) -> Tensor:
         return self.model(tokens.clamp(max=self.vocab_size - 1), batch)[0]
 
     def compute_logits(self, states: Tensor) -> Tensor:
-        return self.fp8_head(states) if self.fp8_head else linear(states, self._head, None)
+        fp8 = self.fp8_lm_head
+        return self.model.scale_logits(fp8(states) if fp8 else linear(states, self._head, None))

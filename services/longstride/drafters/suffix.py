@@ -21,7 +21,10 @@ class SuffixDrafter:
     def __init__(self, future_map: FutureMap) -> None:
         self._requests, self._entries = future_map.requests, future_map.entries
         self._prediction_start = position_capacity(future_map.replica)
-        rows, device = len(self._requests.seq_lens), self._requests.seq_lens.device
+        rows, device = (
+            len(self._requests.num_computed_tokens),
+            self._requests.num_computed_tokens.device,
+        )
         self.guesses = SuffixState(
             tokens=zeros_int32(device, rows, MAX_RUN) - 1,
             hit_rates=torch.zeros(rows, MAX_RUN, device=device),
@@ -36,14 +39,14 @@ class SuffixDrafter:
 
     def admit(self, admission: Admission) -> None:
         """Resets the request's row, and uploads its predicted output if it has one."""
-        row, job, guesses = admission.future_index, admission.job, self.guesses
+        future_index, job, guesses = admission.future_index, admission.job, self.guesses
         # With the prompt's end before it, a prediction matches from its first token on.
         text = [*job.prompt[-MAX_MATCH:], *job.prediction] if job.prediction else []
         if text:
-            upload(text, self._requests.tokens[row, self._prediction_start :][: len(text)])
-        guesses.prediction_lens[row].fill_(len(text))
+            upload(text, self._requests.tokens[future_index, self._prediction_start :][: len(text)])
+        guesses.prediction_lens[future_index].fill_(len(text))
         for table in guesses.hit_rates, guesses.hits, guesses.tries, guesses.anchors:
-            table[row].zero_()
+            table[future_index].zero_()
 
     def propose(self, lattice: Lattice, root_state: int) -> None:
         """Writes states from `root_state` on, which merge each guess with the drafter's states."""

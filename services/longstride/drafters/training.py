@@ -12,7 +12,7 @@ from longstride.models.config import ModelConfig
 from longstride.models.decoder import Decoder
 
 
-class TrainableHead(HeadDrafter, TrainableDrafter):
+class TrainableHeadDrafter(HeadDrafter, TrainableDrafter):
     @torch.no_grad()
     def init_weights(self, target: Decoder, token_counts: Tensor) -> None:
         model, embedding = self.model, target.embed_tokens.weight

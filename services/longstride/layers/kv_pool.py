@@ -23,12 +23,12 @@ class Cache(abc.ABC):
 
     @abc.abstractmethod
     def commit(
-        self, requests: Requests, batch: Batch, accepted: Accepted, paths: Tensor, max_trees: int
+        self, requests: Requests, batch: Batch, accepted: Accepted, paths: Tensor, max_entries: int
     ) -> None:
         """Makes what a round accepted part of each request's state. `forward` leaves drafts out.
 
         `paths` [B, MAX_RUN] holds each entry's accepted nodes, root first. Only the first
-        `max_trees` entries can have drafts. It runs inside a CUDA graph, so it may not wait.
+        `max_entries` entries can have drafts. It runs inside a CUDA graph, so it may not wait.
         """
 
 
@@ -64,13 +64,13 @@ class KVPool:
     def __init__(self, specs: Sequence[CacheSpec], size: PoolSize, requests: Requests) -> None:
         """`specs` has one spec for each layer."""
         self.requests, self.scratch_start = requests, size.paged_slots
-        self.rope_tables = RopeTables(size.max_positions, requests.seq_lens.device)
+        self.rope_tables = RopeTables(size.max_positions, requests.num_computed_tokens.device)
         by_spec = {spec: spec.allocate(n, size, requests) for spec, n in Counter(specs).items()}
         self.caches = list(by_spec.values())
         # For each layer: its group's cache, and its own index in that group.
         self.layers = [(by_spec[spec], specs[:i].count(spec)) for i, spec in enumerate(specs)]
 
-    def commit(self, batch: Batch, accepted: Accepted, paths: Tensor, max_trees: int) -> None:
+    def commit(self, batch: Batch, accepted: Accepted, paths: Tensor, max_entries: int) -> None:
         """Calls `Cache.commit` on every group."""
         for cache in self.caches:
-            cache.commit(self.requests, batch, accepted, paths, max_trees)
+            cache.commit(self.requests, batch, accepted, paths, max_entries)

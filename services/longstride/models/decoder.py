@@ -72,12 +72,15 @@ class Decoder(Model, abc.ABC):
         return final, [aux[index] for index in aux_layers]
 
     def compute_logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
-        """Turns final states [L, hidden] into logits [L, V], in the type of `out` if it is given.
-
-        A family that scales or caps its logits does so here.
-        """
+        """Turns final states [L, hidden] into logits [L, V], written to `out` if it is given."""
         if out is None:
-            return F.linear(hidden, self.head)
-        if hidden.is_cuda and hidden.dtype != out.dtype:  # This never rounds to 16 bits.
-            return torch.mm(hidden, self.head.T, out_dtype=out.dtype, out=out)
-        return out.copy_(linear(hidden, self.head, None))
+            out = F.linear(hidden, self.head)
+        elif hidden.is_cuda and hidden.dtype != out.dtype:  # This never rounds to 16 bits.
+            torch.mm(hidden, self.head.T, out_dtype=out.dtype, out=out)
+        else:
+            out.copy_(linear(hidden, self.head, None))
+        return self.scale_logits(out)
+
+    def scale_logits(self, logits: Tensor) -> Tensor:
+        """Applies the family's scale or cap, if it has one, to `logits` [..., V] in place."""
+        return logits

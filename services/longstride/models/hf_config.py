@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any, NamedTuple
 
@@ -79,12 +79,15 @@ def naming_config_errors(name: str) -> Iterator[None]:
         raise SetupError(f"{name} has an unusable config: {cause}") from error
 
 
-def parse_config(settings: dict[str, Any], name: str) -> Parsed:
-    """Refuses a setting that is mistyped, out of range, or changes maths that we do not follow."""
+def parse_config(settings: dict[str, Any], name: str, followed: Collection[str] = ()) -> Parsed:
+    """Refuses a setting that is mistyped, out of range, or changes maths that we do not follow.
+
+    `followed` names those of the UNSUPPORTED settings that this family does follow.
+    """
     for key, most in _MAX_SIZES.items():
         if type(settings.get(key)) is not int or not 1 <= settings[key] <= most:
             raise SetupError(f"{name} needs {key} in config.json, as an integer from 1 to {most}")
-    refuse_unsupported(UNSUPPORTED, settings, name)
+    refuse_unsupported({k: v for k, v in UNSUPPORTED.items() if k not in followed}, settings, name)
     checked = validate(_Settings, settings, name)
     standard = {k: v for k, v in settings.items() if k not in ("rope_theta", "rope_scaling")}
     standard["rope_parameters"] = checked.standard_rope(name)

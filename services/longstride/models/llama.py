@@ -15,11 +15,12 @@ from longstride.weights.quantization import read_quantization
 class Llama(Decoder):
     model_type = "llama"
     default_layer_type = "full_attention"  # where the config has no `layer_types`
+    followed_settings: tuple[str, ...] = ()  # of those that hf_config.py would refuse
 
     @classmethod
     def read_config(cls, settings: dict[str, Any], name: str) -> ModelConfig:
         quantization = read_quantization(settings, name)
-        hf_config, rope, max_positions = parse_config(settings, name)
+        hf_config, rope, max_positions = parse_config(settings, name, cls.followed_settings)
         with naming_config_errors(name):
             layers = tuple(
                 LayerSpec(cls.read_attention(hf_config, i, rope), cls.read_mlp(hf_config, i))

@@ -69,7 +69,7 @@ class OfflineEngine:
         return load_proposer(self.config, self.replica, self.target.device, shared)
 
 
-def plain_job(prompt: Sequence[int], max_tokens: int, **settings: Any) -> Job:
+def greedy_job(prompt: Sequence[int], max_tokens: int, **settings: Any) -> Job:
     """Makes a job that speculates, and is greedy without penalties unless `settings` differ."""
     fields: dict[str, Any] = {"top_p": 1, "repetition_penalty": 1, "speculation": True} | settings
     return Job(prompt=prompt, max_tokens=max_tokens, **fields)

@@ -37,11 +37,13 @@ class MultiStep:
     def __init__(self, verifier: Verifier, plan: Plan) -> None:
         requests, entries = verifier.requests, verifier.entries
         self._round = round = verifier.load(plan)
-        is_decoding = (requests.num_tokens - requests.seq_lens)[entries.future_indices] == 1
+        is_decoding = (requests.num_tokens - requests.num_computed_tokens)[
+            entries.future_indices
+        ] == 1
         self._steps = []
         for _ in range(STEPS):
             verifier.verify(round)
-            self._steps.append(download(verifier.exchange.results))
+            self._steps.append(download(verifier.exchange.accepted_buffer))
             entries.chunk_lens.copy_(is_decoding)
             round = replace(round, num_tokens=len(round.entries))
         self._copied = StreamEvent(is_decoding.device)

@@ -1,7 +1,7 @@
 """The request path that every API shares. A request takes these steps, in order:
 
 1. `http/server.py` or `api/grpc_api.py` checks the API key.
-2. `Router.admit` counts the request as open, and `admission.py` bounds the memory of its body.
+2. `Router.admit` counts the request as open, and `body_budget.py` bounds the memory of its body.
 3. `Router.parse` has the API's file, such as `api/openai_chat.py`, turn the body into a
    GenerateRequest. With a few more settings, that is the CallSpec of `call.py`.
 4. `Router.call` has `jobs.py` validate the request (`limits.py`), apply the chat template and
@@ -27,7 +27,7 @@ from grpc import StatusCode
 
 from longstride.config import Config
 from longstride.router import limits, metrics
-from longstride.router.admission import Admission
+from longstride.router.body_budget import BodyBudget
 from longstride.router.call import Call, CallSpec
 from longstride.router.errors import ApiError, overloaded, unavailable
 from longstride.router.jobs import PreparedPrompt, add_grammar, needs_grammar, prepare_prompts
@@ -58,7 +58,7 @@ class Router:
         self.idle = asyncio.Event()  # Set while no request is open.
         self.idle.set()
         self._open_requests: set[RequestRecord] = set()
-        self._admission = Admission()
+        self._body_budget = BodyBudget()
         start_compiler()
 
     @property
@@ -91,14 +91,14 @@ class Router:
             try:
                 yield
             finally:
-                self._admission.release(record)
+                self._body_budget.release(record)
                 self._open_requests.remove(record)
                 if not self._open_requests:
                     self.idle.set()
 
     def reserve_bytes(self, record: RequestRecord, num_bytes: int) -> None:
         """Count the bytes received so far of an admitted request until it ends, or refuse them."""
-        self._admission.reserve(record, num_bytes)
+        self._body_budget.reserve(record, num_bytes)
 
     async def parse(
         self, record: RequestRecord, parser: Callable[[bytes], _Parsed], data: bytes
@@ -107,7 +107,7 @@ class Router:
         self.reserve_bytes(record, len(data))
         if len(data) <= MAX_INLINE_PARSE_BYTES:
             return parser(data)
-        return await self._admission.run_in_thread(record, lambda: parser(data))
+        return await self._body_budget.run_in_thread(record, lambda: parser(data))
 
     @asynccontextmanager
     async def call(
@@ -164,7 +164,7 @@ class Router:
         prompts: dict[int, PreparedPrompt] = {}
         # One prompt at a time, so that a large batch shares the threads with other calls.
         for _ in range(1 + len(spec.extra_prompts)):
-            index, prepared = await self._admission.run_in_thread(record, steps.__next__)
+            index, prepared = await self._body_budget.run_in_thread(record, steps.__next__)
             if not prompts and needs_grammar(spec.request):  # Early, since it may be refused.
                 await add_grammar(prepared, files)
             prompts[index] = prepared

@@ -38,7 +38,7 @@ class KVCacheManager:
         self.prefix_caching = not any(spec.bytes_per_request for spec in replica.caches)
         windows = [spec.window for spec in replica.caches if spec.bytes_per_token]
         self._window = max(windows) if windows and all(windows) else 0  # 0 keeps every page
-        self._lookahead = replica.lookahead
+        self._token_shift = replica.token_shift
         # Room for the longest run of the round being planned, and of the one not yet reported.
         self._num_reserved_tokens = 2 * replica.max_run
 
@@ -73,7 +73,7 @@ class KVCacheManager:
         pages, request.page_table.unsent_pages = request.page_table.unsent_pages, []
         return pages
 
-    def commit(self, request: Request) -> None:
+    def publish_and_release(self, request: Request) -> None:
         """Publish the pages that a round has filled, and release those behind the window."""
         table, num_computed = request.page_table, request.num_computed_tokens
         if num_computed // self.page_size > table.num_published:
@@ -147,7 +147,8 @@ class KVCacheManager:
         if not self.prefix_caching:
             return 0
         return (
-            max(min(num_tokens, request.num_tokens - max(1, self._lookahead)), 0) // self.page_size
+            max(min(num_tokens, request.num_tokens - max(1, self._token_shift)), 0)
+            // self.page_size
         )
 
     def _max_hit_pages(self, request: Request) -> int:
@@ -164,12 +165,12 @@ class KVCacheManager:
         if index < len(prompt.page_keys):
             return prompt.page_keys[index]
         # Keys that depend on no output are kept with the prompt, which its choices share.
-        num_shared = max(request.num_prompt_tokens - self._lookahead, 0) // self.page_size
+        num_shared = max(request.num_prompt_tokens - self._token_shift, 0) // self.page_size
         first = 0 if index < num_shared else num_shared
         keys = prompt.page_keys if index < num_shared else request.output_page_keys
         while (new := first + len(keys)) <= index:
             parent = keys[-1] if keys else self._key(request, new - 1) if new else request.call.salt
             start = new * self.page_size
-            tokens = request.token_range(start, start + self.page_size + self._lookahead)
+            tokens = request.token_range(start, start + self.page_size + self._token_shift)
             keys.append(sha256(parent + tokens.tobytes()).digest())
         return keys[index - first]

@@ -81,7 +81,7 @@ def count_trees(plan: Plan, result: Result) -> None:
     trees, hits = _TREES_AND_HITS["model" if plan.draft_depth else "suffix"]
     if plan.draft_depth and plan.min_probability <= _EMPTY_TREE_PROBABILITY:
         pairs = zip(plan.entries, result.runs, strict=True)
-        trees.inc(sum(1 for entry, run in pairs if entry.drafts and run.token_ids))
+        trees.inc(sum(1 for entry, run in pairs if entry.max_drafts and run.token_ids))
     else:
         trees.inc(sum(1 for run in result.runs if run.drafted))
     hits.inc(result.accepted_nodes[:].count(1))

@@ -28,7 +28,7 @@ class InFlightRound:
 
     plan: Plan
     requests: list[Request]
-    chunk_lens: list[int]  # tokens of prefill, or 0 for a request that is decoding
+    prefill_lens: list[int]  # tokens of prefill, or 0 for a request that is decoding
 
 
 class Scheduler:
@@ -121,16 +121,16 @@ class Scheduler:
         self.budget.observe(result, seconds)
         updates, decode_run_lens = [], []
         num_generated = num_drafted = 0
-        for request, chunk_len, run in zip(
-            round.requests, round.chunk_lens, result.runs, strict=True
+        for request, prefill_len, run in zip(
+            round.requests, round.prefill_lens, result.runs, strict=True
         ):
             request.num_rounds_in_flight -= 1
             if not request.ended:
-                num_emitted = self._apply_run(request, chunk_len, run)
+                num_emitted = self._apply_run(request, prefill_len, run)
                 if num_emitted or request.ended or run.prompt_scores:
                     updates.append((request, run))
                 num_generated += num_emitted
-                if num_emitted and not chunk_len:
+                if num_emitted and not prefill_len:
                     decode_run_lens.append(num_emitted)
                     num_drafted += run.drafted
             if self.running_set.stopping:
@@ -191,35 +191,35 @@ class Scheduler:
     def _add_entries(self, round: InFlightRound, num_drafts: list[int]) -> None:
         """Write the plan's entries, and count the round as in flight for each request."""
         add_entry = round.plan.entries.add
-        for request, chunk_len, drafts in zip(
-            round.requests, round.chunk_lens, num_drafts, strict=True
+        for request, prefill_len, drafts in zip(
+            round.requests, round.prefill_lens, num_drafts, strict=True
         ):
             entry = add_entry(
-                future_index=request.future_index, chunk=chunk_len or 1, drafts=drafts
+                future_index=request.future_index, chunk=prefill_len or 1, max_drafts=drafts
             )
             if request.page_table.unsent_pages:
                 entry.new_pages.extend(self.kv_cache.take_unsent_pages(request))
-            request.num_prefill_planned += chunk_len
+            request.num_prefill_planned += prefill_len
             request.num_rounds_in_flight += 1
             request.num_emitting_rounds += request.num_prefill_planned == request.prefill_end
 
-    def _apply_run(self, request: Request, chunk_len: int, run: Run) -> int:
+    def _apply_run(self, request: Request, prefill_len: int, run: Run) -> int:
         """Record what a round did for a request, and return how many tokens it emitted."""
         token_ids, finish = run.token_ids[:], run.finish
         request.output.extend(token_ids)
         if token_ids:
             request.num_plain_rounds_left -= request.num_plain_rounds_left > 0
-        elif request.output and not chunk_len:
+        elif request.output and not prefill_len:
             request.num_plain_rounds_left = PLAIN_ROUNDS_AFTER_LATE_MASK
-        if not chunk_len or request.num_computed_tokens + chunk_len == request.prefill_end:
+        if not prefill_len or request.num_computed_tokens + prefill_len == request.prefill_end:
             request.num_emitting_rounds -= 1
-        if chunk_len and run.prompt_scores:
+        if prefill_len and run.prompt_scores:
             request.drop_repeated_scores(run)
         if finish != FINISH_ERROR:
-            num_computed = request.num_computed_tokens + (chunk_len or len(token_ids))
+            num_computed = request.num_computed_tokens + (prefill_len or len(token_ids))
             # The last known token has no KV, even if its chunk ran: see Entry.chunk.
             request.num_computed_tokens = min(num_computed, request.num_tokens - 1)
-            self.kv_cache.commit(request)
+            self.kv_cache.publish_and_release(request)
         if finish:
             self.end(request)
         return len(token_ids)

@@ -70,7 +70,7 @@ class TargetEngine:
         logprobs = verifier.verify(round)
         self.link_sync.post_accepted(round)
         self.stage_times.end_verify(round)
-        results, errors = verifier.exchange.results, verifier.grammar_masker.errors
+        results, errors = verifier.exchange.accepted_buffer, verifier.grammar_masker.errors
         return PendingResult(round, results, verifier.paths_and_guesses, logprobs, errors)
 
     def _load(self, model: Decoder, source: WeightSource, dtype: torch.dtype) -> None:

@@ -6,7 +6,7 @@ from longstride.target_worker.verifier import Verifier
 from longstride.v1.worker_pb2 import Plan
 from longstride.worker.future_map import Round
 from longstride.worker.link.base import Link
-from longstride.worker.link.streak import Streak, StreakBuffer, is_plain
+from longstride.worker.link.streak import Streak, StreakBuffer, can_join_streak
 
 
 class LinkSync:
@@ -58,7 +58,7 @@ class LinkSync:
         self._link = self._links.get(plan.link_id)
         if self._link:
             self._link.wait(round, self._exchange.draft_slices)
-            if is_plain(plan):
+            if can_join_streak(plan):
                 self._streak = Streak(plan, self._replica)
                 self._streak_buffer.start(len(plan.entries), self._streak.max_rounds)
 

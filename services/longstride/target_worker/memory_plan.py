@@ -136,7 +136,10 @@ class _DevicePlan:
             self.drafter,
             self.dtype.itemsize,
         )
-        modules = [*self.models, *([drafter.fp8_head] if drafter and drafter.fp8_head else [])]
+        modules = [
+            *self.models,
+            *([drafter.fp8_lm_head] if drafter and drafter.fp8_lm_head else []),
+        ]
         used = sum(size_in_bytes(each, self.dtype) for each in modules)
         if drafter and drafter.aux_layers and (config.link == "grpc" or not self.on_gpu):
             tables = 1 if first.config.tie_word_embeddings else 2  # The drafter gets copies.
@@ -234,7 +237,7 @@ def _limits(
         max_logit_rows=min(tokens, running * nodes, max(1024 // divisor, running, nodes)),
         max_nodes=nodes,
         max_run=min(depth + 1, nodes),
-        lookahead=drafter.lookahead if drafter else 0,
+        token_shift=drafter.token_shift if drafter else 0,
         device_type=device.type,
         device_name=device_name(device),
         dtype=dtype_name(dtype),

@@ -15,7 +15,7 @@ from longstride.v1.worker_pb2 import Plan
 from longstride.worker.caches import allocate_pool
 from longstride.worker.device import zeros_int32
 from longstride.worker.future_map import FutureMap, entry_capacity, node_capacity
-from longstride.worker.graphs import GraphRunner, num_rows_to_run
+from longstride.worker.graphs import GraphRunner, Stage, num_rows_to_run
 from longstride.worker.link.exchange import Exchange
 from longstride_kernels.batch.advance import advance
 from longstride_kernels.batch.prepare_inputs import prepare_inputs
@@ -29,6 +29,11 @@ class ModelRunner:
 
     A stage such as `_forward` is given the size of its graph, which is an upper bound.
     """
+
+    # Each replays the graph of the method whose name follows `_run`.
+    _run_validate: Stage
+    _run_forward: Stage
+    _run_sample_and_commit: Stage
 
     def __init__(
         self, config: Config, replica: Replica, model: Decoder, aux_layers: tuple[int, ...] = ()
@@ -48,18 +53,18 @@ class ModelRunner:
         # nodes, root first, and the tokens that suffix matching guessed for it.
         self.paths_and_guesses = zeros_int32(device, 2, entry_capacity(replica), MAX_RUN)
         self.paths, self._suffix_guesses = self.paths_and_guesses
-        self.hidden_states = model.head.new_zeros(
-            replica.max_batch_tokens, hidden_size
-        )  # [T, hidden]
-        self.aux_hidden = torch.zeros_like(self.exchange.hidden)  # [T, len(aux_layers) * hidden]
+        # [T, hidden]
+        self.hidden_states = model.head.new_zeros(replica.max_batch_tokens, hidden_size)
+        # [T, len(aux_layers) * hidden]
+        self.aux_hidden = torch.zeros_like(self.exchange.aux_hidden)
 
     def warm_up(self) -> None:
         graphs = GraphRunner(self.hidden_states.device, not self.config.disable_cuda_graph)
         self._run_validate = graphs.capture(self._validate, 1)
         self._run_forward = graphs.capture(self._forward, self.replica.max_batch_tokens)
         self._capture_logits(graphs)
-        self._run_accept_and_commit = graphs.capture(
-            self._accept_and_commit, self.replica.max_logit_rows
+        self._run_sample_and_commit = graphs.capture(
+            self._sample_and_commit, self.replica.max_logit_rows
         )
 
     def follow(self, plan: Plan) -> None:
@@ -67,7 +72,7 @@ class ModelRunner:
         round = self.future_map.load(plan)
         self._run_validate(1)
         self._run_forward(round.num_tokens)
-        self._run_accept_and_commit(round.num_nodes)
+        self._run_sample_and_commit(round.num_nodes)
 
     def _validate(self, _: int) -> None:
         """Copies the drafter's proposals into `trees`. A malformed tree keeps only its root."""
@@ -102,18 +107,18 @@ class ModelRunner:
         if aux:
             torch.cat(aux, dim=1, out=self.aux_hidden[:num_tokens])
 
-    def _accept_and_commit(self, num_nodes: int) -> None:
+    def _sample_and_commit(self, num_nodes: int) -> None:
         """Finds each tree's accepted path, and makes it part of its request and of the caches."""
-        tp, accepted, max_trees = self.model.tp, self.exchange.accepted, 0
-        self._accept(num_nodes)
-        tp.broadcast(self.exchange.results)  # the buffer behind `accepted`
+        tp, accepted, max_entries = self.model.tp, self.exchange.accepted, 0
+        self._sample_and_accept(num_nodes)
+        tp.broadcast(self.exchange.accepted_buffer)
         advance(self.requests, self.entries, accepted)
         if self.replica.max_nodes > 1:
             tp.broadcast(self.paths)
-            max_trees = min(num_nodes, len(self.paths))
-        self.pool.commit(self.batch, accepted, self.paths, max_trees)
+            max_entries = min(num_nodes, len(self.paths))
+        self.pool.commit(self.batch, accepted, self.paths, max_entries)
         if self.aux_layers:
-            for_drafter = self.exchange.hidden
+            for_drafter = self.exchange.aux_hidden
             gather_hidden(
                 self.aux_hidden, self.batch, self.trees, accepted, self.paths, for_drafter
             )
@@ -121,7 +126,7 @@ class ModelRunner:
     def _capture_logits(self, graphs: GraphRunner) -> None:
         """Does nothing here, since only rank 0 has the head."""
 
-    def _accept(self, num_nodes: int) -> None:
+    def _sample_and_accept(self, num_nodes: int) -> None:
         """Does nothing here, since only rank 0 writes `exchange.accepted` and `paths`."""
 
 

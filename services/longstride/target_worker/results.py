@@ -56,9 +56,8 @@ class PendingResult:
                 run.invalid = entry in self._grammar_errors
                 run.error = self._grammar_errors.get(entry, _NO_TOKEN_ERROR)
 
-        order = (
-            self._round.batch_indices
-        )  # The scheduler expects the plan's order, not the batch's.
+        # The scheduler expects the plan's order, not the batch's.
+        order = self._round.batch_indices
         result = Result(round=self._round.number, runs=[runs[i] for i in order])
         if self._paths_and_guesses is not None:
             paths, guesses = self._paths_and_guesses.numpy()[:, order]

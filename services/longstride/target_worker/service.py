@@ -133,4 +133,4 @@ def run(config: Config) -> None:
             start = time.perf_counter()
             worker.pending_results.put(engine.run(plan))
             HOST_TIME.observe(time.perf_counter() - start)
-            ROWS.inc(sum(entry.chunk + entry.drafts for entry in plan.entries))
+            ROWS.inc(sum(entry.chunk + entry.max_drafts for entry in plan.entries))

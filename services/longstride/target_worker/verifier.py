@@ -24,13 +24,15 @@ from longstride.target_worker.sampling.processors import (
 from longstride.v1.job_pb2 import Replica
 from longstride.v1.worker_pb2 import Plan
 from longstride.worker.future_map import Round
-from longstride.worker.graphs import GraphRunner, num_rows_to_run
+from longstride.worker.graphs import GraphRunner, Stage, num_rows_to_run
 from longstride_kernels.sampling.gumbel_topk import gumbel_topk
 from longstride_kernels.speculation.accept import accept
 from longstride_kernels.speculation.lossy_accept import lossy_accept
 
 
 class Verifier(ModelRunner):
+    _run_logits: Stage  # replays the graph of `_logits`
+
     def __init__(
         self,
         config: Config,
@@ -74,9 +76,8 @@ class Verifier(ModelRunner):
         )
         wants_logprobs = not self.logprobs.num_top_logprobs.keys().isdisjoint(future_indices)
         self._run_validate(1)
-        has_grammar = self.grammar_masker.start_round(
-            round
-        )  # Other threads compute masks during the forward.
+        # Other threads compute masks during the forward.
+        has_grammar = self.grammar_masker.start_round(round)
         self._run_forward(round.num_tokens)
         self._run_logits(round.num_nodes)
         raw_logits = logits = self.logits[: round.num_nodes]
@@ -87,9 +88,9 @@ class Verifier(ModelRunner):
         self.logits_processors.apply(logits, processors, len(future_indices))
         if has_grammar:
             self.grammar_masker.trim_trees()
-        self._run_accept_and_commit(round.num_nodes)
+        self._run_sample_and_commit(round.num_nodes)
         if has_grammar:
-            self.grammar_masker.finish_round(self.exchange.results)
+            self.grammar_masker.finish_round(self.exchange.accepted_buffer)
         logprobs = []
         if wants_logprobs:
             logprobs.append(
@@ -119,7 +120,7 @@ class Verifier(ModelRunner):
         num_nodes = num_rows_to_run(num_nodes, self.trees.node_counts)
         self.compute_logits(self.hidden_states.index_select(0, self.trees.node_rows[:num_nodes]))
 
-    def _accept(self, num_nodes: int) -> None:
+    def _sample_and_accept(self, num_nodes: int) -> None:
         """Samples the target's token at every node, and follows the drafts that equal those."""
         config, requests, trees = self.config, self.requests, self.trees
         logits = self.logits[:num_nodes]

@@ -83,7 +83,9 @@ class Teacher:
         batch = DenseBatch(self._rope, torch.arange(length, device=self._device))
         final, aux = self._target(tokens, batch, self._aux_layers)
         logits = self._target.compute_logits(final.flatten(0, 1))
-        greedy = tokens.new_full([len(logits)], len(self._requests.seq_lens) - 1, dtype=torch.int32)
+        greedy = tokens.new_full(
+            [len(logits)], len(self._requests.num_computed_tokens) - 1, dtype=torch.int32
+        )
         top_tokens, scores = gumbel_topk(logits, self._requests, greedy, greedy, BRANCHES)
         temperature = (temperature_x1000 / 1000).clamp(min=GREEDY_LABEL_TEMPERATURE)[:, :, None]
         probabilities = (scores.view(*tokens.shape, -1) / temperature).softmax(-1).nan_to_num()

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from longstride.errors import SetupError
-from longstride.offline.engine import plain_job
+from longstride.offline.engine import greedy_job
 from longstride.offline.multi_step import MultiStepEngine
 from longstride.prompts.encoder import PromptEncoder
 from longstride.prompts.reading import ChatPrompt, PromptWarnings
@@ -87,7 +87,7 @@ class AnswerGenerator:
 
     def _submit(self, task: _Task) -> None:
         most = min(QUESTION_TOKENS, self._context // 8) if task.is_question else ANSWER_TOKENS
-        job = plain_job(
+        job = greedy_job(
             task.prompt,
             min(most, self._context - len(task.prompt)),
             speculation=False,

@@ -61,16 +61,16 @@ class Admission(_message.Message):
     def __init__(self, future_index: _Optional[int] = ..., job: _Optional[_Union[_job_pb2.Job, _Mapping]] = ..., output: _Optional[_Iterable[int]] = ..., cached_pages: _Optional[_Iterable[int]] = ..., call: _Optional[int] = ...) -> None: ...
 
 class Entry(_message.Message):
-    __slots__ = ("future_index", "new_pages", "chunk", "drafts")
+    __slots__ = ("future_index", "new_pages", "chunk", "max_drafts")
     FUTURE_INDEX_FIELD_NUMBER: _ClassVar[int]
     NEW_PAGES_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
-    DRAFTS_FIELD_NUMBER: _ClassVar[int]
+    MAX_DRAFTS_FIELD_NUMBER: _ClassVar[int]
     future_index: int
     new_pages: _containers.RepeatedScalarFieldContainer[int]
     chunk: int
-    drafts: int
-    def __init__(self, future_index: _Optional[int] = ..., new_pages: _Optional[_Iterable[int]] = ..., chunk: _Optional[int] = ..., drafts: _Optional[int] = ...) -> None: ...
+    max_drafts: int
+    def __init__(self, future_index: _Optional[int] = ..., new_pages: _Optional[_Iterable[int]] = ..., chunk: _Optional[int] = ..., max_drafts: _Optional[int] = ...) -> None: ...
 
 class Result(_message.Message):
     __slots__ = ("round", "runs", "accepted_nodes", "suffix_hits")

@@ -37,6 +37,8 @@ def match_tensors(
     wanted = {stored for key in needed for stored in quantized.get(key, [key])}
     # Some checkpoints hold RoPE tables, or a copy of a head that is tied to the embedding.
     optional = {key for key in tensors if key == "lm_head.weight" or "rotary_emb" in key}
+    if quantization:
+        optional |= quantization.stored_names("lm_head.weight", tensors)
     for problem, keys in [
         ("lacks", wanted - tensors.keys()),
         ("has unexpected", tensors.keys() - wanted - optional),

@@ -84,24 +84,27 @@ class FutureMap:
         # Per-request scalars are stacked, so that an admission uploads one column of each stack.
         self._int_fields = zeros_int32(device, 7, num_rows)  # [7, R]
         self._float_fields = torch.zeros(3, num_rows, device=device)  # [3, R]
-        seq_lens, num_tokens, finished, max_lens, top_k, seed_low, seed_high = self._int_fields
+        num_computed_tokens, num_tokens, finished, max_lens, top_k, seed_low, seed_high = (
+            self._int_fields
+        )
         temperature, top_p, min_p = self._float_fields
         tokens = zeros_int32(device, num_rows, num_token_sections * num_positions)
         page_table = zeros_int32(device, num_rows, cdiv(num_positions, replica.page_size))
         stop_tokens = zeros_int32(device, num_rows, MAX_STOP_TOKENS)
         self.requests = Requests(
             tokens, page_table, stop_tokens,
-            seq_lens, num_tokens, finished, max_lens, top_k, seed_low, seed_high,
+            num_computed_tokens, num_tokens, finished, max_lens, top_k, seed_low, seed_high,
             temperature, top_p, min_p,
             tokens.stride(0), page_table.stride(0), replica.page_size,
         )  # fmt: skip
 
         # The whole plan is one buffer, so that a round uploads it in one copy.
         self._plan_buffer = zeros_int32(device, 4, entry_capacity(replica))  # [4, B]
-        future_indices, chunk_lens, num_drafts, scalars = self._plan_buffer
+        future_indices, chunk_lens, max_drafts, scalars = self._plan_buffer
         future_indices.fill_(self.padding_index)
+        # Triton prefers pointers that are 16 bytes apart, hence the second scalar's index.
         round_number, min_score = scalars[:1], scalars[4:5].view(torch.float32)
-        self.entries = Entries(future_indices, chunk_lens, num_drafts, round_number, min_score)
+        self.entries = Entries(future_indices, chunk_lens, max_drafts, round_number, min_score)
 
         self.jobs: dict[int, Job] = {}  # the job last admitted at each future index
         self._num_pages = [0] * replica.max_running_requests  # filled so far in each page table
@@ -116,25 +119,25 @@ class FutureMap:
         )
         # Entries with drafts go first, so that the drafter works on a prefix of the batch.
         planned = list(plan.entries)
-        order = sorted(range(len(planned)), key=lambda index: not planned[index].drafts)
+        order = sorted(range(len(planned)), key=lambda index: not planned[index].max_drafts)
         entries = [planned[index] for index in order]
 
         table = np.zeros(self._plan_buffer.shape, np.int32)  # laid out like `_plan_buffer`
         table[0] = self.padding_index
-        table[:3, : len(entries)].T[:] = [(e.future_index, e.chunk, e.drafts) for e in entries]
+        table[:3, : len(entries)].T[:] = [(e.future_index, e.chunk, e.max_drafts) for e in entries]
         table[3, 0] = plan.round % 2**31
         min_score = math.log(plan.min_probability) if plan.min_probability else -math.inf
         table[3].view(np.float32)[4] = min_score
         upload(table, self._plan_buffer)
 
-        num_chunk_tokens, num_drafts = int(table[1].sum()), table[2]
-        total_drafts = int(num_drafts.sum())
-        max_accepted = int(num_drafts.clip(max=self.replica.max_run - 1).sum())
+        num_chunk_tokens, max_drafts = int(table[1].sum()), table[2]
+        total_drafts = int(max_drafts.sum())
+        max_accepted = int(max_drafts.clip(max=self.replica.max_run - 1).sum())
         return Round(
             plan.round,
             entries,
             batch_indices=np.argsort(order).tolist(),
-            num_trees=int(np.count_nonzero(num_drafts)),
+            num_trees=int(np.count_nonzero(max_drafts)),
             num_tokens=num_chunk_tokens + total_drafts,
             num_nodes=len(entries) + total_drafts,
             num_committed=num_chunk_tokens + max_accepted,

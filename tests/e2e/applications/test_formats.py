@@ -149,9 +149,8 @@ def tool_loop(app, turns):
         )
         assert parsed_calls(reply) == [("weather", {"city": city})]
         assert reply.usage.prompt_tokens_details.cached_tokens > previous_prompt_len - 16
-        previous_prompt_len = (
-            reply.usage.prompt_tokens
-        )  # The call itself may be tokenized differently in the history.
+        # The call itself may be tokenized differently in the history.
+        previous_prompt_len = reply.usage.prompt_tokens
         message = reply.choices[0].message
         result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "Sunny."}
         messages += [message, result]

@@ -178,7 +178,7 @@ def test_wrong_weights_change_nothing(client, admin, old, new, tmp_path):
         (False, {}, "none of the model's tensors"),
         (False, tmp_path / "absent", "no folder"),
         (False, tmp_path / "wider", r"intermediate_size \(64, not 48\)"),
-        (False, tmp_path / "rope", "frequencies"),
+        (False, tmp_path / "rope", "in rope"),
         (False, tmp_path / "cut", "cannot read"),
         (False, tmp_path / "words", "different tokenizers"),
         (False, old.draft, "is a draft head"),

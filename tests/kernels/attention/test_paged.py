@@ -53,7 +53,9 @@ def keys_of_rows(round):
 
 def check_attention(compare, round, rows, shape, dtype, causal=True):
     """Compare the kernel with the reference, and with a float64 softmax over each row's keys."""
-    written = sorted({slot for _, keys in rows for _, slot in keys})
+    # Pages behind the window may have been freed, so like unwritten slots they hold NaN.
+    window = shape.window or torch.inf
+    written = sorted({slot for at, keys in rows for key_at, slot in keys if at - key_at < window})
     kv_cache = torch.full(
         (2, round.scratch_start + round.num_tokens, shape.num_kv_heads, shape.head_dim), torch.nan
     )

@@ -56,7 +56,7 @@ def test_prepare_inputs_with_every_entry_in_use_and_few_rows_of_logits(compare):
 def test_prepare_inputs_for_a_drafter(compare, shift):
     round = Round([(4, 0, []), (14, 5, [])])
     requests, batch, entries = round.requests, round.batch, round.entries
-    starts = requests.seq_lens[entries.future_indices]
+    starts = requests.num_computed_tokens[entries.future_indices]
     compare(
         prepare_inputs,
         requests,

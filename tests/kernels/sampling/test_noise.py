@@ -17,7 +17,7 @@ def _draw_noise_kernel(requests, position, tokens_ptr, out_ptr, COUNT: tl.conste
 
 
 def draw_noise(requests, position, tokens):
-    out = tokens.new_empty(len(requests.seq_lens), len(tokens), dtype=torch.float32)
+    out = tokens.new_empty(len(requests.num_computed_tokens), len(tokens), dtype=torch.float32)
     _draw_noise_kernel[(len(out),)](requests, position, tokens, out, len(tokens))
     return out
 

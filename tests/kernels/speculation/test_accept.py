@@ -8,10 +8,10 @@ from longstride_kernels.tables import FINISH_ERROR, FINISH_LENGTH, FINISH_STOP, 
 from tests.kernels.builders import MAX_NODES, Round, chain, full, padded, path_to, random_tree
 
 
-def run_accept(compare, round, choices, simulated_len=0, lossy_flags=None):
+def run_accept(compare, round, sampled, simulated_len=0, lossy_flags=None):
     """Given each entry's choices, return its (run, finish, num_committed)."""
     flat = full(round.num_tokens, value=-1)
-    flat[: sum(map(len, choices))] = torch.tensor([c for entry in choices for c in entry])
+    flat[: sum(map(len, sampled))] = torch.tensor([c for entry in sampled for c in entry])
     accepted, tables = round.accepted, (round.requests, round.entries, round.trees)
     compare(accept, *tables, flat, accepted, round.paths, simulated_len, lossy_flags)
     return [
@@ -20,16 +20,16 @@ def run_accept(compare, round, choices, simulated_len=0, lossy_flags=None):
             int(accepted.finish[e]),
             int(accepted.num_committed[e]),
         )
-        for e in range(len(choices))
+        for e in range(len(sampled))
     ]
 
 
 def test_accept_finds_the_longest_run_in_random_trees(compare):
     trees = [random_tree(random.randrange(MAX_NODES), vocab=2) for _ in range(15)]
-    choices = [random.choices(range(2), k=len(tree) + 1) for tree in trees]
+    sampled = [random.choices(range(2), k=len(tree) + 1) for tree in trees]
     round = Round([(9, 1, tree) for tree in trees]).prepare()
-    runs = run_accept(compare, round, choices)
-    for tree, choice, (run, _, num_committed) in zip(trees, choices, runs, strict=True):
+    runs = run_accept(compare, round, sampled)
+    for tree, choice, (run, _, num_committed) in zip(trees, sampled, runs, strict=True):
         paths = [path_to(tree, node) for node in range(len(tree) + 1)]
         right = [p for p in paths if all(tree[n - 1][0] == choice[tree[n - 1][1]] for n in p[1:])]
         assert run == [choice[node] for node in max(right, key=len)]
@@ -62,8 +62,8 @@ def test_accept_with_prefill_and_failures(compare):
     round.requests.num_tokens[round.future_indices[1:3]] = 20
     round.requests.stop_tokens[round.future_indices[1], 0] = 4
     round.requests.stop_tokens[round.future_indices[7], 0] = 5
-    choices = [[4], [4], [-1], [], [-1, 1, 1], [5, -1, 1], [5, 1, -1], [5, -1, 1]]
-    assert run_accept(compare, round, choices) == [
+    sampled = [[4], [4], [-1], [], [-1, 1, 1], [5, -1, 1], [5, 1, -1], [5, -1, 1]]
+    assert run_accept(compare, round, sampled) == [
         ([4], 0, 8),
         ([], 0, 8),  # Within the prompt, the choice is not a token.
         ([], FINISH_ERROR, 0),

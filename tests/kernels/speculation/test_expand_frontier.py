@@ -26,7 +26,7 @@ def test_a_frontier_holds_the_likeliest_paths_of_its_depth(compare, dtype, width
     lattice, frontier = lattice_and_roots()
     paths = {0: (0.0, [0])}  # for the last entry's states: the path's score and states
     for _ in range(3):
-        parents = range(NUM_STATES)[frontier.states]
+        parents = range(NUM_STATES)[frontier.lattice_states]
         features = torch.randn(NUM_TREES, len(parents), hidden).to(dtype) if hidden else None
         frontier = frontier._replace(hidden_states=features)
         frontier = compare(
@@ -43,7 +43,7 @@ def test_a_frontier_holds_the_likeliest_paths_of_its_depth(compare, dtype, width
             ancestry = frontier.ancestry[-1, node].tolist()
             expected = {ancestor: distance for distance, ancestor in enumerate(paths[state][1], 1)}
             assert {s: distance for s, distance in enumerate(ancestry) if distance} == expected
-        assert lattice.successors[:, frontier.states.start :].eq(STALE).all()
+        assert lattice.successors[:, frontier.lattice_states.start :].eq(STALE).all()
 
 
 @pytest.mark.parametrize("width", [1, 3, BRANCHES])
@@ -51,10 +51,12 @@ def test_a_frontier_holds_the_likeliest_paths_of_its_depth(compare, dtype, width
 def test_a_frontier_without_good_branches_is_still_a_tree(run_kernel, width, bad):
     lattice, frontier = lattice_and_roots(torch.randn(NUM_TREES, 1, 8))
     for depth in 1, 2:
-        parents, rows = frontier.states, frontier.path_scores.numel()
+        parents, rows = frontier.lattice_states, frontier.path_scores.numel()
         best = full(rows, BRANCHES, value=-1), torch.full((rows, BRANCHES), bad)
         frontier = run_kernel(expand_frontier.kernel, lattice, frontier, *best, width)
         assert frontier.tokens.eq(0).all() and frontier.hidden_states.isfinite().all()
         assert frontier.ancestry[:, :, 0].eq(depth + 1).all()
         for successors in lattice.successors[:, parents]:
-            assert successors[successors >= 0].tolist() == [*range(NUM_STATES)[frontier.states]]
+            assert successors[successors >= 0].tolist() == [
+                *range(NUM_STATES)[frontier.lattice_states]
+            ]

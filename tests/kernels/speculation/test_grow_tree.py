@@ -33,7 +33,7 @@ def test_grow_trees_takes_the_best_paths(compare, root_state, max_children, max_
     lattice, entries = random_lattice(6), make_entries([1] * 6, budgets, min_score)
     requests, proposals = make_requests(), empty_proposals()
     future_indices = entries.future_indices[:6]
-    requests.seq_lens[future_indices], requests.num_tokens[future_indices] = 9, 10
+    requests.num_computed_tokens[future_indices], requests.num_tokens[future_indices] = 9, 10
     requests.max_lens[future_indices] = 10 + ints(tokens_left)
     compare(grow_trees, lattice, requests, entries, proposals, root_state, max_children, max_run)
     assert proposals.rounds[:6].tolist() == [ROUND if budget else STALE for budget in budgets]

@@ -23,11 +23,11 @@ def test_lossy_accept_flags_drafts_that_reach_a_threshold(compare, threshold_sin
     logits[:, [0, 1, 2, 3, 4, -1]] += 20
     logits[:, 5] = -torch.inf  # A banned token is never flagged.
     logits[tables.logit_starts[2], 9] = torch.nan
-    choices = gumbel_topk.reference(
+    sampled = gumbel_topk.reference(
         logits, requests, tables.node_future_indices, tables.node_positions, 1
     )[0][:, 0]
     flags = compare(
-        lossy_accept, logits, requests, tables, choices, threshold_single, threshold_acc
+        lossy_accept, logits, requests, tables, sampled, threshold_single, threshold_acc
     )
 
     expected = [0] * round.num_tokens

@@ -95,7 +95,7 @@ def test_named_events(server):
     )
 
 
-def test_errors_have_the_shape_of_the_routes_api(server):
+def test_errors_have_the_config_of_the_routes_api(server):
     assert ask(server, "/toy", {"ids": "a"}) == (400, {"oops": 400})
     assert ask(server, "/toy", {"ids": [-1]}) == (400, {"oops": 400})
     openai_key = {"Authorization": "Bearer secret"}

@@ -16,7 +16,7 @@ from tests.support import rig as rig_module
 from tests.support.engine_reference import Reference, grammar, prompt, run_lengths, script
 from tests.support.fp8_models import MOE, write_fp8
 from tests.support.rig import Rig, job
-from tests.support.tiny_models import SHAPE, write_head, write_target, write_tokenizer
+from tests.support.tiny_models import TINY_CONFIG, write_head, write_target, write_tokenizer
 from tests.support.weight_steps import streamed, update
 
 # So wide that even a random head is sometimes accepted, in a pattern that depends on its inputs.
@@ -30,12 +30,12 @@ def split_rig(monkeypatch):
     lost = []
 
     def engine(config):
-        team = (
+        launcher = (
             stack.enter_context(RankLauncher(config, lost.append).running())
             if config.tp > 1
             else None
         )
-        return TargetEngine(config, team)
+        return TargetEngine(config, launcher)
 
     monkeypatch.setattr(rig_module, "TargetEngine", engine)
     before = psutil.Process().children()
@@ -116,7 +116,7 @@ def test_three_ranks_share_two_kv_heads_and_split_fp8_experts(split_rig, tmp_pat
 
 
 def test_two_ranks_split_three_kv_heads_and_round_to_fp8_as_one_does(split_rig, tmp_path):
-    sizes = SHAPE | {"num_attention_heads": 6, "num_key_value_heads": 3}
+    sizes = TINY_CONFIG | {"num_attention_heads": 6, "num_key_value_heads": 3}
     for name, noise in ("target", 0), ("draft", 0.002):
         write_target(tmp_path / name, "qwen2", noise=noise, tie_word_embeddings=True, **sizes)
     options = {"quantization": "fp8", "speculative_num_steps": 4, "speculative_eagle_topk": 4}

@@ -133,7 +133,7 @@ def test_a_drafter_keeps_its_updates_without_their_folder(start, old, tmp_path, 
     assert rounds_of(restarted) == rounds_of(rig)
 
 
-def test_a_head_that_borrowed_the_embedding_still_does(start, old, new, tmp_path):
+def test_a_head_that_shared_the_embedding_still_does(start, old, new, tmp_path):
     assert not update(start(old.target, old.draft).target_weights, folder(new.target))
     restarted = start(old.target, old.draft)
     assert restarted.draft_weights.model.embed_tokens is None
@@ -143,9 +143,8 @@ def test_a_head_that_borrowed_the_embedding_still_does(start, old, new, tmp_path
 def test_a_head_that_had_its_own_embedding_still_has(start, old, new):
     rig = start(old.target, new.draft)
     assert not update(rig.draft_weights, folder(old.draft))
-    assert not update(
-        rig.target_weights, folder(new.target)
-    )  # Whose embedding equals that in --draft.
+    # Whose embedding equals that in --draft.
+    assert not update(rig.target_weights, folder(new.target))
     own = start(old.target, new.draft).draft_weights.model.embed_tokens.weight
     assert own.equal(old.draft_tensors["embed_tokens.weight"])
 

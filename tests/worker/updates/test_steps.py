@@ -57,11 +57,13 @@ def test_each_kind_of_drafter_follows_a_tied_target_and_takes_a_folder(
     assert not update(TargetWeights(rig.target), WeightStep(folder=str(tmp_path / "target2")))
     assert not update(drafter)  # Its part in the target's update
     if hopper and kind in ("dflash", "dspark"):
-        copy = rig.proposer.drafter.fp8_head.matrix
+        copy = rig.proposer.drafter.fp8_lm_head.matrix
         assert dense(copy).equal(dequantize(quantize(rig.verifier.model.head)))
     assert not update(drafter, WeightStep(folder=str(tmp_path / "draft2")))
     assert rounds_of(rig) == fresh_rounds(tmp_path / "target2", tmp_path / "draft2", **options)
-    assert kind != "eagle" or drafter.model.target_tables.head.equal(rig.verifier.model.head[20:70])
+    assert kind != "eagle" or drafter.model.target_tables.lm_head.equal(
+        rig.verifier.model.head[20:70]
+    )
 
 
 def test_a_tied_head_may_be_sent_only_as_a_copy_of_the_embedding(tmp_path):

@@ -66,11 +66,11 @@ class KVCache(Cache):
     tensor: Tensor  # [layers, 2, slots, kv_heads, head_dim]: the paged slots, then the scratch
 
     def commit(
-        self, requests: Requests, batch: Batch, accepted: Accepted, paths: Tensor, max_trees: int
+        self, requests: Requests, batch: Batch, accepted: Accepted, paths: Tensor, max_entries: int
     ) -> None:
         """Copies the accepted drafts from the scratch to pages. Other tokens are there already."""
-        if max_trees:
-            commit_kv(self.tensor, requests, batch, accepted, paths, max_trees)
+        if max_entries:
+            commit_kv(self.tensor, requests, batch, accepted, paths, max_entries)
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,9 @@ class KVCacheSpec(CacheSpec):
     def allocate(self, num_layers: int, size: PoolSize, requests: Requests) -> KVCache:
         slots = size.paged_slots + size.scratch_slots
         shape = num_layers, 2, slots, self.num_kv_heads, self.head_dim
-        return KVCache(torch.empty(shape, dtype=self.dtype, device=requests.seq_lens.device))
+        return KVCache(
+            torch.empty(shape, dtype=self.dtype, device=requests.num_computed_tokens.device)
+        )
 
 
 class GQA(Attention):

@@ -146,7 +146,7 @@ class SchedulerStream:
         message, size = Submissions(cancelled=self._cancelled_ids), 0
         self._cancelled_ids = []
         calls: dict[int, Submission] = {}
-        prompts: dict[int, Prompt] = {}  # By the identity of their Prepared.
+        prompts: dict[int, Prompt] = {}  # By the identity of their PreparedPrompt.
         for job_id, listener in list(self._unsent.items()):
             output, prepared = listener.output, listener.output.prepared
             if listener.call_id not in calls:

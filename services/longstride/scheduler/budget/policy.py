@@ -43,7 +43,7 @@ class PlannedRound(NamedTuple):
 
     plan: Plan
     depth_index: int
-    seq_lens: list[int]  # for each entry
+    context_lens: list[int]  # for each entry
 
 
 class DraftBudget:
@@ -62,7 +62,7 @@ class DraftBudget:
 
         # The current setting.
         self._depth_index = len(replica.draft_depths) - 1
-        self._num_nodes = -1  # before the first choice
+        self._total_drafts = -1  # before the first choice
         self._min_probability = LOWEST_MIN_PROBABILITY
         # The batch that it was chosen for: its number of roots, and its eligible requests.
         self._chosen_for: tuple[int, list[Request]] | None = None
@@ -93,7 +93,7 @@ class DraftBudget:
                 self._chosen_for = len(decoding), eligible
                 self._choose_setting(decoding, eligible)
             request_indices, sizes, prefix_sums = self._ranking
-            per_tier = (min(self._num_nodes, max_drafts) - prefix_sums[0, :-1]).clip(0, sizes)
+            per_tier = (min(self._total_drafts, max_drafts) - prefix_sums[0, :-1]).clip(0, sizes)
             counts = np.bincount(request_indices, per_tier, len(eligible)).astype(int).tolist()
         num_drafts = dict(zip(eligible, counts, strict=True))
         return [num_drafts.get(request, 0) for request in decoding]
@@ -103,8 +103,8 @@ class DraftBudget:
         plan.draft_depth = self._replica.draft_depths[self._depth_index]
         plan.min_probability = self._min_probability if self._prunes_nodes else 0
         if self._is_adaptive:
-            seq_lens = [request.num_tokens for request in requests]
-            self._in_flight.append(PlannedRound(plan, self._depth_index, seq_lens))
+            context_lens = [request.num_tokens for request in requests]
+            self._in_flight.append(PlannedRound(plan, self._depth_index, context_lens))
             for admission in plan.admissions:
                 has_prediction = bool(admission.job.prediction)
                 self._acceptance.reset_request(admission.future_index, has_prediction)
@@ -123,8 +123,10 @@ class DraftBudget:
             if not run_len:
                 continue
             nodes, start = accepted_nodes[start : start + run_len - 1], start + run_len - 1
-            if entry.drafts and not run.finish:
-                outcome = TreeOutcome(entry.future_index, entry.drafts, run.drafted, nodes, guessed)
+            if entry.max_drafts and not run.finish:
+                outcome = TreeOutcome(
+                    entry.future_index, entry.max_drafts, run.drafted, nodes, guessed
+                )
                 outcomes.append(outcome)
         self._acceptance.observe(round.depth_index, outcomes)
 
@@ -132,7 +134,7 @@ class DraftBudget:
         prefilled = bool(round.plan.admissions) or any(entry.chunk > 1 for entry in entries)
         self._last_round_was_fitted = False
         if seconds and all(run_lens) and not (prefilled or self._last_round_prefilled):
-            planned = [entry.drafts for entry in entries]
+            planned = [entry.max_drafts for entry in entries]
             verified = planned if self._pads_rows else [run.drafted for run in runs]
             self._cost.observe(_load_of(round, planned, verified), seconds)
             self._last_round_was_fitted = self._cost.is_warm
@@ -141,14 +143,16 @@ class DraftBudget:
     def _choose_setting(self, decoding: list[Request], eligible: list[Request]) -> None:
         """Compare plain decoding with every depth at every size of round, and adopt the best."""
         rankings = self._rank_tiers(eligible)
-        num_nodes, num_accepted, load = self._list_settings(decoding, rankings)
+        total_drafts, num_accepted, load = self._list_settings(decoding, rankings)
         times = self._cost.predict(load)
         speeds = (len(decoding) + num_accepted) / times
-        scores = speeds if self._num_nodes < 0 else self._upper_bounds(speeds, num_nodes, load)
+        scores = (
+            speeds if self._total_drafts < 0 else self._upper_bounds(speeds, total_drafts, load)
+        )
         best = int(scores.argmax())
 
         self._depth_index = max(int(load.depth_index[best]), 0)
-        self._num_nodes = round(num_nodes[best])
+        self._total_drafts = round(total_drafts[best])
         self._ranking = rankings[self._depth_index]
         is_exploring = speeds[best] * (1 + SWITCH_MARGIN) < speeds.max()
         self._num_rounds_left = (
@@ -171,24 +175,26 @@ class DraftBudget:
         Plain decoding comes first. Then each depth has a setting that fills each bucket of rows.
         """
         num_roots, context = len(decoding), sum(request.num_tokens for request in decoding)
-        max_nodes = min(rankings[0].prefix_sums[0, -1], self._replica.max_logit_rows - num_roots)
+        max_total_drafts = min(
+            rankings[0].prefix_sums[0, -1], self._replica.max_logit_rows - num_roots
+        )
         sizes = np.unique(
-            (self._buckets[self._buckets > num_roots] - num_roots).clip(max=max_nodes)
+            (self._buckets[self._buckets > num_roots] - num_roots).clip(max=max_total_drafts)
         )
         totals = [[np.interp(sizes, sums[0], row) for row in sums] for _, _, sums in rankings]
-        num_nodes, num_accepted, *draft_load = np.hstack([np.zeros((6, 1)), *totals])
+        total_drafts, num_accepted, *draft_load = np.hstack([np.zeros((6, 1)), *totals])
         depth_indices = np.repeat(np.arange(-1, len(rankings)), [1] + [len(sizes)] * len(rankings))
-        root_load = np.full(len(num_nodes), num_roots), np.full(len(num_nodes), context)
-        return num_nodes, num_accepted, RoundLoad(*root_load, depth_indices, *draft_load)
+        root_load = np.full(len(total_drafts), num_roots), np.full(len(total_drafts), context)
+        return total_drafts, num_accepted, RoundLoad(*root_load, depth_indices, *draft_load)
 
     def _upper_bounds(
-        self, speeds: np.ndarray, num_nodes: np.ndarray, load: RoundLoad
+        self, speeds: np.ndarray, total_drafts: np.ndarray, load: RoundLoad
     ) -> np.ndarray:
         """Return an optimistic speed for each setting, [settings], favouring the current one."""
         other_depth = load.depth_index != self._depth_index
-        distances = np.abs(num_nodes - self._num_nodes) + 1e9 * other_depth
-        current = int(distances.argmin()) if self._num_nodes else 0
-        sigmas = np.where(num_nodes, EXPLORATION_SIGMAS, PLAIN_EXPLORATION_SIGMAS)
+        distances = np.abs(total_drafts - self._total_drafts) + 1e9 * other_depth
+        current = int(distances.argmin()) if self._total_drafts else 0
+        sigmas = np.where(total_drafts, EXPLORATION_SIGMAS, PLAIN_EXPLORATION_SIGMAS)
         sigmas *= self._last_round_was_fitted  # Exploring is wasted while rounds go untimed.
         bounds = speeds * np.exp(sigmas * self._cost.relative_std(load, current).clip(max=1))
         bounds[current] *= 1 + SWITCH_MARGIN
@@ -201,7 +207,7 @@ class DraftBudget:
         limits = np.array(
             [MAX_GRAMMAR_DRAFTS if r.call.has_grammar else starts[-1] for r in eligible]
         )
-        seq_lens = np.array([request.num_tokens for request in eligible])
+        context_lens = np.array([request.num_tokens for request in eligible])
         rankings = []
         for gains, rows in zip(accepted, grown, strict=True):  # each [requests, tiers]
             rows = np.broadcast_to(sizes, rows.shape) if self._pads_rows else rows
@@ -212,7 +218,7 @@ class DraftBudget:
             allowed[best_requests[self._replica.max_trees :]] = False
             order = np.argsort(-gain_per_row[allowed], kind="stable")
             owners, tiers = (indices[order] for indices in allowed.nonzero())
-            trees, drafts, context = tiers == 0, rows[owners, tiers], seq_lens[owners]
+            trees, drafts, context = tiers == 0, rows[owners, tiers], context_lens[owners]
             load = trees, trees * context, drafts, drafts * context
             terms = np.array([sizes[tiers], gains[owners, tiers], *load])
             prefix_sums = np.pad(terms.cumsum(1), ((0, 0), (1, 0)))
@@ -222,9 +228,11 @@ class DraftBudget:
 
 def _load_of(round: PlannedRound, planned: list[int], verified: list[int]) -> RoundLoad:
     """Return the load of a round, given each entry's draft nodes as planned and as verified."""
-    seq_lens = round.seq_lens
-    tree_lens = [seq_len for seq_len, drafts in zip(seq_lens, planned, strict=True) if drafts]
-    roots = len(seq_lens), sum(seq_lens)
+    context_lens = round.context_lens
+    tree_lens = [
+        context_len for context_len, drafts in zip(context_lens, planned, strict=True) if drafts
+    ]
+    roots = len(context_lens), sum(context_lens)
     trees = round.depth_index if tree_lens else -1, len(tree_lens), sum(tree_lens)
-    drafts = sum(verified), np.dot(verified, seq_lens)
+    drafts = sum(verified), np.dot(verified, context_lens)
     return RoundLoad(*np.array([*roots, *trees, *drafts])[:, None])

@@ -51,9 +51,8 @@ class LogprobsComputer:
     def __init__(self, future_map: FutureMap, trees: Trees, batch: Batch, paths: Tensor) -> None:
         """The arguments are the target's buffers. `paths` [B, MAX_RUN] holds the accepted nodes."""
         self._future_map, self._trees, self._batch, self._paths = future_map, trees, batch, paths
-        self._padding_indices = torch.full_like(
-            trees.node_future_indices, future_map.padding_index
-        )  # [L]
+        # [L]
+        self._padding_indices = torch.full_like(trees.node_future_indices, future_map.padding_index)
         # By future index, for each request that wants logprobs: how many top tokens it wants.
         self.num_top_logprobs: dict[int, int] = {}
         # By future index, while prompt logprobs remain to be sent: where the next chunk starts.
@@ -79,7 +78,7 @@ class LogprobsComputer:
         past its real end are dropped on the host.
         """
         spans = [
-            (index, min(entry.drafts + 1, MAX_RUN), self.num_top_logprobs[entry.future_index])
+            (index, min(entry.max_drafts + 1, MAX_RUN), self.num_top_logprobs[entry.future_index])
             for index, entry in enumerate(round.entries)
             if entry.future_index in self.num_top_logprobs
         ]

@@ -39,7 +39,10 @@ class LogitsProcessors:
     def __init__(self, future_map: FutureMap, trees: Trees) -> None:
         self._requests, self._entries, self._trees = future_map.requests, future_map.entries, trees
         replica = future_map.replica
-        num_rows, device = len(self._requests.seq_lens), self._requests.seq_lens.device
+        num_rows, device = (
+            len(self._requests.num_computed_tokens),
+            self._requests.num_computed_tokens.device,
+        )
         self._int_fields = zeros_int32(device, 2, num_rows)  # [2, R]
         self._float_fields = torch.zeros(3, num_rows, device=device)  # [3, R]
         prompt_lens, first_stop_positions = self._int_fields

@@ -34,10 +34,10 @@ class Exchange:
     # many were right, so that the scheduler can tell its gain from the draft model's.
     guesses: Tensor
     # Written by the target worker:
-    results: Tensor  # [4 + MAX_RUN, B] the accepted runs; see `view_accepted`
+    accepted_buffer: Tensor  # [4 + MAX_RUN, B] the accepted runs; see `view_accepted`
     # [max_batch_tokens, num_aux_layers * hidden] the target's hidden states at the committed
     # positions, packed entry after entry
-    hidden: Tensor
+    aux_hidden: Tensor
 
     @classmethod
     def allocate(cls, replica: Replica, aux_hidden_size: int, device: torch.device) -> "Exchange":
@@ -57,7 +57,7 @@ class Exchange:
 
     @property
     def accepted(self) -> Accepted:
-        return view_accepted(self.results)
+        return view_accepted(self.accepted_buffer)
 
     def draft_slices(self, round: Round) -> list[Tensor]:
         """Return views of the parts that the draft worker writes in a round."""
@@ -65,4 +65,4 @@ class Exchange:
 
     def target_slices(self, round: Round) -> list[Tensor]:
         """Return views of the parts that the target worker writes in a round."""
-        return [self.results, self.hidden[: round.num_committed]]
+        return [self.accepted_buffer, self.aux_hidden[: round.num_committed]]

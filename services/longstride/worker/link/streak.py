@@ -6,7 +6,8 @@ pass. When the streak ends, the drafter extends its KV over all of it at once, a
 round with long runs.
 
 Both workers apply the same rule to the same plans, so they agree on streaks without a message. Any
-other plan ends a streak first, so no page or future index is reused before the drafter catches up.
+other plan ends a streak first, so no future index is reused before the drafter catches up. Nor is
+any page that it still reads: caches.py adds a streak's length to each sliding window.
 
 Shapes: B entries in a batch (padded).
 """
@@ -24,9 +25,9 @@ from longstride_kernels.speculation.gather_hidden import gather_hidden
 from longstride_kernels.tables import MAX_RUN, Batch, Trees
 
 
-def is_plain(plan: Plan) -> bool:
+def can_join_streak(plan: Plan) -> bool:
     """Return whether a plan admits nothing, and runs one token with no drafts for each entry."""
-    return not plan.admissions and all(e.chunk == 1 and not e.drafts for e in plan.entries)
+    return not plan.admissions and all(e.chunk == 1 and not e.max_drafts for e in plan.entries)
 
 
 class Streak:
@@ -44,7 +45,10 @@ class Streak:
         """Add `plan` if it continues the streak. False means that the streak is over."""
         if self.num_rounds == self.max_rounds or plan.link_id != self._link_id:
             return False
-        if not is_plain(plan) or [e.future_index for e in plan.entries] != self._future_indices:
+        if (
+            not can_join_streak(plan)
+            or [e.future_index for e in plan.entries] != self._future_indices
+        ):
             return False
         self.num_rounds, self._last_round = self.num_rounds + 1, plan.round
         for pages, entry in zip(self._new_pages, plan.entries, strict=True):
@@ -97,7 +101,7 @@ class StreakBuffer:
 
     def start(self, num_entries: int, max_rounds: int) -> None:
         """Note each request's lengths. Call this before the streak's first round runs."""
-        self._start_seq_lens = self._requests.seq_lens[self._future_indices]  # [B]
+        self._start_seq_lens = self._requests.num_computed_tokens[self._future_indices]  # [B]
         self._start_num_tokens = self._requests.num_tokens[self._future_indices]  # [B]
         rows = self._saved_hidden[: num_entries * max_rounds]
         # [num_entries, max_rounds, num_aux_layers * hidden]
@@ -125,7 +129,7 @@ class StreakBuffer:
     def flush(self) -> None:
         """Write the streak's tokens and hidden states to the exchange, as one run an entry."""
         requests, indices, accepted = self._requests, self._future_indices, self._exchange.accepted
-        accepted.num_committed.copy_(requests.seq_lens[indices] - self._start_seq_lens)
+        accepted.num_committed.copy_(requests.num_computed_tokens[indices] - self._start_seq_lens)
         accepted.num_emitted.copy_(requests.num_tokens[indices] - self._start_num_tokens)
         accepted.finish.copy_(requests.finished[indices])
         positions = self._start_num_tokens[:, None] + self._step_range  # [B, MAX_RUN]
@@ -137,5 +141,5 @@ class StreakBuffer:
             batch = self._batch._replace(query_starts=self._entry_range * max_rounds)
             trees = self._trees._replace(chunk_lens=accepted.num_committed)
             gather_hidden(
-                self._saved_hidden, batch, trees, accepted, self._paths, self._exchange.hidden
+                self._saved_hidden, batch, trees, accepted, self._paths, self._exchange.aux_hidden
             )

@@ -76,12 +76,14 @@ class Staging:
             raise SetupError(f"{name} was sent twice")
         if shape != list(served.shape):
             raise SetupError(f"{name} has shape {shape[:8]}, but {list(served.shape)} is needed")
-        is_plain = isinstance(served, Tensor)
+        can_join_streak = isinstance(served, Tensor)
         is_integer = isinstance(served, Tensor) and not served.is_floating_point()
         if dtype not in (_INTEGERS if is_integer else _FLOATS):
             raise SetupError(f"{name} cannot have the type {dtype[:200]!r}")
         # Quantizing works on several copies in float32.
-        needed = 4 * storage(served)["weight"].nbytes if is_plain else 20 * served.shape.numel()
+        needed = (
+            4 * storage(served)["weight"].nbytes if can_join_streak else 20 * served.shape.numel()
+        )
         if needed > free_host_memory():
             raise SetupError("too little host memory to hold the update; send fewer tensors")
         return served

@@ -17,7 +17,7 @@ from longstride.models.loader import checkpoint_views, expert_stacks, unsharded
 from longstride.weights.quantization.base import Weight, dense
 from longstride.worker.updates.staging import Staging
 
-_MAY_DIFFER = ("model_type", "dtype", "max_positions")  # They change nothing that is served.
+_MAY_DIFFER = ("dtype", "max_positions")  # They change nothing that is served.
 _TOO_LONG_TO_SHOW = ("rope", "quantization")
 
 

@@ -20,7 +20,7 @@ from longstride.worker.updates.staging import Staging
 log = logging.getLogger(__name__)
 
 
-class DrafterState:
+class SavedUpdates:
     """The file holds each tensor that was replaced, and says which tables are the target's.
 
     A head uses the target's table if its own equals that. The target may have been updated since
@@ -41,11 +41,11 @@ class DrafterState:
         try:
             saved = load_pickled(self._file.path)
             if isinstance(self._model, DraftHead):
-                _share_only(self._model, saved["shared"])
+                _share_only(self._model, saved["borrowed"])
             staging = stage()
             for name, kept in saved["tensors"].items():
                 staging.add(name, from_plain_data(kept))
-        except SetupError as error:
+        except (SetupError, KeyError, TypeError) as error:  # The last two: it has another layout.
             raise SetupError(
                 f"the drafter's updates cannot come back: {error}; "
                 f"remove {self._file.path} to start from --draft"
@@ -63,8 +63,8 @@ class DrafterState:
         # The latest go last, since a stack of experts overlaps the single ones.
         tensors = {name: kept for name, kept in earlier.items() if name not in update}
         tensors |= {name: to_plain_data(weight) for name, weight in update.items()}
-        shared = [name for name in ("embed_tokens", "lm_head") if not getattr(self._model, name)]
-        saved = {"tensors": tensors, "shared": shared}
+        shared = [key.removesuffix(".weight") for key in self._model.tied_weights()]
+        saved = {"tensors": tensors, "borrowed": shared}
         return self._file.staged_write(lambda file: _save(saved, file))
 
 

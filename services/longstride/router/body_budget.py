@@ -15,7 +15,7 @@ _Result = TypeVar("_Result")
 _NUM_THREADS_BY_MAX_BYTES = {2**15: 4, 2**20: 4, limits.MAX_REQUEST_BYTES: 1}
 
 
-class Admission:
+class BodyBudget:
     """Tracks the body size of each open request, and gives it threads by that size."""
 
     def __init__(self) -> None:
