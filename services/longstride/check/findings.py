@@ -71,7 +71,7 @@ def examine(trial: Trial) -> Findings:
 
 
 def _gap(answer: Answer, plain: Answer) -> float | None:
-    """Returns the gap in logprob at the first token that differs from plain decoding, if any."""
+    """Return the gap in logprob at the first token that differs from plain decoding, if any."""
     for token, expected, score in zip(answer.tokens, plain.tokens, plain.scores, strict=False):
         if token != expected:
             rivals = dict(zip(score.top_token_ids, score.top_logprobs, strict=True))
@@ -105,7 +105,7 @@ def _why_seldom_accepted(trial: Trial, guessing: bool) -> list[str]:
 
 
 def _declared_target(trial: Trial) -> str | None:
-    """Returns the model that the drafter's config says it was trained for, if it says."""
+    """Return the model that the drafter's config says it was trained for, if it says."""
     config = trial.drafter.checkpoint.raw
     try:
         name = config["speculators_config"]["verifier"]["name_or_path"]

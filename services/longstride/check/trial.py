@@ -24,6 +24,7 @@ from longstride.v1.job_pb2 import FINISH_ERROR, Job, Replica, Score
 from longstride.worker.device import choose_device
 
 ANSWER_TOKENS = 128
+RIVALS = 20  # tokens scored at each position of plain decoding; in a flat spot, many nearly tie
 MIN_ROUNDS = 8  # of each way of decoding, however slow they are
 
 
@@ -63,7 +64,7 @@ class Trial:
 
 @torch.no_grad()
 def run_trial(settings: dict[str, Any], seconds: float) -> Trial:
-    """Decodes for about `seconds` at most. `settings` are fields of Config."""
+    """Decode for about `seconds` at most. `settings` are fields of Config."""
     on_gpu = choose_device(Config(**settings).device).type == "cuda"
     users = 8 if on_gpu else 2
     sizes = {"max_running_requests": users, "kv_tokens": 512 * users, "max_batch_tokens": 512}
@@ -96,13 +97,13 @@ def run_trial(settings: dict[str, Any], seconds: float) -> Trial:
     # The other two repeat the text that the chain had time for.
     text = [(answer.prompt, len(answer.tokens)) for answer in chain.answers]
     tree = _decode(engine, config, [greedy_job(*answer) for answer in text], seconds * 3 / 8)
-    jobs = [greedy_job(*answer, speculation=False, logprobs=5) for answer in text]
+    jobs = [greedy_job(*answer, speculation=False, logprobs=RIVALS) for answer in text]
     plain = _decode(engine, replace(config, speculation="off"), jobs, seconds * 3 / 8)
     return Trial(config, engine.replica, drafter, files.template is not None, tree, chain, plain)
 
 
 def _prompts(encoder: PromptEncoder, most: int) -> list[list[int]]:
-    """Returns the prompts of at most `most` tokens, with their categories interleaved."""
+    """Return the prompts of at most `most` tokens, with their categories interleaved."""
     categories = itertools.groupby(read_prompts(None), lambda prompt: prompt.category)
     turns = itertools.zip_longest(*(list(prompts) for _, prompts in categories))
     try:
@@ -113,7 +114,7 @@ def _prompts(encoder: PromptEncoder, most: int) -> list[list[int]]:
 
 
 def _decode(target: TargetEngine, config: Config, jobs: list[Job], seconds: float) -> Decoding:
-    """Runs the jobs until they end or the time is up. Returns the answers that were begun."""
+    """Run the jobs until they end or the time is up. Return the answers that were begun."""
     engine = OfflineEngine(config, target)
     answers = {engine.submit(job): Answer(list(job.prompt)) for job in jobs}
     deadline = time.monotonic() + seconds

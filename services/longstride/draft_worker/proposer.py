@@ -52,7 +52,7 @@ class Proposer:
         self.num_faults = torch.zeros((), dtype=torch.int64, device=device)
 
     def warm_up(self) -> None:
-        """Captures `_extend`, and `_propose` at each depth, as CUDA graphs."""
+        """Capture `_extend`, and `_propose` at each depth, as CUDA graphs."""
         graphs = GraphRunner(self.num_faults.device, not self.config.disable_cuda_graph)
         self._run_extend = graphs.capture(self._extend, len(self.batch.tokens))
         self._run_propose = {
@@ -61,7 +61,7 @@ class Proposer:
         }
 
     def propose(self, plan: Plan) -> Round:
-        """Loads the plan and enqueues its trees, which end up in `exchange.proposals`."""
+        """Load the plan and enqueue its trees, which end up in `exchange.proposals`."""
         round = self.future_map.load(plan)
         if self.suffix:
             for admission in plan.admissions:
@@ -71,11 +71,11 @@ class Proposer:
         return round
 
     def extend(self, round: Round) -> None:
-        """Enqueues the drafter's catching up with `exchange.accepted`."""
+        """Enqueue the pass that brings the drafter up to date with `exchange.accepted`."""
         self._run_extend(round.num_committed + self._roots_per_entry * len(round.entries))
 
     def _propose(self, depth: int, num_trees: int) -> None:
-        """Fills the lattice, and grows each tree from it.
+        """Fill the lattice, and grow each tree from it.
 
         The draft model writes states from 0 on, unless `depth` is 0. Suffix matching then copies
         those along its guess to `root_state` onwards, and the tree grows from there.
@@ -88,17 +88,15 @@ class Proposer:
         if self.suffix:
             root_state = self._num_model_states if depth else 0
             self.suffix.propose(lattice, root_state)
-            future_indices, out = (
-                self.entries.future_indices[:num_trees],
-                self.exchange.guesses[:num_trees],
-            )
+            future_indices = self.entries.future_indices[:num_trees]
+            out = self.exchange.guesses[:num_trees]  # The target credits suffix matching by these.
             torch.index_select(self.suffix.guesses.tokens, 0, future_indices, out=out)
         top_k = self.config.speculative_eagle_topk or BRANCHES
         proposals, max_run = self.exchange.proposals, self.replica.max_run
         grow_trees(lattice, self.requests, self.entries, proposals, root_state, top_k, max_run)
 
     def _extend(self, num_tokens: int) -> None:
-        """Appends the accepted tokens to this FutureMap, and runs the drafter over them."""
+        """Append the accepted tokens to this FutureMap, and run the drafter over them."""
         requests, entries, accepted = self.requests, self.entries, self.exchange.accepted
         # During the warm-up, or after a stall, the exchange holds the results of some other round.
         max_committed = entries.chunk_lens + entries.max_drafts.clamp(max=self.replica.max_run - 1)

@@ -32,7 +32,7 @@ class SavedUpdates:
         self._model = model
 
     def restore(self, stage: Callable[[], Staging]) -> bool:
-        """Returns whether there was a drafter before this one. If not, it starts the file."""
+        """Return whether there was a drafter before this one. If not, it starts the file."""
         self._file.remove_temporary_files()
         if not self._file.path.exists():
             with self.staged_write({}) as swap:
@@ -58,7 +58,7 @@ class SavedUpdates:
     def staged_write(
         self, update: Mapping[str, Weight]
     ) -> AbstractContextManager[Callable[[], object]]:
-        """Yields the function that adds `update` to the file."""
+        """Yield the function that adds `update` to the file."""
         earlier = load_pickled(self._file.path)["tensors"] if self._file.path.exists() else {}
         # The latest go last, since a stack of experts overlaps the single ones.
         tensors = {name: kept for name, kept in earlier.items() if name not in update}
@@ -76,7 +76,7 @@ def _save(saved: dict[str, Any], file: IO[bytes]) -> None:
 
 
 def _share_only(head: DraftHead, names: list[str]) -> None:
-    """Has the head use the target's tables of these names, and its own for the others."""
+    """Have the head use the target's tables of these names, and its own for the others."""
     for name, table in zip(("embed_tokens", "lm_head"), head.target_tables, strict=True):
         if name in names:
             setattr(head, name, None)

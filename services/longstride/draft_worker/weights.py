@@ -28,7 +28,7 @@ class DraftWeights(UpdatableWeights):
         self._saved = SavedUpdates(self.config, folder, self.model) if folder else None
 
     def restore(self) -> None:
-        """Applies the updates that the drafter had before this worker restarted."""
+        """Apply the updates that the drafter had before this worker restarted."""
         if self._saved and self._saved.restore(self.staging):
             self.refresh()
 

@@ -23,18 +23,18 @@ class AutoregressiveDrafter(Drafter):
 
     @abc.abstractmethod
     def forward(self, tokens: Tensor, hidden: Tensor, batch: ForwardBatch) -> Tensor:
-        """Runs `tokens` [T], each with the `hidden` [T, width] before it. Returns [T, hidden]."""
+        """Run `tokens` [T], each with the `hidden` [T, width] before it. Return [T, hidden]."""
 
     @abc.abstractmethod
     def compute_logits(self, states: Tensor) -> Tensor:
-        """Turns `states` [..., hidden] from `forward` into [..., vocab_size]."""
+        """Turn `states` [..., hidden] from `forward` into [..., vocab_size]."""
 
     def hidden_from_target(self, aux_hidden: Tensor) -> Tensor:
-        """Turns the target's states into `forward`'s `hidden`, for committed tokens."""
+        """Turn the target's states into `forward`'s `hidden`, for committed tokens."""
         return aux_hidden
 
     def hidden_from_parent(self, states: Tensor) -> Tensor:
-        """Turns the parents' `states` into `forward`'s `hidden`, for draft tokens."""
+        """Turn the parents' `states` into `forward`'s `hidden`, for draft tokens."""
         return states
 
     def limits(self, on_gpu: bool) -> DraftLimits:

@@ -53,7 +53,7 @@ class Drafter(abc.ABC):
     def __init__(
         self, checkpoint: DraftCheckpoint, target: ModelConfig, config: Config, device: torch.device
     ) -> None:
-        """Builds the model as it would be served on `device`, and checks it against the target."""
+        """Build the model as it would be served on `device`, and check it against the target."""
         self.checkpoint, self.target, self.config = checkpoint, target, config
         model_config = self.read_config()
         self.quantized = _quantizes(config, model_config, device)
@@ -78,17 +78,17 @@ class Drafter(abc.ABC):
 
     @abc.abstractmethod
     def read_config(self) -> ModelConfig:
-        """Returns the settings of the model's decoder layers."""
+        """Return the settings of the model's decoder layers."""
 
     @abc.abstractmethod
     def build(self, model_config: ModelConfig) -> Model:
-        """Builds the model on the meta device."""
+        """Build the model on the meta device."""
 
     def check_fit(self) -> None:  # noqa: B027
-        """Raises SetupError if the model was made for another target."""
+        """Raise SetupError if the model was made for another target."""
 
     def select_tensors(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Returns those of the checkpoint's tensors that fill the model, having checked them."""
+        """Return those of the checkpoint's tensors that fill the model, having checked them."""
         read_weights(self.model, tensors, self.checkpoint.name)
         return tensors
 
@@ -112,19 +112,19 @@ class Drafter(abc.ABC):
         return [1, 2, 4, 8]
 
     def max_depth(self, default: int) -> int:
-        """Returns --speculative-num-steps or else `default`, within what a tree can hold."""
+        """Return --speculative-num-steps or else `default`, within what a tree can hold."""
         nodes = min(self.config.speculative_num_draft_tokens or MAX_RUN, MAX_RUN)
         return max(min(self.config.speculative_num_steps or default, nodes - 1), 1)
 
     def frontier_size(self, on_gpu: bool) -> int:
-        """Returns --speculative-eagle-topk, or its default for the device."""
+        """Return --speculative-eagle-topk, or its default for the device."""
         wide = (self.config.speculative_num_draft_tokens or 0) > 64
         return self.config.speculative_eagle_topk or ((16 if wide else 8) if on_gpu else 2)
 
     # Serving
 
     def load(self, device: torch.device, dtype: torch.dtype, tables: TargetTables | None) -> None:
-        """Fills the weights. `tables` is given if the drafter has `aux_layers`."""
+        """Fill the weights. `tables` is given if the drafter has `aux_layers`."""
         load_weights(self.model, self.tensors, "the drafter", device, dtype)
         if tables:
             self.share(tables)
@@ -133,10 +133,10 @@ class Drafter(abc.ABC):
         self.refresh()
 
     def share(self, tables: TargetTables) -> None:  # noqa: B027
-        """Takes the target's embedding and head in place of its own."""
+        """Take the target's embedding and head in place of its own."""
 
     def refresh(self) -> None:
-        """Renews, in place, what is derived from the weights. It is called after each update."""
+        """Renew, in place, what is derived from the weights. It is called after each update."""
         if self.fp8_lm_head:
             copy_weight(self.fp8_lm_head.matrix, self.lm_head_weight)
 
@@ -157,12 +157,12 @@ class Drafter(abc.ABC):
         return bool(self.aux_layers and (self.quantized or is_pruned))
 
     def start(self, runner: DraftRunner) -> None:
-        """Takes its KV pool. A subclass allocates its buffers here, before graphs are captured."""
+        """Take its KV pool. A subclass allocates its buffers here, before graphs are captured."""
         self.runner = runner
 
     @abc.abstractmethod
     def extend(self, layout: Batch, num_tokens: int, aux_hidden: Tensor) -> None:
-        """Extends the KV over the first `num_tokens` of `layout`, which the target has committed.
+        """Extend the KV over the first `num_tokens` of `layout`, which the target has committed.
 
         `aux_hidden` [T, len(aux_layers) * hidden] holds the target's states at those positions.
         With `token_shift`, each is paired with the next position's token. On a GPU, `num_tokens`
@@ -171,7 +171,7 @@ class Drafter(abc.ABC):
 
     @abc.abstractmethod
     def propose(self, lattice: Lattice, depth: int) -> None:
-        """Fills the lattice to `depth` for as many entries as it has.
+        """Fill the lattice to `depth` for as many entries as it has.
 
         State 0 lists the root's children. Suffix matching may then add states of its own.
         """
@@ -193,21 +193,21 @@ class TrainableDrafter(Drafter):
     @classmethod
     @abc.abstractmethod
     def new_config(cls, target: ModelConfig, token_counts: Tensor) -> dict[str, Any]:
-        """Returns the config.json of a new drafter. `token_counts` [V] is of the answers."""
+        """Return the config.json of a new drafter. `token_counts` [V] is of the answers."""
 
     @abc.abstractmethod
     def init_weights(self, target: Decoder, token_counts: Tensor) -> None:
-        """Moves the model to the target's device, and gives it its first weights."""
+        """Move the model to the target's device, and give it its first weights."""
 
     @abc.abstractmethod
     def unroll(
         self, rope: RopeTables, tokens: Tensor, aux_hidden: Tensor, roots: Tensor, depth: int
     ) -> Tensor:
-        """Drafts as in serving, but with gradients, and from many roots of a sequence at once.
+        """Draft as in serving, but with gradients, and from many roots of a sequence at once.
 
         `tokens` is [sequences, length], `aux_hidden` [sequences, length, features], and `roots`
         [sequences, roots] holds positions. Each depth is given the true tokens before it, and the
-        target's states only before the root. Returns logits [sequences, roots, depth, vocab_size].
+        target's states only before the root. Return logits [sequences, roots, depth, vocab_size].
         """
 
     def is_lookup_table(self, parameter: str) -> bool:
@@ -215,12 +215,12 @@ class TrainableDrafter(Drafter):
         return False
 
     def export(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Renames and completes the model's tensors as the method's standard layout has them."""
+        """Rename and complete the model's tensors as the method's standard layout has them."""
         return tensors
 
 
 def draft_depths(drafter: Drafter | None, on_gpu: bool) -> list[int]:
-    """Returns the depths that the scheduler chooses among. 0 is suffix matching alone."""
+    """Return the depths that the scheduler chooses among. 0 is suffix matching alone."""
     if not drafter:
         return [0]
     config, deepest = drafter.config, drafter.limits(on_gpu).depth

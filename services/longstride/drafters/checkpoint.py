@@ -46,7 +46,7 @@ _SECTIONS = ("eagle_config", "dflash_config", "dspark_config")
 
 
 def aliased(*keys: str, default: Any) -> Any:
-    """Declares a setting with several names. The first that is present wins."""
+    """Declare a setting with several names. The first that is present wins."""
     return Field(default, validation_alias=AliasChoices(*keys))
 
 
@@ -104,7 +104,7 @@ class DraftCheckpoint:
         return " ".join([*self.settings.architectures, self.settings.projector_type]).lower()
 
     def validate(self, schema: type[T]) -> T:
-        """Reads a method's own settings, from whichever section holds them."""
+        """Read a method's own settings, from whichever section holds them."""
         return validate(schema, self.merged, self.name)
 
     def has(self, key: str) -> bool:
@@ -116,7 +116,7 @@ class DraftCheckpoint:
         return if_random if self.tensors is None else any(part in key for key in self.tensors)
 
     def aux_layers(self, eagle_keys_first: bool) -> tuple[int, ...]:
-        """Returns the target's layers whose input is read, or nothing if the config names none."""
+        """Return the target's layers whose input is read, or nothing if the config names none."""
         settings, section = self.settings, _section(self.raw, "eagle_config", self.name)
         names_outputs = "eagle_aux_hidden_state_layer_ids" in section
         eagle = [layer + names_outputs for layer in settings.eagle_aux_hidden_state_layer_ids]
@@ -129,7 +129,7 @@ class DraftCheckpoint:
 def open_checkpoint(
     model: str, revision: str | None, name: str, weights: bool, speculators_types: Collection[str]
 ) -> DraftCheckpoint:
-    """Opens a folder or a name on the Hub, with its tensors if `weights` is true."""
+    """Open a folder or a name on the Hub, with its tensors if `weights` is true."""
     folder = locate(model, revision)
     raw = _section({"config": read_config(folder)}, "config", name)
     layer = _section(raw, "transformer_layer_config", name) or raw
@@ -149,7 +149,7 @@ def open_checkpoint(
 
 
 def _section(config: dict[str, Any], key: str, name: str) -> dict[str, Any]:
-    """Returns the settings under `key`. A null, or an empty list of layers, counts as absent."""
+    """Return the settings under `key`. A null, or an empty list of layers, counts as absent."""
     section = config.get(key, {})
     if not isinstance(section, dict):
         raise SetupError(f"{name} has an invalid {key} in config.json: it should be an object")

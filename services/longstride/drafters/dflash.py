@@ -88,18 +88,18 @@ class DFlashModel(DraftHead):
         return self.options.block_size - (not self.options.root_predicts)
 
     def write_kv(self, aux_hidden: Tensor, batch: ForwardBatch) -> None:
-        """Turns the target's states [T, len(aux_layers) * hidden] into every layer's K and V."""
+        """Turn the target's states [T, len(aux_layers) * hidden] into every layer's K and V."""
         context = self.hidden_norm(self.fc(aux_hidden))
         for layer in self.layers:
             cast(GQA, layer.self_attn).write_kv(context, batch)
 
     def block_tokens(self, roots: Tensor) -> Tensor:
-        """Follows each of `roots` [...] with mask tokens, and returns [..., block_size]."""
+        """Follow each of `roots` [...] with mask tokens, and return [..., block_size]."""
         masks = self.options.block_size - 1
         return F.pad(roots[..., None], (0, masks), value=self.options.mask_token)
 
     def forward(self, tokens: Tensor, batch: ForwardBatch) -> Tensor:
-        """Runs whole blocks, and returns the states that predict: [blocks, depth, hidden]."""
+        """Run whole blocks, and return the states that predict: [blocks, depth, hidden]."""
         x, residual = self.embed(tokens), None
         if self.options.embedding_scale != 1:
             x = x * self.options.embedding_scale
@@ -214,11 +214,11 @@ class DFlash(TrainableHeadDrafter):
         self._successors = following.where(following < runner.depths[:, None], -1)
 
     def extend(self, layout: Batch, num_tokens: int, aux_hidden: Tensor) -> None:
-        """Runs no layer: it projects the target's states into each layer's paged K and V."""
+        """Run no layer: it projects the target's states into each layer's paged K and V."""
         self.model.write_kv(aux_hidden[:num_tokens], PagedBatch(self.runner.pool, layout))
 
     def propose(self, lattice: Lattice, depth: int) -> None:
-        """Runs one block for each tree, all in the scratch. State j lists depth j + 1's tokens."""
+        """Run one block for each tree, all in the scratch. State j lists depth j + 1's tokens."""
         runner, num_trees = self.runner, len(lattice.tokens)
         _, positions, logits = self.run_blocks(num_trees, depth)
         future_indices = runner.node_future_indices(num_trees, depth)
@@ -227,7 +227,7 @@ class DFlash(TrainableHeadDrafter):
         runner.write_states(lattice, slice(depth), top, self._successors[depth, :depth, None])
 
     def run_blocks(self, num_trees: int, depth: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Returns each root's token and position, and logits [num_trees, depth, vocab_size]."""
+        """Return each root's token and position, and logits [num_trees, depth, vocab_size]."""
         model, runner = self.model, self.runner
         future_indices, positions = runner.roots(num_trees)
         roots = runner.requests.tokens[future_indices, positions]
@@ -278,7 +278,7 @@ class DFlash(TrainableHeadDrafter):
 
 
 def default_aux_layers(target_layers: int, draft_layers: int) -> tuple[int, ...]:
-    """Spaces one layer of the target for each of the head's evenly, as DFlash's authors do."""
+    """Space one layer of the target for each of the head's evenly, as DFlash's authors do."""
     if draft_layers == 1:
         return (1 + target_layers // 2,)
     span, gaps = target_layers - 4, draft_layers - 1

@@ -44,7 +44,7 @@ class MarkovHead(nn.Module):
         self.markov_w2 = Linear(rank, draft_vocab, method=method)
 
     def forward(self, previous: Tensor) -> Tensor:
-        """Returns what the tokens `previous` [...] add to the next logits: [..., draft_vocab]."""
+        """Return what the tokens `previous` [...] add to the next logits: [..., draft_vocab]."""
         return self.markov_w2(F.embedding(previous, self.markov_w1.weight))
 
 

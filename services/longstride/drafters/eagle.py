@@ -88,7 +88,7 @@ class Eagle(HeadDrafter, AutoregressiveDrafter):
 def run_layers_normed(
     layers: Iterable[nn.Module], normed: Tensor, residual: Tensor, batch: ForwardBatch
 ) -> Tensor:
-    """Runs the layers from just after the first one's input norm, and returns [T, hidden]."""
+    """Run the layers from just after the first one's input norm, and return [T, hidden]."""
     first, *later = layers
     x, residual = cast(DecoderLayer, first).forward_normed(normed, residual, batch)
     for layer in later:

@@ -82,7 +82,7 @@ class Eagle3Model(DraftHead):
         self.norm = RMSNorm(config.hidden_size, eps)
 
     def fuse(self, aux_hidden: Tensor) -> Tensor:
-        """Turns the target's states [T, len(aux_layers) * its hidden] into [T, hidden]."""
+        """Turn the target's states [T, len(aux_layers) * its hidden] into [T, hidden]."""
         if self.input_norm:
             aux_hidden = self.input_norm(aux_hidden)
         if self.fc_norm:

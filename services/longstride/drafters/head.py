@@ -70,7 +70,7 @@ class DraftHead(Model):
         self.register_buffer("d2t", offsets if 0 < draft_vocab_size < vocab else None)
 
     def share(self, tables: TargetTables) -> None:
-        """Keeps the target's tables, and drops any of its own that is a copy of one."""
+        """Keep the target's tables, and drop any of its own that is a copy of one."""
         self.target_tables = tables
         if self.embed_tokens and is_copy(self.embed_tokens.weight, tables.embedding):
             self.embed_tokens = None
@@ -90,7 +90,7 @@ class DraftHead(Model):
         return self.lm_head.weight if self.lm_head else self.target_tables.lm_head
 
     def apply_lm_head(self, x: Tensor) -> Tensor:
-        """Multiplies `x` [..., hidden] by the LM head, and returns [..., draft vocabulary]."""
+        """Multiply `x` [..., hidden] by the LM head, and return [..., draft vocabulary]."""
         return self.fp8_lm_head(x) if self.fp8_lm_head else linear(x, self.lm_head_weight, None)
 
 
@@ -166,7 +166,7 @@ class HeadDrafter(Drafter):
         return empty_fp8 if self.quantized else None
 
     def pruned_vocab_size(self, model_config: ModelConfig) -> int:
-        """Returns the rows of a head that covers only part of the vocabulary, or else 0."""
+        """Return the rows of a head that covers only part of the vocabulary, or else 0."""
         checkpoint, vocab = self.checkpoint, model_config.vocab_size
         head = (checkpoint.tensors or {}).get(LM_HEAD)
         stored = len(head) if head is not None and head.dim() else vocab
@@ -255,7 +255,7 @@ class HeadDrafter(Drafter):
 
 
 def as_gqa(spec: LayerSpec) -> GQAConfig:
-    """Returns a layer's attention, which in a head must keep one K and V for each draft token."""
+    """Return a layer's attention, which in a head must keep one K and V for each draft token."""
     if not isinstance(spec.attention, GQAConfig):
         raise SetupError("a draft head's layers must have full or sliding attention")
     return spec.attention

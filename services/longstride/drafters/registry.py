@@ -28,7 +28,7 @@ _CPU = torch.device("cpu")
 def open_drafter(
     config: Config, target: ModelConfig, device: torch.device = _CPU
 ) -> Drafter | None:
-    """Builds --draft on the meta device, as it would be served on `device`."""
+    """Build --draft on the meta device, as it would be served on `device`."""
     if config.draft is None or not config.speculates:
         return None
     name = f"drafter {config.draft!r}"
@@ -49,7 +49,7 @@ def trainable_drafters() -> dict[str, type[TrainableDrafter]]:
 
 
 def target_config(config: Config) -> ModelConfig:
-    """Reads the config of MODEL, and refuses a draft head that was given in its place."""
+    """Read the config of MODEL, and refuse a draft head that was given in its place."""
     name = f"model {config.model!r}"
     # Only its tensors tell an EAGLE head from a Llama of one layer.
     has_one_layer = read_config(locate(config.model, config.revision)).get("num_hidden_layers") == 1

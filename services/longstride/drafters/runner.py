@@ -87,12 +87,12 @@ class DraftRunner:
         )
 
     def roots(self, num_trees: int) -> tuple[Tensor, Tensor]:
-        """Returns the entries' future indices and their roots' positions, both [num_trees]."""
+        """Return the entries' future indices and their roots' positions, both [num_trees]."""
         future_indices = self.entries.future_indices[:num_trees]
         return future_indices, self.requests.num_computed_tokens.index_select(0, future_indices)
 
     def scratch_batch(self, positions: Tensor, paged_lens: Tensor, mask: Tensor) -> PagedBatch:
-        """Lays out a pass over draft tokens, whose K and V go to the scratch.
+        """Lay out a pass over draft tokens, whose K and V go to the scratch.
 
         `mask` [num_trees, queries, keys] is as in `Batch`. The queries are the last of its keys.
         `positions` holds theirs, entry after entry. `paged_lens` is [num_trees].
@@ -120,12 +120,12 @@ class DraftRunner:
         return _ScratchLayout(entry * queries, used * queries, starts, used * keys, slot_mapping)
 
     def node_future_indices(self, num_trees: int, nodes: int) -> Tensor:
-        """Returns [num_trees * nodes]: each entry's future index, once for each of its nodes."""
+        """Return [num_trees * nodes]: each entry's future index, once for each of its nodes."""
         future_indices = self.entries.future_indices[:num_trees, None]
         return future_indices.expand(num_trees, nodes).contiguous().view(-1)
 
     def top_tokens(self, logits: Tensor, future_indices: Tensor, positions: Tensor) -> TopTokens:
-        """Ranks `logits` [num_trees, nodes, vocab_size] under the target's own sampling noise.
+        """Rank `logits` [num_trees, nodes, vocab_size] under the target's own sampling noise.
 
         The other arguments have a value for each node. `positions` are those of its children.
         """
@@ -137,7 +137,7 @@ class DraftRunner:
     def write_states(
         self, lattice: Lattice, states: slice, top: TopTokens, successors: Tensor | int
     ) -> None:
-        """Writes `states` of each tree. `successors` broadcasts to [num_trees, states, BRANCHES]."""
+        """Write `states` of each tree. `successors` broadcasts to [num_trees, states, BRANCHES]."""
         for table, values in zip((lattice.tokens, lattice.scores), top, strict=True):
             table[:, states] = values.view(len(table), -1, BRANCHES)
         lattice.successors[:, states] = successors
@@ -146,7 +146,7 @@ class DraftRunner:
         self, lattice: Lattice, positions: Tensor, logits: Tensor, hidden: Tensor | None,
         step: Step, depth: int,
     ) -> None:  # fmt: skip
-        """Fills the lattice as EAGLE-2 does: `step` expands the likeliest nodes of each depth.
+        """Fill the lattice as EAGLE-2 does: `step` expands the likeliest nodes of each depth.
 
         It starts from the roots' `positions`, `logits` [num_trees, 1, vocab_size] and `hidden`.
         """

@@ -38,7 +38,7 @@ class SuffixDrafter:
         )
 
     def admit(self, admission: Admission) -> None:
-        """Resets the request's row, and uploads its predicted output if it has one."""
+        """Reset the request's row, and upload its predicted output if it has one."""
         future_index, job, guesses = admission.future_index, admission.job, self.guesses
         # With the prompt's end before it, a prediction matches from its first token on.
         text = [*job.prompt[-MAX_MATCH:], *job.prediction] if job.prediction else []
@@ -49,7 +49,7 @@ class SuffixDrafter:
             table[future_index].zero_()
 
     def propose(self, lattice: Lattice, root_state: int) -> None:
-        """Writes states from `root_state` on, which merge each guess with the drafter's states."""
+        """Write states from `root_state` on, which merge each guess with the drafter's states."""
         requests, entries, num_trees = self._requests, self._entries, len(lattice.tokens)
         match_suffixes(requests, entries, self.guesses, num_trees, self._prediction_start)
         merge_suffix(lattice, entries, self.guesses, root_state)

@@ -29,7 +29,7 @@ class TrainableHeadDrafter(HeadDrafter, TrainableDrafter):
 
 
 def layer_settings(target: ModelConfig) -> dict[str, Any]:
-    """Returns the config.json keys of decoder layers that are as wide as the target's."""
+    """Return the config.json keys of decoder layers that are as wide as the target's."""
     attentions = (layer.attention for layer in target.layers)
     attention = next(each for each in attentions if isinstance(each, GQAConfig) and each.rope)
     assert attention.rope
@@ -53,12 +53,12 @@ def layer_settings(target: ModelConfig) -> dict[str, Any]:
 
 
 def output_layer_ids(aux_layers: tuple[int, ...], target: ModelConfig) -> list[int]:
-    """Names the layers as checkpoints do: by the layer whose output is read."""
+    """Name the layers as checkpoints do: by the layer whose output is read."""
     return [min(max(layer, 1), target.num_layers) - 1 for layer in aux_layers]
 
 
 def rows_from(table: Tensor, roots: Tensor, depth: int) -> Tensor:
-    """Takes `depth` rows of `table` [sequences, length, ...] from each of `roots` on.
+    """Take `depth` rows of `table` [sequences, length, ...] from each of `roots` on.
 
     `roots` is [sequences, roots], and the result [sequences, roots, depth, ...].
     """
@@ -68,7 +68,7 @@ def rows_from(table: Tensor, roots: Tensor, depth: int) -> Tensor:
 
 
 def root_masks(roots: Tensor, length: int) -> tuple[Tensor, Tensor]:
-    """Returns what a draft from each root may see, of the sequence and of the roots' drafts.
+    """Return what a draft from each root may see, of the sequence and of the roots' drafts.
 
     The masks are [sequences, roots, length] and [sequences, roots, roots].
     """

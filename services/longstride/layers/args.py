@@ -30,5 +30,5 @@ class LayerArgs:
         return None
 
     def norm(self, width: int | None = None) -> RMSNorm:
-        """Makes one of the layer's norms, by default over the hidden size."""
+        """Make one of the layer's norms, by default over the hidden size."""
         return RMSNorm(width or self.hidden_size, self.rms_norm_eps)

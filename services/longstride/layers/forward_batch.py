@@ -39,7 +39,7 @@ ForwardBatch = PagedBatch | DenseBatch
 
 
 def empty_batch(future_indices: Tensor, max_tokens: int, mask: Tensor | None = None) -> Batch:
-    """Allocates the layout that `prepare_inputs` fills, around `future_indices` [B]."""
+    """Allocate the layout that `prepare_inputs` fills, around `future_indices` [B]."""
     zeros = future_indices.new_zeros
     if mask is None:
         mask = zeros(1, 1, 1, dtype=torch.int8)

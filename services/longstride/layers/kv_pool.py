@@ -25,7 +25,7 @@ class Cache(abc.ABC):
     def commit(
         self, requests: Requests, batch: Batch, accepted: Accepted, paths: Tensor, max_entries: int
     ) -> None:
-        """Makes what a round accepted part of each request's state. `forward` leaves drafts out.
+        """Make what a round accepted part of each request's state. `forward` leaves drafts out.
 
         `paths` [B, MAX_RUN] holds each entry's accepted nodes, root first. Only the first
         `max_entries` entries can have drafts. It runs inside a CUDA graph, so it may not wait.
@@ -57,7 +57,7 @@ class CacheSpec(abc.ABC):
 
     @abc.abstractmethod
     def allocate(self, num_layers: int, size: PoolSize, requests: Requests) -> Cache:
-        """Allocates the cache of `num_layers` such layers, on the device of `requests`."""
+        """Allocate the cache of `num_layers` such layers, on the device of `requests`."""
 
 
 class KVPool:
@@ -71,6 +71,6 @@ class KVPool:
         self.layers = [(by_spec[spec], specs[:i].count(spec)) for i, spec in enumerate(specs)]
 
     def commit(self, batch: Batch, accepted: Accepted, paths: Tensor, max_entries: int) -> None:
-        """Calls `Cache.commit` on every group."""
+        """Call `Cache.commit` on every group."""
         for cache in self.caches:
             cache.commit(self.requests, batch, accepted, paths, max_entries)

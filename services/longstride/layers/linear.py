@@ -59,7 +59,7 @@ class Linear(nn.Module):
         return isinstance(matrix := self.matrix, QuantizedWeight) and matrix.takes_fp8_input
 
     def forward(self, x: Matrix, gated: bool = False, routes: Routes | None = None) -> Tensor:
-        """Multiplies `x` [..., in_features], and returns [..., out_features].
+        """Multiply `x` [..., in_features], and return [..., out_features].
 
         With `gated`, the result is silu(its first half) * its second half. A stack of experts
         needs `routes`, and returns a row for each pair of a token and one of its experts.
@@ -82,7 +82,7 @@ class Linear(nn.Module):
         return gemm(x, index_matrix(weight, slice(first, None)), bias, "split_k")
 
     def unfuse(self, name: str, fused: Weight) -> Iterator[tuple[str, Weight]]:
-        """Yields the checkpoint's name for each module in this one, with its view of `fused`.
+        """Yield the checkpoint's name for each module in this one, with its view of `fused`.
 
         `name` is this module's, and `fused` is shaped like its weight or its bias.
         """
@@ -95,7 +95,7 @@ class Linear(nn.Module):
                 yield owner + part, matrix[end - size : end]
 
     def shard(self, part: str, parameter: str) -> Shard:
-        """Says which part of the checkpoint's `part`.`parameter` this rank holds."""
+        """Say which part of the checkpoint's `part`.`parameter` this rank holds."""
         return Shard()
 
     def _operands(self, x: Matrix) -> tuple[Matrix, Matrix]:

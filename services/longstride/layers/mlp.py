@@ -49,5 +49,5 @@ class MLP(GatedProjections):
         return 4 * self.intermediate_size  # Quantized inputs fit in what the fused gate saves.
 
     def forward(self, x: Matrix, batch: ForwardBatch) -> GemmOutput:
-        """Returns this rank's term of the output. Both are [T, hidden]."""
+        """Return this rank's term of the output. Both are [T, hidden]."""
         return self.down_proj.forward_split_k(self.gate_up_proj(x, gated=True))

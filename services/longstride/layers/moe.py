@@ -41,7 +41,7 @@ class MoE(nn.Module):
         return self.config.top_k * one_expert + 4 * self.config.num_experts
 
     def forward(self, x: Tensor, batch: ForwardBatch) -> Tensor:
-        """Returns this rank's term of the output. Both are [..., hidden]."""
+        """Return this rank's term of the output. Both are [..., hidden]."""
         tokens, top_k = x.flatten(0, -2), self.config.top_k
         # A padding token has the slot -1, and goes to no expert.
         slots = batch.layout.slot_mapping if isinstance(batch, PagedBatch) else None

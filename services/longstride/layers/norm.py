@@ -17,11 +17,11 @@ class RMSNorm(nn.Module):
         self.eps = eps
 
     def forward(self, x: GemmOutput, residual: Tensor | None = None) -> Tensor:
-        """Returns RMSNorm(x + residual), [T, width]."""
+        """Return RMSNorm(x + residual), [T, width]."""
         return cast(Tensor, self.fused_add(x, residual, to_fp8=False)[0])
 
     def fused_add(
         self, x: GemmOutput, residual: Tensor | None, to_fp8: bool
     ) -> tuple[Matrix, Tensor]:
-        """Returns (RMSNorm(x + residual), x + residual), both [T, width]."""
+        """Return (RMSNorm(x + residual), x + residual), both [T, width]."""
         return add_rms_norm(x, residual, self.weight, self.eps, to_fp8)

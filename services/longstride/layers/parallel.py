@@ -29,7 +29,7 @@ class TensorParallel:
     size: int = 1
 
     def join(self, rendezvous: int, device: torch.device) -> None:
-        """Joins the process group through `rendezvous`, a file that every rank keeps open."""
+        """Join the process group through `rendezvous`, a file that every rank keeps open."""
         os.environ.update(_LOOPBACK_ONLY)
         os.environ.pop("NCCL_COMM_ID", None)  # NCCL would listen there, whatever the interface.
         on_gpu = device.type == "cuda"
@@ -43,18 +43,18 @@ class TensorParallel:
         )
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        """Sums `x` over the ranks, in place. Every rank gets the same bits."""
+        """Sum `x` over the ranks, in place. Every rank gets the same bits."""
         if self.size > 1:
             dist.all_reduce(x)
         return x
 
     def broadcast(self, *tensors: Tensor) -> None:
-        """Overwrites the other ranks' tensors with rank 0's."""
+        """Overwrite the other ranks' tensors with rank 0's."""
         for tensor in tensors if self.size > 1 else ():
             dist.broadcast(tensor, 0)
 
     def merge_nonzero(self, x: Tensor) -> Tensor:
-        """Fills the zeros in each rank's `x` with what the others have there, bit for bit."""
+        """Fill the zeros in each rank's `x` with what the others have there, bit for bit."""
         dist.all_reduce(x.view(torch.uint8), dist.ReduceOp.MAX)
         return x
 

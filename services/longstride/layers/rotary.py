@@ -14,7 +14,7 @@ class RopeConfig:
 
     @classmethod
     def identity(cls, head_dim: int) -> Self:
-        """Turns nothing, so that a layer without RoPE can use the same kernel."""
+        """Turn nothing, so that a layer without RoPE can use the same kernel."""
         return cls((0.0,) * (head_dim // 2))
 
 

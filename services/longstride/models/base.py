@@ -42,7 +42,7 @@ class DecoderLayer(nn.Module):
     def forward_normed(
         self, normed: Matrix, residual: Tensor, batch: ForwardBatch
     ) -> tuple[GemmOutput, Tensor]:
-        """Runs the layer from just after its input norm, where EAGLE heads enter it."""
+        """Run the layer from just after its input norm, where EAGLE heads enter it."""
         x = self._all_reduce(self.self_attn(normed, batch))
         to_fp8 = self.mlp.takes_fp8_input
         normed, residual = self.post_attention_layernorm.fused_add(x, residual, to_fp8)
@@ -63,7 +63,7 @@ class Model(nn.Module):
 
     @classmethod
     def rename_tensor(cls, name: str) -> str | None:
-        """Maps a checkpoint's name, less any leading `model.`, to ours. None skips the tensor."""
+        """Map a checkpoint's name, less any leading `model.`, to ours. None skips the tensor."""
         return name
 
     def layer_args(self, index: int) -> LayerArgs:
@@ -76,7 +76,7 @@ class Model(nn.Module):
         return (module for module in self.modules() if isinstance(module, DecoderLayer))
 
     def cache_specs(self, dtype: torch.dtype) -> list[CacheSpec]:
-        """Says what each layer keeps on this rank, when the model is served in `dtype`."""
+        """Say what each layer keeps on this rank, when the model is served in `dtype`."""
         return [each.cache_spec(dtype) for each in self.modules() if isinstance(each, Attention)]
 
     def tied_weights(self) -> dict[str, Tensor]:

@@ -26,7 +26,7 @@ class Decoder(Model, abc.ABC):
     @classmethod
     @abc.abstractmethod
     def read_config(cls, settings: dict[str, Any], name: str) -> ModelConfig:
-        """Reads a config.json. A SetupError names the setting at fault and the model's `name`."""
+        """Read a config.json. A SetupError names the setting at fault and the model's `name`."""
 
     def __init__(self, config: ModelConfig, tp: TensorParallel = NO_TP) -> None:
         super().__init__(config, tp)
@@ -47,13 +47,13 @@ class Decoder(Model, abc.ABC):
         return {} if self.lm_head else {LM_HEAD: self.head}
 
     def embed(self, tokens: Tensor) -> Tensor:
-        """Turns `tokens` [T] into the first layer's input [T, hidden]."""
+        """Turn `tokens` [T] into the first layer's input [T, hidden]."""
         return F.embedding(tokens, self.embed_tokens.weight)
 
     def forward(
         self, tokens: Tensor, batch: ForwardBatch, aux_layers: Sequence[int] = ()
     ) -> tuple[Tensor, list[Tensor]]:
-        """Returns the final hidden states, after the norm, and those that enter `aux_layers`.
+        """Return the final hidden states, after the norm, and those that enter `aux_layers`.
 
         `tokens` is [T], and all states are [T, hidden]. One past the last layer, the states that
         enter are the final ones.
@@ -72,7 +72,7 @@ class Decoder(Model, abc.ABC):
         return final, [aux[index] for index in aux_layers]
 
     def compute_logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
-        """Turns final states [L, hidden] into logits [L, V], written to `out` if it is given."""
+        """Turn final states [L, hidden] into logits [L, V], written to `out` if it is given."""
         if out is None:
             out = F.linear(hidden, self.head)
         elif hidden.is_cuda and hidden.dtype != out.dtype:  # This never rounds to 16 bits.
@@ -82,5 +82,5 @@ class Decoder(Model, abc.ABC):
         return self.scale_logits(out)
 
     def scale_logits(self, logits: Tensor) -> Tensor:
-        """Applies the family's scale or cap, if it has one, to `logits` [..., V] in place."""
+        """Apply the family's scale or cap, if it has one, to `logits` [..., V] in place."""
         return logits

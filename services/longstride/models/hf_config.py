@@ -71,7 +71,7 @@ class Parsed(NamedTuple):
 
 @contextmanager
 def naming_config_errors(name: str) -> Iterator[None]:
-    """Turns an error in reading the config of the model called `name` into a SetupError."""
+    """Turn an error in reading the config of the model called `name` into a SetupError."""
     try:
         yield
     except Exception as error:  # transformers validates with exception types of its own.
@@ -80,7 +80,7 @@ def naming_config_errors(name: str) -> Iterator[None]:
 
 
 def parse_config(settings: dict[str, Any], name: str, followed: Collection[str] = ()) -> Parsed:
-    """Refuses a setting that is mistyped, out of range, or changes maths that we do not follow.
+    """Refuse a setting that is mistyped, out of range, or changes maths that we do not follow.
 
     `followed` names those of the UNSUPPORTED settings that this family does follow.
     """

@@ -41,7 +41,7 @@ class Llama(Decoder):
 
     @classmethod
     def read_attention(cls, hf_config: Any, layer: int, rope: RopeConfig) -> Any:
-        """Returns a layer's AttentionConfig, or raises ValueError naming the setting at fault.
+        """Return a layer's AttentionConfig, or raise ValueError naming the setting at fault.
 
         Its class depends on the layer's type. A family may change its fields with `replace`.
         """
@@ -53,7 +53,7 @@ class Llama(Decoder):
 
     @classmethod
     def read_mlp(cls, hf_config: Any, layer: int) -> MLPConfig | MoEConfig:
-        """Returns a layer's MLP settings, or raises ValueError naming the setting at fault."""
+        """Return a layer's MLP settings, or raise ValueError naming the setting at fault."""
         if hf_config.hidden_act != "silu":
             raise ValueError(f"hidden_act is {hf_config.hidden_act!r}; only silu is supported")
         return MLPConfig(hf_config.intermediate_size, bool(getattr(hf_config, "mlp_bias", False)))

@@ -27,7 +27,7 @@ def load_weights(
     device: torch.device,
     dtype: torch.dtype,
 ) -> None:
-    """Moves a model off the meta device and fills it: with `tensors`, or else at random."""
+    """Move a model off the meta device and fill it: with `tensors`, or else at random."""
     if unused := {key.rpartition(".")[2] for key in tensors or () if CALIBRATION.search(key)}:
         log.info(
             "%s has scales that are not needed (%s): activations are scaled by token, "
@@ -60,13 +60,13 @@ def load_weights(
 def read_weights(
     model: Model, tensors: Mapping[str, Tensor], name: str
 ) -> Iterator[tuple[str, Weight]]:
-    """Checks a checkpoint against an unsharded model, and yields the source of each weight."""
+    """Check a checkpoint against an unsharded model, and yield the source of each weight."""
     renamed = {ours: each for key, each in tensors.items() if (ours := model.rename_tensor(key))}
     return match_tensors(dict(checkpoint_views(model)), renamed, model.config.quantization, name)
 
 
 def unsharded(model: M) -> M:
-    """Returns the whole model that `model` is a shard of: itself, or a copy on the meta device."""
+    """Return the whole model that `model` is a shard of: itself, or a copy on the meta device."""
     if model.tp.size == 1:
         return model
     with torch.device("meta"):
@@ -76,12 +76,12 @@ def unsharded(model: M) -> M:
 
 
 def checkpoint_views(model: nn.Module) -> Iterator[tuple[str, Weight]]:
-    """Yields the model's weights as a checkpoint names them. Fused matrices become views."""
+    """Yield the model's weights as a checkpoint names them. Fused matrices become views."""
     return ((key, view) for key, view, _ in _checkpoint_entries(model))
 
 
 def checkpoint_shards(model: nn.Module) -> dict[str, Shard]:
-    """Says which part of each of a checkpoint's tensors this rank holds, if it holds any."""
+    """Say which part of each of a checkpoint's tensors this rank holds, if it holds any."""
     return {key: shard for key, view, shard in _checkpoint_entries(model) if view.shape.numel()}
 
 
@@ -98,12 +98,12 @@ def _checkpoint_entries(model: nn.Module) -> Iterator[tuple[str, Weight, Shard]]
 
 
 def expert_stacks(model: nn.Module) -> dict[str, Weight]:
-    """Returns each layer's experts as transformers 5 holds and names them."""
+    """Return each layer's experts as transformers 5 holds and names them."""
     return {name: each.matrix for name, each in _linears(model).items() if each.num_experts}
 
 
 def unstack_experts(model: nn.Module, weights: Mapping[str, Weight]) -> dict[str, Weight]:
-    """Returns `weights` with views of single experts in place of any of the `expert_stacks`."""
+    """Return `weights` with views of single experts in place of any of the `expert_stacks`."""
     linears = _linears(model)
     found: dict[str, Weight] = {}
     for name, weight in weights.items():

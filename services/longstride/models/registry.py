@@ -36,7 +36,7 @@ FAMILIES: dict[str, type[Decoder]] = {
 
 
 def read_model_config(settings: dict[str, Any], name: str) -> ModelConfig:
-    """Has the family that a config.json names read it. Errors call the model `name`."""
+    """Have the family that a config.json names read it. Errors call the model `name`."""
     model_type = settings.get("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise SetupError(f"{name} has model_type {model_type!r}; supported: {', '.join(FAMILIES)}")
@@ -44,7 +44,7 @@ def read_model_config(settings: dict[str, Any], name: str) -> ModelConfig:
 
 
 def open_model_config(model: str, revision: str | None, name: str) -> ModelConfig:
-    """Reads the config of `model`, a folder or a name on the Hub."""
+    """Read the config of `model`, a folder or a name on the Hub."""
     folder, adapter = locate(model, revision), "adapter_model.*"
     # transformers would apply an adapter. A config that a merge has left behind is harmless.
     if (folder / "adapter_config.json").exists():
@@ -70,11 +70,11 @@ def with_stored_head(config: ModelConfig, tensors: Mapping[str, Tensor] | None) 
 
 
 def with_fp8_on_load(config: ModelConfig) -> ModelConfig:
-    """Has 16-bit layers quantized as they load. A quantized checkpoint is served as it is."""
+    """Have 16-bit layers quantized as they load. A quantized checkpoint is served as it is."""
     return config if config.quantization else replace(config, quantization=Fp8Config(on_load=True))
 
 
 def build_model(config: ModelConfig, tp: TensorParallel = NO_TP) -> Decoder:
-    """Builds one rank's shard on the meta device. `load_weights` then fills it."""
+    """Build one rank's shard on the meta device. `load_weights` then fills it."""
     with torch.device("meta"):
         return FAMILIES[config.model_type](config, tp)

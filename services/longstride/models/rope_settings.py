@@ -78,7 +78,7 @@ class RopeSettings(StrictSettings):
         return stated or _Parameters()
 
     def standard_rope(self, name: str) -> dict[str, Any]:
-        """Returns the rope_parameters to give transformers. Errors call the model `name`."""
+        """Return the rope_parameters to give transformers. Errors call the model `name`."""
         rope, saved = self.rope, self.rope_parameters or _Parameters()
         for section in self, rope, saved:
             refuse_unsupported(_UNSUPPORTED, section.model_extra or {}, name)
@@ -101,7 +101,7 @@ class RopeSettings(StrictSettings):
 
 
 def read_rope(config: Any, settings: RopeSettings) -> RopeConfig:
-    """Computes the frequencies. `config` is transformers' reading of the `settings`."""
+    """Compute the frequencies. `config` is transformers' reading of the `settings`."""
     rope, kind = settings.rope, config.rope_parameters["rope_type"]
     if rope.rope_dim not in (None, config.head_dim):
         raise ValueError("rope_dim differs from head_dim")
@@ -123,7 +123,7 @@ def stated_context(config: Any) -> int:
 
 
 def context_limits(settings: RopeSettings) -> dict[str, int]:
-    """Maps each setting that we do not follow to the context within which it changes nothing."""
+    """Map each setting that we do not follow to the context within which it changes nothing."""
     limits, rope = {}, settings.rope
     if chunks := settings.dual_chunk_attention_config:
         # Past the first, distances are clipped; past the second, scores are scaled.

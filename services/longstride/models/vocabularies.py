@@ -16,7 +16,7 @@ _MAX_PADDING = 1024  # rows by which two embedding tables for one tokenizer may 
 
 
 def read_vocabulary(folder: Path, added_tokens: bool = True) -> dict[str, int]:
-    """Maps tokens to ids. Empty if the folder has no tokenizer that can be read as a fast one."""
+    """Map tokens to ids. Empty if the folder has no tokenizer that can be read as a fast one."""
     try:
         return Tokenizer.from_str(tokenizer_json(folder)).get_vocab(added_tokens)
     except SetupError:
@@ -26,7 +26,7 @@ def read_vocabulary(folder: Path, added_tokens: bool = True) -> dict[str, int]:
 
 
 def check_tokenizers(folders: tuple[Path, Path], sizes: tuple[int, int], name: str) -> None:
-    """Raises SetupError unless one vocabulary equals or extends the other.
+    """Raise SetupError unless one vocabulary equals or extends the other.
 
     Added tokens are not compared, since releases of a family rename them.
     """
@@ -48,7 +48,7 @@ def check_tokens(tokens: Tensor, vocab: int, name: str) -> None:
 
 
 def read_token_map(location: str, vocab: int) -> Tensor:
-    """Reads the distinct token ids in a torch-saved list: a file, or OWNER/REPO/FILE on the Hub."""
+    """Read the distinct token ids in a torch-saved list: a file, or OWNER/REPO/FILE on the Hub."""
     name, path = f"token map {location!r}", Path(location).expanduser()
     if not path.is_file():
         try:

@@ -19,7 +19,7 @@ from longstride.worker.future_map import Round
 
 class Pending(Protocol):
     def collect(self) -> Result:
-        """Waits for a round that has been enqueued."""
+        """Wait for a round that has been enqueued."""
 
 
 class OfflineEngine:
@@ -35,16 +35,16 @@ class OfflineEngine:
         self._in_flight: deque[Pending] = deque()
 
     def submit(self, job: Job, output: Sequence[int] = ()) -> Request:
-        """Queues a job. `output` holds any tokens that it has already emitted."""
+        """Queue a job. `output` holds any tokens that it has already emitted."""
         request = Request.from_job(job, output)
         self.scheduler.submit(request)
         return request
 
     @torch.no_grad()
     def step(self) -> list[tuple[Request, Run]] | None:
-        """Enqueues each round that can be planned, and returns the runs of the oldest.
+        """Enqueue each round that can be planned, and return the runs of the oldest.
 
-        Returns None if there is nothing to do.
+        Return None if there is nothing to do.
         """
         self._in_flight.extend(map(self._enqueue, iter(self.scheduler.plan, None)))
         if not self._in_flight:
@@ -70,6 +70,6 @@ class OfflineEngine:
 
 
 def greedy_job(prompt: Sequence[int], max_tokens: int, **settings: Any) -> Job:
-    """Makes a job that speculates, and is greedy without penalties unless `settings` differ."""
+    """Make a job that speculates, and is greedy without penalties unless `settings` differ."""
     fields: dict[str, Any] = {"top_p": 1, "repetition_penalty": 1, "speculation": True} | settings
     return Job(prompt=prompt, max_tokens=max_tokens, **fields)

@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 class TargetEngine:
     def __init__(self, config: Config, launcher: RankLauncher | None = None) -> None:
-        """Plans memory, then loads the model. `launcher` has started any other ranks."""
+        """Plan memory, then load the model. `launcher` has started any other ranks."""
         if config.tp > 1 and not launcher:
             raise SetupError("--tp is only for serving: this command runs in one process")
         self.launcher, self.device = launcher, choose_device(config.device)
@@ -59,7 +59,7 @@ class TargetEngine:
         self.stage_times = StageTimes(self.device)
 
     def run(self, plan: Plan) -> PendingResult:
-        """Enqueues a round. It starts once the drafter has posted its trees, if there are any."""
+        """Enqueue a round. It starts once the drafter has posted its trees, if there are any."""
         verifier = self.verifier
         if self.launcher:
             self.launcher.send_to_followers(RankCommand(plan=plan))

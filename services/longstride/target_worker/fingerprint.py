@@ -22,7 +22,7 @@ _V1_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")  # Never add 
 
 
 def fingerprint(model: Decoder) -> str:
-    """Hashes the settings and every weight. The device first sums each 4 KiB as integers.
+    """Hash the settings and every weight. The device first sums each 4 KiB as integers.
 
     Every rank calls this. Rank 0 gets what it would get without the others.
     """
@@ -42,7 +42,7 @@ def fingerprint(model: Decoder) -> str:
 
 
 def describe_settings(config: ModelConfig, dtype: torch.dtype) -> str:
-    """Returns the text that is hashed before the weights, for a model served in `dtype`."""
+    """Return the text that is hashed before the weights, for a model served in `dtype`."""
     if config.model_type in _V1_FAMILIES:
         return _describe_v1(config, dtype)
     # The context changes no logit, and the weights show how they are quantized.
@@ -50,7 +50,7 @@ def describe_settings(config: ModelConfig, dtype: torch.dtype) -> str:
 
 
 def _describe_v2(value: Any) -> str:
-    """Lists the fields that are not at a default, so adding one with a default changes no text."""
+    """List the fields that are not at a default, so adding one with a default changes no text."""
     if is_dataclass(value):
         settings = ((each.name, getattr(value, each.name), each.default) for each in fields(value))
         listed = (
@@ -70,7 +70,7 @@ def _describe_item(value: Any) -> str:
 
 
 def _describe_v1(config: ModelConfig, dtype: torch.dtype) -> str:
-    """Has a fixed list of keys, for families whose layers differ only in windows and experts."""
+    """List a fixed set of keys, for families whose layers differ only in windows and experts."""
     attentions = [each.attention for each in config.layers if isinstance(each.attention, GQAConfig)]
     mlps, first = [layer.mlp for layer in config.layers], attentions[0]
     assert first.rope

@@ -54,7 +54,7 @@ def plan_memory(
     dtype: torch.dtype,
     other_ranks: Sequence[tuple[Decoder, DeviceMemory]] = (),
 ) -> Replica:
-    """Sizes the replica. The models are on the meta device: neither worker has allocated yet."""
+    """Size the replica. The models are on the meta device: neither worker has allocated yet."""
     own_names = {None, config.device, str(device), *(() if device.index else ("auto", device.type))}
     local_drafter = drafter if config.draft_device in own_names else None
     first = _DevicePlan(config, measure_memory(device), [model], local_drafter, dtype)
@@ -216,7 +216,7 @@ def _limits(
     dtype: torch.dtype,
     divisor: int,
 ) -> Replica:
-    """Returns a replica without pages. `divisor` shrinks the sizes that the user has not set."""
+    """Return a replica without pages. `divisor` shrinks the sizes that the user has not set."""
     context = config.max_model_len or target.max_positions
     if context > target.max_positions:
         raise SetupError(

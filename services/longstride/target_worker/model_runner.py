@@ -53,9 +53,9 @@ class ModelRunner:
         # nodes, root first, and the tokens that suffix matching guessed for it.
         self.paths_and_guesses = zeros_int32(device, 2, entry_capacity(replica), MAX_RUN)
         self.paths, self._suffix_guesses = self.paths_and_guesses
-        # [T, hidden]
+        # [T, hidden]: the final states of the latest pass.
         self.hidden_states = model.head.new_zeros(replica.max_batch_tokens, hidden_size)
-        # [T, len(aux_layers) * hidden]
+        # [T, len(aux_layers) * hidden]: its states that the drafter reads.
         self.aux_hidden = torch.zeros_like(self.exchange.aux_hidden)
 
     def warm_up(self) -> None:
@@ -68,14 +68,14 @@ class ModelRunner:
         )
 
     def follow(self, plan: Plan) -> None:
-        """Enqueues a round on a rank other than 0. `Verifier.verify` is rank 0's counterpart."""
+        """Enqueue a round on a rank other than 0. `Verifier.verify` is rank 0's counterpart."""
         round = self.future_map.load(plan)
         self._run_validate(1)
         self._run_forward(round.num_tokens)
         self._run_sample_and_commit(round.num_nodes)
 
     def _validate(self, _: int) -> None:
-        """Copies the drafter's proposals into `trees`. A malformed tree keeps only its root."""
+        """Copy the drafter's proposals into `trees`. A malformed tree keeps only its root."""
         proposals, tp = self.exchange.proposals, self.model.tp
         if tp.size > 1 and self.replica.max_nodes > 1:
             # A late drafter may still be writing, so all ranks check one copy.
@@ -89,17 +89,10 @@ class ModelRunner:
             self._suffix_guesses.copy_(self.exchange.guesses)
 
     def _forward(self, num_tokens: int) -> None:
-        """Packs the prompt chunks and trees into one batch, and runs the model on it."""
-        trees, batch, scratch_start = self.trees, self.batch, self.pool.scratch_start
-        prepare_inputs(
-            self.requests,
-            batch,
-            trees.chunk_starts,
-            trees.chunk_lens,
-            num_tokens,
-            trees,
-            scratch_start,
-        )
+        """Pack the prompt chunks and trees into one batch, and run the model on it."""
+        trees, batch = self.trees, self.batch
+        chunks = trees.chunk_starts, trees.chunk_lens
+        prepare_inputs(self.requests, batch, *chunks, num_tokens, trees, self.pool.scratch_start)
         num_tokens = num_rows_to_run(num_tokens, batch.query_lens)
         tokens = batch.tokens[:num_tokens]
         final, aux = self.model(tokens, PagedBatch(self.pool, batch), self.aux_layers)
@@ -108,7 +101,7 @@ class ModelRunner:
             torch.cat(aux, dim=1, out=self.aux_hidden[:num_tokens])
 
     def _sample_and_commit(self, num_nodes: int) -> None:
-        """Finds each tree's accepted path, and makes it part of its request and of the caches."""
+        """Find each tree's accepted path, and make it part of its request and of the caches."""
         tp, accepted, max_entries = self.model.tp, self.exchange.accepted, 0
         self._sample_and_accept(num_nodes)
         tp.broadcast(self.exchange.accepted_buffer)
@@ -124,10 +117,10 @@ class ModelRunner:
             )
 
     def _capture_logits(self, graphs: GraphRunner) -> None:
-        """Does nothing here, since only rank 0 has the head."""
+        """Do nothing here, since only rank 0 has the head."""
 
     def _sample_and_accept(self, num_nodes: int) -> None:
-        """Does nothing here, since only rank 0 writes `exchange.accepted` and `paths`."""
+        """Do nothing here, since only rank 0 writes `exchange.accepted` and `paths`."""
 
 
 def _empty_trees(replica: Replica, device: torch.device) -> Trees:

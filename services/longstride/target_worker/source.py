@@ -18,7 +18,7 @@ class WeightSource:
         self.name = f"model {self._before.folder if self._before else config.model!r}"
 
     def model_config(self) -> ModelConfig:
-        """Reads the config. Only for a tied model does that open, and download, the weights."""
+        """Read the config. Only for a tied model does that open, and download, the weights."""
         model_config = target_config(self._config)
         return (
             with_stored_head(model_config, self.open())
@@ -27,7 +27,7 @@ class WeightSource:
         )
 
     def open(self) -> dict[str, Tensor] | None:
-        """Opens the checkpoint's tensors, or returns None for random weights."""
+        """Open the checkpoint's tensors, or return None for random weights."""
         config, before = self._config, self._before
         if not (before and before.folder):
             return None if config.random_weights else open_tensors(config.model, config.revision)
@@ -40,7 +40,7 @@ class WeightSource:
             ) from error
 
     def confirm(self, fingerprint: str) -> None:
-        """Records the weights of a first start, and holds a later start to the record."""
+        """Record the weights of a first start, and hold a later start to the record."""
         config, before = self._config, self._before
         if before and before.fingerprint != fingerprint:
             raise SetupError(

@@ -57,7 +57,7 @@ class Verifier(ModelRunner):
             self.logprobs.compute_logprobs(self.logits[:1], self.paths[0, :1])
 
     def load(self, plan: Plan) -> Round:
-        """Enqueues the plan's changes to the device's tables."""
+        """Enqueue the plan's changes to the device's tables."""
         for admission in plan.admissions:
             self.logits_processors.admit(admission.future_index, admission.job)
             self.grammar_masker.admit(admission)
@@ -65,9 +65,9 @@ class Verifier(ModelRunner):
         return self.future_map.load(plan)
 
     def verify(self, round: Round) -> list[PendingLogprobs]:
-        """Enqueues the round, whose accepted tokens end up in `exchange.accepted`.
+        """Enqueue the round, whose accepted tokens end up in `exchange.accepted`.
 
-        Returns the log-probabilities that its requests asked for. Grammar masks, logits processors
+        Return the log-probabilities that its requests asked for. Grammar masks, logits processors
         and log-probabilities run between the graphs, and only in rounds that need them.
         """
         future_indices = [entry.future_index for entry in round.entries]
@@ -102,26 +102,26 @@ class Verifier(ModelRunner):
         ]
 
     def tables_for_drafter(self) -> dict[str, Tensor]:
-        """Returns the embedding and any untied head, each [V, hidden], if the drafter uses them."""
+        """Return the embedding and any untied head, each [V, hidden], if the drafter uses them."""
         if not self.aux_layers:
             return {}
         head = {"head": self.model.head} if self.model.lm_head else {}
         return {"embedding": self.model.embed_tokens.weight} | head
 
     def compute_logits(self, hidden: Tensor) -> Tensor:
-        """Writes the logits of `hidden` [L, hidden] to the start of `logits`, and returns those."""
+        """Write the logits of `hidden` [L, hidden] to the start of `logits`, and return those."""
         return self.model.compute_logits(hidden, out=self.logits[: len(hidden)])
 
     def _capture_logits(self, graphs: GraphRunner) -> None:
         self._run_logits = graphs.capture(self._logits, self.replica.max_logit_rows)
 
     def _logits(self, num_nodes: int) -> None:
-        """Computes logits only at tree nodes. The last token of a prompt chunk counts as a root."""
+        """Compute logits only at tree nodes. The last token of a prompt chunk counts as a root."""
         num_nodes = num_rows_to_run(num_nodes, self.trees.node_counts)
         self.compute_logits(self.hidden_states.index_select(0, self.trees.node_rows[:num_nodes]))
 
     def _sample_and_accept(self, num_nodes: int) -> None:
-        """Samples the target's token at every node, and follows the drafts that equal those."""
+        """Sample the target's token at every node, and follow the drafts that equal those."""
         config, requests, trees = self.config, self.requests, self.trees
         logits = self.logits[:num_nodes]
         tokens, _ = gumbel_topk(

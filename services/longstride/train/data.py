@@ -32,13 +32,13 @@ class TrainBatch(NamedTuple):
 
 
 def _padded_length(answer: Answer) -> int:
-    """Rounds up to one of a few lengths, since each needs a CUDA graph."""
+    """Round up to one of a few lengths, since each needs a CUDA graph."""
     step = 64 if len(answer.tokens) <= 512 else 256
     return -(-len(answer.tokens) // step) * step
 
 
 def group_by_length(answers: list[Answer], tokens: int, fill: bool) -> Iterator[list[Answer]]:
-    """Yields groups of one padded length and about `tokens` tokens. `fill` tops up with repeats."""
+    """Yield groups of one padded length and about `tokens` tokens. `fill` tops up with repeats."""
     for length, alike in itertools.groupby(sorted(answers, key=_padded_length), _padded_length):
         group, size = list(alike), max(tokens // length, 1)
         source = itertools.cycle(group) if fill else iter(group)
@@ -58,7 +58,7 @@ class Teacher:
         self._rope = RopeTables(context, self._device)
 
     def epochs(self, groups: list[list[Answer]], shuffler: random.Random) -> Iterator[TrainBatch]:
-        """Yields batches without end. Those that fit in half of the free memory are made once."""
+        """Yield batches without end. Those that fit in half of the free memory are made once."""
         on_gpu = self._device.type == "cuda"
         room = (torch.cuda.mem_get_info()[0] if on_gpu else free_host_memory()) // 2
         cached: dict[int, TrainBatch] = {}

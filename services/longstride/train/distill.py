@@ -21,7 +21,7 @@ DEPTH_DECAY = 0.82  # A depth matters only when all before it were right.
 
 
 def _predictions_per_step(config: ModelConfig, device: torch.device) -> int:
-    """Returns as many predictions as keep a GPU busy, or as its free memory holds."""
+    """Return as many predictions as keep a GPU busy, or as its free memory holds."""
     if device.type != "cuda":
         return 1024
     activations = config.num_layers * (4 * config.hidden_size + config.intermediate_size)
@@ -70,13 +70,13 @@ class Student:
         )
 
     def step(self, batch: TrainBatch, progress: float) -> Tensor:
-        """Takes one optimizer step, `progress` of the way through the run. Returns the loss."""
+        """Take one optimizer step, `progress` of the way through the run. Return the loss."""
         loss = self._run_backward(batch)
         self._update(progress)
         return loss
 
     def _backward(self, batch: TrainBatch) -> Tensor:
-        """Sets the gradients of the master weights, and returns the loss."""
+        """Set the gradients of the master weights, and return the loss."""
         depth, spans = self.drafter.train_depth, batch.ends - 1 - batch.starts
         predictions = min(self.predictions_per_step // len(spans), MAX_PREDICTIONS_PER_SEQUENCE)
         num_roots = max(predictions // depth // 8, 1) * 8
@@ -112,12 +112,12 @@ class Student:
 
     @torch.no_grad()
     def evaluate(self, batches: list[TrainBatch]) -> float:
-        """Returns the tokens a round that a chain would give in decoding these greedy answers."""
+        """Return the tokens a round that a chain would give in decoding these greedy answers."""
         tokens, rounds = map(sum, zip(*map(self._count_rounds, batches), strict=True))
         return tokens / rounds
 
     def _count_rounds(self, batch: TrainBatch) -> tuple[int, int]:
-        """Returns the answers' tokens, and the rounds that they would take."""
+        """Return the answers' tokens, and the rounds that they would take."""
         depth, (sequences, length) = self.drafter.eval_depth, batch.tokens.shape
         first = int(batch.starts.min())
         positions = torch.arange(first, length, device=batch.tokens.device).expand(sequences, -1)
@@ -141,7 +141,7 @@ class Student:
         return self.drafter.unroll(self._rope, batch.tokens, aux_hidden, roots, depth)
 
     def _logit_indices(self) -> Tensor:
-        """Returns [V]: each token's index in the draft logits, or -1 if the head leaves it out."""
+        """Return [V]: each token's index in the draft logits, or -1 if the head leaves it out."""
         tokens = torch.arange(self.model.config.vocab_size, device=self._rope.device)
         if (kept := self.drafter.token_map) is None:
             return tokens
@@ -165,7 +165,7 @@ class Student:
             optimizer.load_state_dict(saved)
 
     def export(self) -> dict[str, Tensor]:
-        """Returns the checkpoint's tensors, on the host and in bfloat16."""
+        """Return the checkpoint's tensors, on the host and in bfloat16."""
         tensors = {key: dense(view) for key, view in checkpoint_views(self.model)}
         tensors["fc.weight"] = self._masters["fc.weight"] * self._input_scale
         return {

@@ -39,7 +39,7 @@ class AnswerGenerator:
     def __init__(
         self, engine: TargetEngine, files: ModelFiles, answers: list[Answer], seed: int
     ) -> None:
-        """Adds to `answers`, which may hold those of an interrupted run."""
+        """Add to `answers`, which may hold those of an interrupted run."""
         self._engine, self.answers = MultiStepEngine(engine.verifier.config, engine), answers
         self._encoder, self._warnings = PromptEncoder(files, engine.replica), PromptWarnings()
         self._waiting: deque[ChatPrompt] = deque()
@@ -50,7 +50,7 @@ class AnswerGenerator:
         self.tokens = sum(len(a.tokens) - a.start for a in answers)  # Questions will count too.
 
     def generate(self, prompts: list[ChatPrompt] | None, is_enough: Callable[[int], bool]) -> None:
-        """Runs until the prompts are used up or `is_enough(answers so far)`, begun or done."""
+        """Run until the prompts are used up or `is_enough(answers so far)`, begun or done."""
         try:
             self._run(
                 self._generated_questions() if prompts is None else self._user_prompts(prompts),
@@ -103,7 +103,7 @@ class AnswerGenerator:
             self.answers.append(Answer(tokens, len(task.prompt), task.temperature, task.held_out))
 
     def _generated_questions(self) -> Iterator[_Task]:
-        """Has the target write prompts, by filling in the user's turn of its chat template."""
+        """Have the target write prompts, by filling in the user's turn of its chat template."""
         opening, self._closing = self._encoder.ids_around_user_message()
         gap = self._encoder.encode_text("\n\n")
         opening = opening or self._encoder.stop_ids[:1] or gap
@@ -124,7 +124,7 @@ class AnswerGenerator:
         return _Task(prompt, float(sampled), held_out)
 
     def _user_prompts(self, prompts: list[ChatPrompt]) -> Iterator[_Task]:
-        """Yields the user's prompts. Each is encoded late, as time may not allow them all."""
+        """Yield the user's prompts. Each is encoded late, as time may not allow them all."""
         self._waiting.extend(random.Random(0).sample(prompts, len(prompts)))
         answered = {tuple(answer.tokens[: answer.start].tolist()) for answer in self.answers}
         fitting: list[tuple[int, ...]] = []
@@ -147,7 +147,7 @@ class AnswerGenerator:
                 yield _Task(list(ids), self._random.uniform(0.5, 1))
 
     def _encode(self, prompt: ChatPrompt) -> tuple[int, ...]:
-        """Returns the prompt's token ids, or nothing if it is left out."""
+        """Return the prompt's token ids, or nothing if it is left out."""
         most = self._context * 7 // 8
         try:
             if ids := self._encoder.encode(prompt, most):

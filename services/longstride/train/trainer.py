@@ -46,11 +46,11 @@ class Trainer:
         self.answers: list[Answer] = []
 
     def clock(self) -> float:
-        """Returns the seconds spent on this run, over all attempts at it."""
+        """Return the seconds spent on this run, over all attempts at it."""
         return self._earlier + time.time() - self._started
 
     def run(self) -> float:
-        """Trains and writes the drafter. Returns its tokens a round on held-out answers."""
+        """Train and write the drafter. Return its tokens a round on held-out answers."""
         with self.workspace.claimed():
             saved_answers, saved_student = (
                 self.workspace.load("answers"),
@@ -151,7 +151,7 @@ class Trainer:
         self.workspace.save("answers", state)
 
     def _new_drafter(self, config: Config, target: Decoder) -> TrainableDrafter:
-        """Writes a config.json, and builds the drafter from it by the code that will serve it."""
+        """Write a config.json, and build the drafter from it by the code that will serve it."""
         counts = torch.bincount(all_tokens(self.answers), minlength=target.config.vocab_size)
         method = trainable_drafters()[self.training.method]
         self.workspace.write_config(method.new_config(target.config, counts))
@@ -164,7 +164,7 @@ class Trainer:
         return drafter
 
     def _train(self, student: Student, teacher: Teacher, progress: float) -> float:
-        """Trains from `progress` of the way through to the end. Returns the last score."""
+        """Train from `progress` of the way through to the end. Return the last score."""
         predictions, shuffler = (
             student.predictions_per_step,
             random.Random(f"{self.training.seed} {student.steps}"),

@@ -37,7 +37,7 @@ class Workspace:
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
-        """Locks the folder for this run, unless it holds a model that may not be replaced."""
+        """Lock the folder for this run, unless it holds a model that may not be replaced."""
         finished = [self.output / "config.json", *self.output.glob("*.safetensors")]
         if any(path.exists() for path in finished) and not self._overwrite:
             raise SetupError(f"{self.output} already holds a model; --overwrite replaces it")
@@ -71,7 +71,7 @@ class Workspace:
         return saved
 
     def save(self, stage: str, state: dict[str, Any]) -> None:
-        """Saves a stage's state. An interruption or a failure leaves the previous save whole."""
+        """Save a stage's state. An interruption or a failure leaves the previous save whole."""
         with self._writing(self.progress / f"{stage}.pt") as partial, partial.open("wb") as file:
             torch.save(state | self._origins[stage], file)
 
@@ -92,7 +92,7 @@ class Workspace:
 
     @contextlib.contextmanager
     def _writing(self, path: Path) -> Iterator[Path]:
-        """Yields a file to write, which then replaces `path`."""
+        """Yield a file to write, which then replaces `path`."""
         partial = self.progress / "partial"
         try:
             yield partial

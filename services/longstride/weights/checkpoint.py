@@ -22,7 +22,7 @@ def match_tensors(
     quantization: QuantizationConfig | None,
     name: str,
 ) -> Iterator[tuple[str, Weight]]:
-    """Yields the source of each needed weight, read on demand. Any mismatch is an error at once.
+    """Yield the source of each needed weight, read on demand. Any mismatch is an error at once.
 
     Errors call the model `name`.
     """
@@ -65,7 +65,7 @@ def match_tensors(
 
 
 def _mismatch(tensor: Tensor, needed: Weight, quantization: QuantizationConfig | None) -> str:
-    """Says why a tensor that is not stored quantized cannot fill `needed`. Empty if it can."""
+    """Say why a tensor that is not stored quantized cannot fill `needed`. Empty if it can."""
     if tensor.shape != needed.shape:
         return f"has shape {list(tensor.shape)}, but {list(needed.shape)} is needed"
     floating = not isinstance(needed, Tensor) or needed.is_floating_point()
@@ -79,7 +79,7 @@ def _mismatch(tensor: Tensor, needed: Weight, quantization: QuantizationConfig |
 def _standardize(
     tensors: Mapping[str, Tensor], quantization: QuantizationConfig | None
 ) -> dict[str, Tensor]:
-    """Returns views with one matrix for each expert, without the calibration scales."""
+    """Return views with one matrix for each expert, without the calibration scales."""
     found: dict[str, Tensor] = {}
     for key, tensor in (quantization.standardize(tensors) if quantization else tensors).items():
         if stack := _EXPERT_STACK.fullmatch(key):

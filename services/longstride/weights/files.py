@@ -15,7 +15,7 @@ from longstride.hub import CONFIG_FILE_PATTERNS, locate
 
 
 def open_tensors(name: str, revision: str | None) -> dict[str, Tensor]:
-    """Maps a model's tensors from disk, under their names without any `model.` prefix."""
+    """Map a model's tensors from disk, under their names without any `model.` prefix."""
     files = _weight_files(name, revision, "model", "safetensors")
     files = files or _weight_files(name, revision, "pytorch_model", "bin")
     if not files:
@@ -25,7 +25,7 @@ def open_tensors(name: str, revision: str | None) -> dict[str, Tensor]:
 
 
 def load_pickled(file: Path) -> Any:
-    """Loads what `torch.save` wrote, provided that loading it runs no code."""
+    """Load what `torch.save` wrote, provided that loading it runs no code."""
     try:
         return torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
     except OSError as error:

@@ -23,7 +23,7 @@ class Unsupported(NamedTuple):
 
 
 def validate(schema: type[T], settings: Mapping[str, Any], name: str, *section: str) -> T:
-    """Checks the `settings` that lie under `section` in the config.json of the model `name`."""
+    """Check the `settings` that lie under `section` in the config.json of the model `name`."""
     try:
         return schema.model_validate(settings)
     except ValidationError as error:

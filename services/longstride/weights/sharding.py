@@ -25,7 +25,7 @@ class Shard:
     dim: Literal[0, 1] = 0  # of a matrix [out_features, in_features]
 
     def of(self, whole: Weight) -> Weight:
-        """Returns a view of this part of `whole`."""
+        """Return a view of this part of `whole`."""
         if self.span is None:
             return whole
         part = slice(self.span.start, self.span.stop)
@@ -39,7 +39,7 @@ def cannot_shard(tp_size: int, cause: str) -> SetupError:
 
 
 def split_heads(num_heads: int, num_kv_heads: int, rank: int, tp_size: int) -> tuple[range, range]:
-    """Returns a rank's query heads and KV heads.
+    """Return a rank's query heads and KV heads.
 
     With fewer KV heads than ranks, several ranks hold the same one and divide its queries.
     """
@@ -56,7 +56,7 @@ def split_heads(num_heads: int, num_kv_heads: int, rank: int, tp_size: int) -> t
 
 
 def split_features(width: int, group_size: int, rank: int, tp_size: int) -> range:
-    """Returns a rank's part of an MLP's `width`. No quantization group is divided."""
+    """Return a rank's part of an MLP's `width`. No quantization group is divided."""
     step = group_size or (_ALIGNMENT if width >= _ALIGNMENT * tp_size else 1)
     if (steps := cdiv(width, step)) < tp_size:
         unit = f"quantization blocks of {step}" if group_size else "columns"
@@ -66,7 +66,7 @@ def split_features(width: int, group_size: int, rank: int, tp_size: int) -> rang
 
 
 def scale_span(span: range, factor: int) -> range:
-    """Turns a span of units, such as heads, into the span of their `factor` features each."""
+    """Turn a span of units, such as heads, into the span of their `factor` features each."""
     return range(span.start * factor, span.stop * factor)
 
 

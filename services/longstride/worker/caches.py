@@ -21,7 +21,7 @@ def allocate_pool(model: Model, replica: Replica, scratch_slots: int, requests: 
 
 
 def describe_caches(specs: Iterable[CacheSpec]) -> list[job_pb2.CacheSpec]:
-    """Sums the specs of layers with equal windows, for `Replica.caches`."""
+    """Sum the specs of layers with equal windows, for `Replica.caches`."""
     by_window: dict[int, job_pb2.CacheSpec] = {}
     for spec in specs:
         window = spec.window and spec.window + _WINDOW_MARGIN

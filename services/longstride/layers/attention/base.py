@@ -24,11 +24,11 @@ class Attention(nn.Module, abc.ABC):
 
     @abc.abstractmethod
     def cache_spec(self, dtype: torch.dtype) -> CacheSpec:
-        """Says what this layer keeps, when the model is served in `dtype`."""
+        """Say what this layer keeps, when the model is served in `dtype`."""
 
     @abc.abstractmethod
     def forward(self, x: Matrix, batch: ForwardBatch) -> GemmOutput:
-        """Returns this rank's term of the output. Both are [T, hidden].
+        """Return this rank's term of the output. Both are [T, hidden].
 
         Draft tokens must change no lasting state: `Cache.commit` keeps those that are accepted.
         """

@@ -68,7 +68,7 @@ class KVCache(Cache):
     def commit(
         self, requests: Requests, batch: Batch, accepted: Accepted, paths: Tensor, max_entries: int
     ) -> None:
-        """Copies the accepted drafts from the scratch to pages. Other tokens are there already."""
+        """Copy the accepted drafts from the scratch to pages. Other tokens are there already."""
         if max_entries:
             commit_kv(self.tensor, requests, batch, accepted, paths, max_entries)
 
@@ -130,7 +130,7 @@ class GQA(Attention):
         return self.o_proj.forward_split_k(self._attend_dense(qkv, batch))
 
     def write_kv(self, x: Matrix, batch: ForwardBatch) -> None:
-        """Stores the keys and values of `x` [T, hidden], without attending."""
+        """Store the keys and values of `x` [T, hidden], without attending."""
         kv = self.qkv_proj.forward_from(x, self.qkv_proj.parts["q_proj"])
         if isinstance(batch, PagedBatch):
             self._store_paged(kv, batch)
@@ -143,7 +143,7 @@ class GQA(Attention):
         return QKNorm(query.weight, key.weight, key.eps) if query and key else None
 
     def _store_paged(self, qkv: GemmOutput, batch: PagedBatch) -> tuple[Tensor, Tensor]:
-        """Rotates Q and K and caches K and V. Returns Q [T, heads, head_dim] and this cache."""
+        """Rotate Q and K and cache K and V. Return Q [T, heads, head_dim] and this cache."""
         cache, layer = batch.pool.layers[self.index]
         assert isinstance(cache, KVCache)
         kv, table = cache.tensor[layer], batch.pool.rope_tables[self.rope]
@@ -151,7 +151,7 @@ class GQA(Attention):
         return rope_and_store(qkv, kv, batch.layout, table, self._qk_norm, pass_cache), kv
 
     def _attend_paged(self, qkv: GemmOutput, batch: PagedBatch) -> Tensor:
-        """Returns [T, heads * head_dim]."""
+        """Return [T, heads * head_dim]."""
         q, kv = self._store_paged(qkv, batch)
         config, layout, requests = self.config, batch.layout, batch.pool.requests
         if batch.window_ends is not None:
@@ -161,7 +161,7 @@ class GQA(Attention):
         return output.flatten(1)
 
     def _store_dense(self, qkv: GemmOutput, batch: DenseBatch) -> tuple[Tensor, Tensor, Tensor]:
-        """Returns Q, and K and V after the earlier ones: [sequences, tokens, heads, head_dim]."""
+        """Return Q, and K and V after the earlier ones: [sequences, tokens, heads, head_dim]."""
         rotation = make_rotation(batch.rope_tables[self.rope][batch.positions])
         q, k, v = split_and_rotate(reduce_split_k(qkv), rotation, self.num_kv_heads, self._qk_norm)
         if batch.past is not None:
@@ -171,7 +171,7 @@ class GQA(Attention):
         return q, k, v
 
     def _attend_dense(self, qkv: GemmOutput, batch: DenseBatch) -> Tensor:
-        """Returns [sequences, length, heads * head_dim]."""
+        """Return [sequences, length, heads * head_dim]."""
         q, k, v = (x.transpose(1, 2) for x in self._store_dense(qkv, batch))
         window, length = self.config.window, q.shape[2]
         mask = None if batch.mask is None else batch.mask[:, None]

@@ -21,7 +21,7 @@ class ShardedWeights:
         self._views, self._shards = dict(checkpoint_views(model)), checkpoint_shards(model)
 
     def gather(self) -> Iterator[Iterator[Tensor]]:
-        """Yields each parameter of the whole model, in pieces. Only rank 0 gets every one."""
+        """Yield each parameter of the whole model, in pieces. Only rank 0 gets every one."""
         for name, _ in self._whole.named_parameters():
             yield (
                 self._pieces(name)
@@ -30,7 +30,7 @@ class ShardedWeights:
             )
 
     def scatter(self, keys: Sequence[str], staged: Mapping[str, Weight]) -> None:
-        """Writes the weights that rank 0 has staged. The other ranks know only their keys."""
+        """Write the weights that rank 0 has staged. The other ranks know only their keys."""
         for key in keys:
             whole = staged.get(key)
             if _is_in_a_layer(key):
@@ -42,7 +42,7 @@ class ShardedWeights:
                 copy_weight(self._views[key], self._shards[key].of(whole))
 
     def _pieces(self, name: str) -> Iterator[Tensor]:
-        """Gathers each of the checkpoint's tensors that the parameter `name` fuses."""
+        """Gather each of the checkpoint's tensors that the parameter `name` fuses."""
         owner, _, parameter = name.rpartition(".")
         module, keys, tensor = self._whole.get_submodule(owner), [name], "weight"
         if isinstance(module, Linear):

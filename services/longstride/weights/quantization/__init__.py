@@ -19,7 +19,7 @@ QUANT_METHODS: dict[str, Callable[[dict[str, Any], str], QuantizationConfig | No
 
 
 def read_quantization(settings: dict[str, Any], name: str) -> QuantizationConfig | None:
-    """Reads a whole config.json. Returns None if no weights are quantized."""
+    """Read a whole config.json. Return None if no weights are quantized."""
     section = settings.get("quantization_config") or settings.get("compression_config")
     if not section:
         return None

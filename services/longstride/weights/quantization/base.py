@@ -43,34 +43,34 @@ class QuantizedWeight(abc.ABC):
 
     @abc.abstractmethod
     def with_tensors(self, tensors: Mapping[str, Any]) -> Self:
-        """Returns the same format over other storage."""
+        """Return the same format over other storage."""
 
     @abc.abstractmethod
     def __getitem__(self, index: int | slice) -> Self:
-        """Indexes the first dimension: the output features, or the matrices of a stack."""
+        """Index the first dimension: the output features, or the matrices of a stack."""
 
     @abc.abstractmethod
     def columns(self, span: range) -> Self:
-        """Selects input features. `span` starts at a multiple of the config's `group_size`."""
+        """Select input features. `span` starts at a multiple of the config's `group_size`."""
 
     @abc.abstractmethod
     def dequantize(self) -> Tensor:
-        """Returns the matrix in float32."""
+        """Return the matrix in float32."""
 
     @abc.abstractmethod
     def copy_(self, source: "Weight") -> None:
-        """Overwrites it in place, quantizing `source` unless that already has this format."""
+        """Overwrite it in place, quantizing `source` unless that already has this format."""
 
     @abc.abstractmethod
     def operands(self, x: Matrix) -> tuple[Matrix, Matrix]:
-        """Returns `x` [T, in_features] and this weight as the GEMM kernels take them."""
+        """Return `x` [T, in_features] and this weight as the GEMM kernels take them."""
 
     @abc.abstractmethod
     def empty(self, shape: tuple[int, ...]) -> "QuantizedWeight":
-        """Allocates a weight of this format with another shape, on torch's default device."""
+        """Allocate a weight of this format with another shape, on torch's default device."""
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Self:
-        """Returns the same format over `function` of each of its tensors."""
+        """Return the same format over `function` of each of its tensors."""
         return self.with_tensors({name: function(each) for name, each in self.tensors.items()})
 
 
@@ -80,17 +80,17 @@ LinearMethod = Callable[[tuple[int, ...]], QuantizedWeight]
 
 
 def dense(weight: Weight) -> Tensor:
-    """Dequantizes a quantized weight, and returns a plain tensor as it is."""
+    """Dequantize a quantized weight, and return a plain tensor as it is."""
     return weight if isinstance(weight, Tensor) else weight.dequantize()
 
 
 def storage(weight: Weight) -> dict[str, Tensor]:
-    """Returns the tensors that hold a weight, by parameter name."""
+    """Return the tensors that hold a weight, by parameter name."""
     return {"weight": weight} if isinstance(weight, Tensor) else weight.tensors
 
 
 def copy_weight(target: Weight, source: Weight) -> None:
-    """Copies in place, quantizing or dequantizing as `target` needs."""
+    """Copy in place, quantizing or dequantizing as `target` needs."""
     if isinstance(target, Tensor):
         target.copy_(dense(source))
     else:
@@ -98,12 +98,12 @@ def copy_weight(target: Weight, source: Weight) -> None:
 
 
 def to_plain_data(weight: Weight) -> Tensor | dict[str, Any]:
-    """Returns what `torch.save` can write and `weights_only` loading can read."""
+    """Return what `torch.save` can write and `weights_only` loading can read."""
     return weight if isinstance(weight, Tensor) else {"scheme": weight.scheme} | vars(weight)
 
 
 def from_plain_data(data: Tensor | dict[str, Any]) -> Weight:
-    """Reverses `to_plain_data`."""
+    """Reverse `to_plain_data`."""
     if isinstance(data, Tensor):
         return data
     classes: dict[str, Any] = {each.scheme: each for each in QuantizedWeight.__subclasses__()}
@@ -111,7 +111,7 @@ def from_plain_data(data: Tensor | dict[str, Any]) -> Weight:
 
 
 def any_of(patterns: Iterable[str]) -> str:
-    """Joins regular expressions into one that matches whatever any of them matches."""
+    """Join regular expressions into one that matches whatever any of them matches."""
     return f"(?:{'|'.join([*patterns] or [MATCH_NONE])})"
 
 
@@ -142,11 +142,11 @@ class QuantizationConfig(abc.ABC):
 
     @abc.abstractmethod
     def linear_method(self, shape: tuple[int, ...]) -> QuantizedWeight:
-        """Allocates a weight in the format that this checkpoint is served in."""
+        """Allocate a weight in the format that this checkpoint is served in."""
 
     @abc.abstractmethod
     def standardize(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Gives each tensor one spelling, and drops those that change nothing."""
+        """Give each tensor one spelling, and drop those that change nothing."""
 
     @abc.abstractmethod
     def stored_names(self, key: str, tensors: Mapping[str, Tensor]) -> set[str]:
@@ -154,8 +154,8 @@ class QuantizationConfig(abc.ABC):
 
     @abc.abstractmethod
     def mismatch(self, key: str, tensors: Mapping[str, Tensor], shape: torch.Size) -> str:
-        """Says why the `stored_names` do not make a matrix of `shape`. Empty if they do."""
+        """Say why the `stored_names` do not make a matrix of `shape`. Empty if they do."""
 
     @abc.abstractmethod
     def read(self, key: str, tensors: Mapping[str, Tensor]) -> QuantizedWeight:
-        """Reads a matrix that is stored quantized, and has no mismatch."""
+        """Read a matrix that is stored quantized, and have no mismatch."""

@@ -40,7 +40,7 @@ class _Settings(BaseModel):
 
 
 def read_config(section: dict[str, Any], name: str) -> Fp8Config | None:
-    """Returns None if no weights are quantized, but only the KV cache or other activations."""
+    """Return None if no weights are quantized, but only the KV cache or other activations."""
     settings = validate(_Settings, section, name, "quantization_config")
     if (sparse := (settings.sparsity_config or {}).get("format", "dense")) != "dense":
         raise UnsupportedScheme(f"the format {sparse}")

@@ -174,7 +174,7 @@ class _Settings(BaseModel):
 
 
 def read_config(section: dict[str, Any], name: str) -> Fp8Config:
-    """Reads a quantization_config whose `quant_method` is fp8."""
+    """Read a quantization_config whose `quant_method` is fp8."""
     settings = validate(_Settings, section, name, "quantization_config")
     for dtype in settings.fmt, settings.expert_dtype, settings.store_dtype:
         if dtype not in (None, "fp8", "e4m3"):

@@ -30,7 +30,7 @@ class Staging:
         return len(self.weights)
 
     def add(self, name: str, source: Weight) -> None:
-        """Stages a whole weight."""
+        """Stage a whole weight."""
         dtype = source.dtype if isinstance(source, Tensor) else torch.float32
         served = self._check(name, list(source.shape), dtype_name(dtype))
         # A copy, because a file that is mapped could change before the commit.
@@ -42,7 +42,7 @@ class Staging:
             raise SetupError(f"{name} has values that are not finite in {kind}")
 
     def add_part(self, part: TensorPart) -> None:
-        """Takes the next bytes of a streamed tensor, and stages it once it is whole."""
+        """Take the next bytes of a streamed tensor, and stage it once it is whole."""
         name = self._rename(part.name.removeprefix("model.").replace("midlayer.", "layers.0."))
         if name is None or any(word in name for word in _UNUSED):
             return
@@ -64,12 +64,12 @@ class Staging:
             raise SetupError(f"the upload ended in the middle of {min(self._parts)}")
 
     def commit(self) -> None:
-        """Copies in place, since CUDA graphs and the other worker hold the tensors' addresses."""
+        """Copy in place, since CUDA graphs and the other worker hold the tensors' addresses."""
         for name, weight in self.weights.items():
             copy_weight(self._served[name], weight)
 
     def _check(self, name: str, shape: list[int], dtype: str) -> Weight:
-        """Returns the served weight that such a tensor would replace, or raises SetupError."""
+        """Return the served weight that such a tensor would replace, or raise SetupError."""
         if (served := self._served.get(name)) is None:
             raise SetupError(f"the model has no tensor named {name[:200]!r}")
         if name in self.weights:

@@ -31,28 +31,28 @@ class UpdatableWeights(abc.ABC):
 
     @abc.abstractmethod
     def read(self, folder: str) -> Iterator[tuple[str, Weight]]:
-        """Reads a whole checkpoint, which must have the served model's config."""
+        """Read a whole checkpoint, which must have the served model's config."""
 
     @abc.abstractmethod
     def recording(
         self, staging: Staging, folder: str | None
     ) -> AbstractContextManager[Callable[[], object]]:
-        """Yields the function that, after the commit, makes the update outlast a restart.
+        """Yield the function that, after the commit, makes the update outlast a restart.
 
         `folder` is the one that was staged, unless the tensors were streamed.
         """
 
     def copied_by_drafter(self, staging: Staging) -> dict[str, Tensor]:
-        """Returns those of the staged tensors that the draft worker holds its own copy of."""
+        """Return those of the staged tensors that the draft worker holds its own copy of."""
         return {}
 
     def staging(self) -> Staging:
-        """Begins an update."""
+        """Begin an update."""
         views = dict(checkpoint_views(self.whole)) | expert_stacks(self.whole)
         return Staging(views | self.model.tied_weights(), self.model.rename_tensor)
 
     def check(self, staging: Staging) -> None:
-        """Drops the staged copies of tied weights, and refuses one that would untie them."""
+        """Drop the staged copies of tied weights, and refuse one that would untie them."""
         staged, to_own_embedding = staging.weights, isinstance(self.model, Decoder)
         for name, table in self.model.tied_weights().items():
             if name not in staged:
@@ -67,15 +67,15 @@ class UpdatableWeights(abc.ABC):
 
     @abc.abstractmethod
     def refresh(self) -> None:
-        """Renews what was derived from the weights."""
+        """Renew what was derived from the weights."""
 
     def fingerprint(self) -> str:
-        """Returns the fingerprint as of the last commit. Only the target has one."""
+        """Return the fingerprint as of the last commit. Only the target has one."""
         return ""
 
 
 def check_same(served: Any, offered: Any, name: str, key: str = "config") -> None:
-    """Names the first setting in which two configs differ. Captured graphs have them built in."""
+    """Name the first setting in which two configs differ. Captured graphs have them built in."""
     if key in _MAY_DIFFER or served == offered:
         return
     if key in _TOO_LONG_TO_SHOW:
