@@ -112,7 +112,7 @@ class DraftCheckpoint:
         return key in (self.tensors or ())
 
     def mentions(self, part: str, if_random: bool = False) -> bool:
-        """Whether any tensor's name contains `part`."""
+        """Whether any tensor's name contains `part`. With random weights, it is `if_random`."""
         return if_random if self.tensors is None else any(part in key for key in self.tensors)
 
     def aux_layers(self, eagle_keys_first: bool) -> tuple[int, ...]:

@@ -120,7 +120,6 @@ class DFlash(TrainableHeadDrafter):
     method = "dflash"
     has_speculators_layout = takes_block_size = always_has_qk_norm = True
     default_model_type = "qwen3"
-    # No decoder follows these two, but this file does.
     layer_overrides: ClassVar = {"is_causal": None, "final_logit_softcapping": None}
     model: DFlashModel
 

@@ -98,8 +98,8 @@ class HeadDrafter(Drafter):
     """A drafter whose model is a DraftHead."""
 
     model: DraftHead
-    # Settings of the decoder layers where the config has none, and ones that overrule the config.
-    default_model_type: ClassVar[str] = "llama"
+    default_model_type: ClassVar[str] = "llama"  # of the layers, if the config names none
+    # Settings that the method follows itself, with the values that the layers are to see.
     layer_overrides: ClassVar[dict[str, Any]] = {}
     always_has_qk_norm: ClassVar[bool] = False
     _token_map: Tensor | None = None
@@ -123,16 +123,13 @@ class HeadDrafter(Drafter):
 
         def as_stored(spec: LayerSpec) -> LayerSpec:
             attention, mlp = as_gqa(spec), spec.mlp
-            has_norms = checkpoint.mentions("q_norm", attention.qk_norm) or checkpoint.mentions(
-                "k_norm"
-            )
+            has_q_norm = checkpoint.mentions("q_norm", if_random=attention.qk_norm)
+            declares_bias = attention.qkv_bias or settings.qkv_bias
             attention = replace(
                 attention,
                 window=window if settings.forces_window else attention.window,
-                qk_norm=self.always_has_qk_norm or has_norms,
-                qkv_bias=checkpoint.mentions(
-                    "q_proj.bias", attention.qkv_bias or settings.qkv_bias
-                ),
+                qk_norm=self.always_has_qk_norm or has_q_norm or checkpoint.mentions("k_norm"),
+                qkv_bias=checkpoint.mentions("q_proj.bias", if_random=declares_bias),
             )
             if isinstance(mlp, MoEConfig) and not checkpoint.mentions(".experts.", if_random=True):
                 mlp = MLPConfig(config.intermediate_size)
