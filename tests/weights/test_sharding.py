@@ -9,8 +9,8 @@ import torch
 from longstride.errors import SetupError
 from longstride.layers.parallel import TensorParallel
 from longstride.models.loader import (
-    checkpoint_shards,
     checkpoint_views,
+    held_weights,
     load_weights,
     size_in_bytes,
 )
@@ -36,7 +36,7 @@ def test_every_head_and_column_has_one_rank_and_every_head_its_keys(heads, kv_he
     for count in range(1, heads + 1):
         all_queries, all_columns = [], []
         for model in shards(whole, count):
-            held = checkpoint_shards(model.layers[0])
+            held = {key: shard for key, (_, shard) in held_weights(model.layers[0]).items()}
             queries = held["self_attn.q_proj.bias"].of(torch.arange(2 * heads))[::2] // 2
             keys = held["self_attn.k_proj.bias"].of(torch.arange(2 * kv_heads))[::2] // 2
             used = keys.repeat_interleave(len(queries) // len(keys))

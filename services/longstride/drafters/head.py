@@ -16,12 +16,13 @@ from longstride.layers.attention.gqa import GQAConfig
 from longstride.layers.linear import Linear
 from longstride.layers.mlp import MLPConfig
 from longstride.layers.moe import MoEConfig
-from longstride.models.base import EMBEDDING, LM_HEAD, Model
+from longstride.models.base import Model
 from longstride.models.config import LayerSpec, ModelConfig
 from longstride.models.hf_config import UNSUPPORTED
 from longstride.models.loader import checkpoint_views
 from longstride.models.registry import read_model_config
 from longstride.models.vocabularies import check_tokens
+from longstride.weights.checkpoint import EMBEDDING, LM_HEAD
 from longstride.weights.quantization.base import LinearMethod
 from longstride.weights.quantization.fp8 import empty_fp8
 from longstride.weights.settings import Unsupported, refuse_unsupported

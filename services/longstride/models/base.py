@@ -14,8 +14,6 @@ from longstride.models.config import LayerSpec, ModelConfig
 from longstride_kernels.elementwise.combine import GemmOutput, reduce_split_k
 from longstride_kernels.gemm.fp8 import Matrix
 
-EMBEDDING, LM_HEAD = "embed_tokens.weight", "lm_head.weight"
-
 
 class DecoderLayer(nn.Module):
     """A pre-norm layer. Each residual addition is left to the norm that follows it."""

@@ -12,8 +12,9 @@ from longstride.layers.forward_batch import ForwardBatch
 from longstride.layers.linear import Linear
 from longstride.layers.norm import RMSNorm
 from longstride.layers.parallel import NO_TP, TensorParallel
-from longstride.models.base import LM_HEAD, DecoderLayer, Model
+from longstride.models.base import DecoderLayer, Model
 from longstride.models.config import ModelConfig
+from longstride.weights.checkpoint import LM_HEAD
 from longstride_kernels.gemm.linear import linear
 
 

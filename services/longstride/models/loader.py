@@ -39,11 +39,11 @@ def load_weights(
     model.to_empty(device=device).requires_grad_(False)
     if tensors is None:
         return _randomize(model, device, dtype)
-    views, shards = dict(checkpoint_views(model)), checkpoint_shards(model)
+    held = held_weights(model)
     for key, source in read_weights(unsharded(model), tensors, name):
-        if key not in shards:
+        if key not in held:
             continue
-        view, shard = views[key], shards[key]
+        view, shard = held[key]
         if (
             isinstance(view, QuantizedWeight)
             and view.shape[1] < source.shape[1]
@@ -80,9 +80,10 @@ def checkpoint_views(model: nn.Module) -> Iterator[tuple[str, Weight]]:
     return ((key, view) for key, view, _ in _checkpoint_entries(model))
 
 
-def checkpoint_shards(model: nn.Module) -> dict[str, Shard]:
-    """Say which part of each of a checkpoint's tensors this rank holds, if it holds any."""
-    return {key: shard for key, view, shard in _checkpoint_entries(model) if view.shape.numel()}
+def held_weights(model: nn.Module) -> dict[str, tuple[Weight, Shard]]:
+    """Return this rank's weights by checkpoint name, each with the part of the whole that it is."""
+    entries = _checkpoint_entries(model)
+    return {key: (view, shard) for key, view, shard in entries if view.shape.numel()}
 
 
 def _checkpoint_entries(model: nn.Module) -> Iterator[tuple[str, Weight, Shard]]:

@@ -11,7 +11,6 @@ from torch import Tensor
 from longstride.errors import SetupError
 from longstride.hub import locate
 from longstride.layers.parallel import NO_TP, TensorParallel
-from longstride.models.base import EMBEDDING, LM_HEAD
 from longstride.models.config import ModelConfig
 from longstride.models.decoder import Decoder
 from longstride.models.llama import Llama
@@ -21,6 +20,7 @@ from longstride.models.qwen3 import Qwen3
 from longstride.models.qwen3_moe import Qwen3Moe
 from longstride.models.smollm3 import SmolLM3
 from longstride.settings_file import read_config
+from longstride.weights.checkpoint import EMBEDDING, LM_HEAD
 from longstride.weights.quantization.fp8 import Fp8Config
 
 log = logging.getLogger(__name__)

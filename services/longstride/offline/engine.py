@@ -12,7 +12,7 @@ from longstride.draft_worker.proposer import Proposer
 from longstride.scheduler.request import Request
 from longstride.scheduler.scheduler import Scheduler
 from longstride.target_worker.engine import TargetEngine
-from longstride.v1.job_pb2 import Job, Run
+from longstride.v1.job_pb2 import Job, Replica, Run
 from longstride.v1.worker_pb2 import Plan, Result
 from longstride.worker.future_map import Round
 
@@ -26,8 +26,11 @@ class OfflineEngine:
     """Several may use one warm target in turn, each with its own speculation settings."""
 
     @torch.no_grad()
-    def __init__(self, config: Config, target: TargetEngine) -> None:
-        self.config, self.target, self.replica = config, target, target.replica
+    def __init__(
+        self, config: Config, target: TargetEngine, replica: Replica | None = None
+    ) -> None:
+        """`replica` holds the limits that the scheduler plans with, if not the target's own."""
+        self.config, self.target, self.replica = config, target, replica or target.replica
         self.scheduler = Scheduler(config, self.replica)
         self.proposer = self._load_proposer() if config.speculates else None
         if self.proposer:

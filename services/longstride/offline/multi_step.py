@@ -7,7 +7,6 @@ import torch
 
 from longstride.config import Config
 from longstride.offline.engine import OfflineEngine
-from longstride.scheduler.scheduler import Scheduler
 from longstride.target_worker.engine import TargetEngine
 from longstride.target_worker.verifier import Verifier
 from longstride.v1.job_pb2 import Run
@@ -22,10 +21,9 @@ class MultiStepEngine(OfflineEngine):
     """Decodes STEPS tokens for each plan, without speculation."""
 
     def __init__(self, config: Config, target: TargetEngine) -> None:
-        super().__init__(config, target)
-        replica = copy.copy(self.replica)
+        replica = copy.copy(target.replica)
         replica.max_run = STEPS  # The scheduler takes the steps for one run, and reserves for it.
-        self.scheduler = Scheduler(config, replica)
+        super().__init__(config, target, replica)
 
     def _enqueue(self, plan: Plan) -> "MultiStep":
         return MultiStep(self.target.verifier, plan)
@@ -37,9 +35,8 @@ class MultiStep:
     def __init__(self, verifier: Verifier, plan: Plan) -> None:
         requests, entries = verifier.requests, verifier.entries
         self._round = round = verifier.load(plan)
-        is_decoding = (requests.num_tokens - requests.num_computed_tokens)[
-            entries.future_indices
-        ] == 1
+        uncomputed = requests.num_tokens - requests.num_computed_tokens
+        is_decoding = uncomputed[entries.future_indices] == 1
         self._steps = []
         for _ in range(STEPS):
             verifier.verify(round)

@@ -24,7 +24,7 @@ from longstride.v1.job_pb2 import Replica
 from longstride.v1.rank_pb2 import DeviceMemory
 from longstride.worker.caches import describe_caches
 from longstride.worker.device import device_name
-from longstride.worker.future_map import entry_capacity, position_capacity
+from longstride.worker.future_map import entry_capacity, position_capacity, request_capacity
 from longstride.worker.memory import free_host_memory
 from longstride_kernels.tables import MAX_RUN
 
@@ -130,16 +130,10 @@ class _DevicePlan:
     @cached_property
     def bytes_after_weights(self) -> int:
         """What the weights and the processes leave for buffers and the KV pool."""
-        config, first, drafter, itemsize = (
-            self.config,
-            self.shards[0],
-            self.drafter,
-            self.dtype.itemsize,
-        )
-        modules = [
-            *self.models,
-            *([drafter.fp8_lm_head] if drafter and drafter.fp8_lm_head else []),
-        ]
+        config, first, drafter = self.config, self.shards[0], self.drafter
+        itemsize = self.dtype.itemsize
+        fp8_copy = [drafter.fp8_lm_head] if drafter and drafter.fp8_lm_head else []
+        modules = [*self.models, *fp8_copy]
         used = sum(size_in_bytes(each, self.dtype) for each in modules)
         if drafter and drafter.aux_layers and (config.link == "grpc" or not self.on_gpu):
             tables = 1 if first.config.tie_word_embeddings else 2  # The drafter gets copies.
@@ -172,8 +166,9 @@ class _DevicePlan:
         total = sum(_target_buffer_bytes(replica, each, self.dtype) for each in self.shards)
         if self.drafter:
             total += _drafter_buffer_bytes(replica, self.drafter, self.dtype)
-        rows = replica.max_running_requests + 16  # of the FutureMap, with its padding
-        total += rows * sum(spec.bytes_per_request for spec in self.cache_specs)
+        total += request_capacity(replica) * sum(
+            spec.bytes_per_request for spec in self.cache_specs
+        )
         return total + _min_context(self.config, replica) * self.attention_bytes_per_token(replica)
 
     def pool_tokens(self, replica: Replica) -> int:

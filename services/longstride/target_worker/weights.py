@@ -9,7 +9,6 @@ from torch import Tensor
 
 from longstride.drafters.registry import target_config
 from longstride.hub import locate, tokenizer_fingerprint
-from longstride.models.base import EMBEDDING, LM_HEAD
 from longstride.models.loader import read_weights, unstack_experts
 from longstride.models.registry import with_stored_head
 from longstride.models.vocabularies import check_tokenizers
@@ -19,6 +18,7 @@ from longstride.target_worker.engine import TargetEngine
 from longstride.target_worker.fingerprint import fingerprint
 from longstride.target_worker.parallel.gather import ShardedWeights
 from longstride.v1.rank_pb2 import RankCommand, Replacement
+from longstride.weights.checkpoint import EMBEDDING, LM_HEAD
 from longstride.weights.files import open_tensors
 from longstride.weights.quantization.base import Weight, dense
 from longstride.worker.link.grpc_link import GrpcLink

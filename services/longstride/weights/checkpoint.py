@@ -8,6 +8,7 @@ from torch import Tensor
 from longstride.errors import SetupError
 from longstride.weights.quantization.base import QuantizationConfig, Weight
 
+EMBEDDING, LM_HEAD = "embed_tokens.weight", "lm_head.weight"
 _EXPERT_STACK = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)(_scale_inv|_scale)?")
 # Scales that were calibrated for activations and the KV cache. Neither needs them: activations
 # are scaled token by token as they come, and attention is not quantized.
@@ -27,8 +28,8 @@ def match_tensors(
     Errors call the model `name`.
     """
     tensors = _standardize(tensors, quantization)
-    if "lm_head.weight" in tensors.keys() - needed.keys():  # A tied table may have either name.
-        tensors.setdefault("embed_tokens.weight", tensors["lm_head.weight"])
+    if LM_HEAD in tensors.keys() - needed.keys():  # A tied table may have either name.
+        tensors.setdefault(EMBEDDING, tensors[LM_HEAD])
     quantized = {
         key: names
         for key in needed
@@ -36,9 +37,9 @@ def match_tensors(
     }
     wanted = {stored for key in needed for stored in quantized.get(key, [key])}
     # Some checkpoints hold RoPE tables, or a copy of a head that is tied to the embedding.
-    optional = {key for key in tensors if key == "lm_head.weight" or "rotary_emb" in key}
+    optional = {key for key in tensors if key == LM_HEAD or "rotary_emb" in key}
     if quantization:
-        optional |= quantization.stored_names("lm_head.weight", tensors)
+        optional |= quantization.stored_names(LM_HEAD, tensors)
     for problem, keys in [
         ("lacks", wanted - tensors.keys()),
         ("has unexpected", tensors.keys() - wanted - optional),

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from longstride.layers.linear import Linear
 from longstride.models.decoder import Decoder
-from longstride.models.loader import checkpoint_shards, checkpoint_views, unsharded
+from longstride.models.loader import checkpoint_views, held_weights, unsharded
 from longstride.weights.quantization.base import Weight, copy_weight, storage
 
 
@@ -18,7 +18,7 @@ class ShardedWeights:
     def __init__(self, model: Decoder) -> None:
         self._model, self._whole = model, unsharded(model)
         self._whole_views = dict(checkpoint_views(self._whole))
-        self._views, self._shards = dict(checkpoint_views(model)), checkpoint_shards(model)
+        self._held = held_weights(model)
 
     def gather(self) -> Iterator[Iterator[Tensor]]:
         """Yield each parameter of the whole model, in pieces. Only rank 0 gets every one."""
@@ -38,8 +38,9 @@ class ShardedWeights:
                 if key in staged:
                     copy_weight(whole, staged[key])
                 self._model.tp.broadcast(*storage(whole).values())
-            if whole is not None and key in self._shards:
-                copy_weight(self._views[key], self._shards[key].of(whole))
+            if whole is not None and key in self._held:
+                view, shard = self._held[key]
+                copy_weight(view, shard.of(whole))
 
     def _pieces(self, name: str) -> Iterator[Tensor]:
         """Gather each of the checkpoint's tensors that the parameter `name` fuses."""
@@ -50,8 +51,9 @@ class ShardedWeights:
             keys = [f"{part}.{leaf}" for part, _ in module.unfuse(owner, module.matrix)]
         for key in keys:
             whole = self._zeros(key)
-            if key in self._shards:
-                copy_weight(self._shards[key].of(whole), self._views[key])
+            if key in self._held:
+                view, shard = self._held[key]
+                copy_weight(shard.of(whole), view)
             yield self._model.tp.merge_nonzero(storage(whole)[tensor])
 
     def _zeros(self, key: str) -> Weight:

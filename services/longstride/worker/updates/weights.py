@@ -11,9 +11,10 @@ from torch import Tensor
 
 from longstride.config import Config
 from longstride.errors import SetupError
-from longstride.models.base import EMBEDDING, Model
+from longstride.models.base import Model
 from longstride.models.decoder import Decoder
 from longstride.models.loader import checkpoint_views, expert_stacks, unsharded
+from longstride.weights.checkpoint import EMBEDDING
 from longstride.weights.quantization.base import Weight, dense
 from longstride.worker.updates.staging import Staging
 
