@@ -99,7 +99,7 @@ class Run(_message.Message):
     def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., drafted: _Optional[int] = ..., finish: _Optional[_Union[Finish, str]] = ..., error: _Optional[str] = ..., scores: _Optional[_Iterable[_Union[Score, _Mapping]]] = ..., prompt_scores: _Optional[_Iterable[_Union[Score, _Mapping]]] = ..., invalid: bool = ...) -> None: ...
 
 class Replica(_message.Message):
-    __slots__ = ("max_model_len", "vocab_size", "pages", "page_size", "max_running_requests", "max_batch_tokens", "max_logit_rows", "max_nodes", "max_run", "token_shift", "device_type", "device_name", "dtype", "drafter", "protocol_version", "tokenizer_fingerprint", "weights_fingerprint", "draft_depths", "max_trees", "caches")
+    __slots__ = ("max_model_len", "vocab_size", "pages", "page_size", "max_running_requests", "max_batch_tokens", "max_logit_rows", "max_nodes", "max_run", "token_shift", "device_type", "device_name", "dtype", "drafter", "protocol_version", "tokenizer_fingerprint", "weights_fingerprint", "draft_depths", "max_trees", "caches", "snapshots")
     MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
     PAGES_FIELD_NUMBER: _ClassVar[int]
@@ -120,6 +120,7 @@ class Replica(_message.Message):
     DRAFT_DEPTHS_FIELD_NUMBER: _ClassVar[int]
     MAX_TREES_FIELD_NUMBER: _ClassVar[int]
     CACHES_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
     max_model_len: int
     vocab_size: int
     pages: int
@@ -140,7 +141,8 @@ class Replica(_message.Message):
     draft_depths: _containers.RepeatedScalarFieldContainer[int]
     max_trees: int
     caches: _containers.RepeatedCompositeFieldContainer[CacheSpec]
-    def __init__(self, max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., pages: _Optional[int] = ..., page_size: _Optional[int] = ..., max_running_requests: _Optional[int] = ..., max_batch_tokens: _Optional[int] = ..., max_logit_rows: _Optional[int] = ..., max_nodes: _Optional[int] = ..., max_run: _Optional[int] = ..., token_shift: _Optional[int] = ..., device_type: _Optional[str] = ..., device_name: _Optional[str] = ..., dtype: _Optional[str] = ..., drafter: _Optional[str] = ..., protocol_version: _Optional[int] = ..., tokenizer_fingerprint: _Optional[str] = ..., weights_fingerprint: _Optional[str] = ..., draft_depths: _Optional[_Iterable[int]] = ..., max_trees: _Optional[int] = ..., caches: _Optional[_Iterable[_Union[CacheSpec, _Mapping]]] = ...) -> None: ...
+    snapshots: int
+    def __init__(self, max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., pages: _Optional[int] = ..., page_size: _Optional[int] = ..., max_running_requests: _Optional[int] = ..., max_batch_tokens: _Optional[int] = ..., max_logit_rows: _Optional[int] = ..., max_nodes: _Optional[int] = ..., max_run: _Optional[int] = ..., token_shift: _Optional[int] = ..., device_type: _Optional[str] = ..., device_name: _Optional[str] = ..., dtype: _Optional[str] = ..., drafter: _Optional[str] = ..., protocol_version: _Optional[int] = ..., tokenizer_fingerprint: _Optional[str] = ..., weights_fingerprint: _Optional[str] = ..., draft_depths: _Optional[_Iterable[int]] = ..., max_trees: _Optional[int] = ..., caches: _Optional[_Iterable[_Union[CacheSpec, _Mapping]]] = ..., snapshots: _Optional[int] = ...) -> None: ...
 
 class CacheSpec(_message.Message):
     __slots__ = ("bytes_per_token", "bytes_per_request", "window")

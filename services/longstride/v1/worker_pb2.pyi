@@ -47,30 +47,36 @@ class Plan(_message.Message):
     def __init__(self, round: _Optional[int] = ..., admissions: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ..., entries: _Optional[_Iterable[_Union[Entry, _Mapping]]] = ..., min_probability: _Optional[float] = ..., link_id: _Optional[int] = ..., draft_depth: _Optional[int] = ...) -> None: ...
 
 class Admission(_message.Message):
-    __slots__ = ("future_index", "job", "output", "cached_pages", "call")
+    __slots__ = ("future_index", "job", "output", "cached_pages", "call", "snapshot")
     FUTURE_INDEX_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_FIELD_NUMBER: _ClassVar[int]
     CACHED_PAGES_FIELD_NUMBER: _ClassVar[int]
     CALL_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
     future_index: int
     job: _job_pb2.Job
     output: _containers.RepeatedScalarFieldContainer[int]
     cached_pages: _containers.RepeatedScalarFieldContainer[int]
     call: int
-    def __init__(self, future_index: _Optional[int] = ..., job: _Optional[_Union[_job_pb2.Job, _Mapping]] = ..., output: _Optional[_Iterable[int]] = ..., cached_pages: _Optional[_Iterable[int]] = ..., call: _Optional[int] = ...) -> None: ...
+    snapshot: int
+    def __init__(self, future_index: _Optional[int] = ..., job: _Optional[_Union[_job_pb2.Job, _Mapping]] = ..., output: _Optional[_Iterable[int]] = ..., cached_pages: _Optional[_Iterable[int]] = ..., call: _Optional[int] = ..., snapshot: _Optional[int] = ...) -> None: ...
 
 class Entry(_message.Message):
-    __slots__ = ("future_index", "new_pages", "chunk", "max_drafts")
+    __slots__ = ("future_index", "new_pages", "chunk", "max_drafts", "snapshot_position", "snapshot")
     FUTURE_INDEX_FIELD_NUMBER: _ClassVar[int]
     NEW_PAGES_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
     MAX_DRAFTS_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_POSITION_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
     future_index: int
     new_pages: _containers.RepeatedScalarFieldContainer[int]
     chunk: int
     max_drafts: int
-    def __init__(self, future_index: _Optional[int] = ..., new_pages: _Optional[_Iterable[int]] = ..., chunk: _Optional[int] = ..., max_drafts: _Optional[int] = ...) -> None: ...
+    snapshot_position: int
+    snapshot: int
+    def __init__(self, future_index: _Optional[int] = ..., new_pages: _Optional[_Iterable[int]] = ..., chunk: _Optional[int] = ..., max_drafts: _Optional[int] = ..., snapshot_position: _Optional[int] = ..., snapshot: _Optional[int] = ...) -> None: ...
 
 class Result(_message.Message):
     __slots__ = ("round", "runs", "accepted_nodes", "suffix_hits")
