@@ -109,6 +109,10 @@ def calls():
         kv_cache = empty(*kv_shape, head_dim, dtype=dtype)
         return q, kv_cache, batch, requests, window, causal
 
+    def gated_attention_args(num_tokens):
+        q = empty(num_tokens, 24, 256)
+        return q, empty(2, 64, 4, 256), batch, requests, 0, True, q
+
     def frontier_args(num_nodes, width, features):
         ancestry = empty(8, num_nodes, 17, dtype=torch.int8)
         frontier = Frontier(full(8, num_nodes), floats(8, num_nodes), ancestry, features)
@@ -124,12 +128,13 @@ def calls():
         "add_rms_norm": [
             (hidden, None, empty(HIDDEN), 1e-6),
             (SplitK(empty(NUM_TOKENS, 2, HIDDEN)), hidden, empty(HIDDEN), 1e-6, True),
+            (hidden, hidden, empty(HIDDEN), 1e-6, False, True),
         ],
         "advance": [(requests, entries, accepted)],
         "paged_attention": [
             *(attention_args(num_tokens) for num_tokens in (NUM_TOKENS, 256, PREFILL_TOKENS)),
             attention_args(head_dim=64, window=2048, causal=False),
-            attention_args(head_dim=256),
+            gated_attention_args(NUM_TOKENS),
             attention_args(dtype=torch.float32),
         ],
         "gumbel_topk": [
@@ -191,6 +196,16 @@ def calls():
                 qk_norm,
             )
             for num_heads in (NUM_HEADS + 2 * NUM_KV_HEADS, 2 * NUM_KV_HEADS)
+        ]
+        + [
+            (
+                SplitK(empty(NUM_TOKENS, 2, 56 * 256)),
+                empty(2, 64, 4, 256),
+                batch,
+                floats(1024, 64),
+                QKNorm(empty(256), empty(256), 1e-6, zero_centered=True),
+                True,
+            )
         ],
         "route": [
             (empty(num_tokens, NUM_EXPERTS), TOP_K, full(num_tokens))

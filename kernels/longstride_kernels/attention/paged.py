@@ -4,6 +4,7 @@
     kv_cache   [2, num_slots, num_kv_heads, head_dim] one layer of the KV pool
     window     a row sees only keys at distances below this; 0 for no sliding window
     causal     False also shows a row the scratch keys that `Batch.mask` marks as later
+    gate       shaped like q, or None; the output is multiplied by its sigmoid
     returns    [T, num_heads, head_dim], undefined for padding rows
 
 One FlashAttention kernel serves prefill, decoding and trees. A *tile* is BLOCK_M queries of one
@@ -74,7 +75,7 @@ def _entry_metadata(
 
 def _reference(
     q: Tensor, kv_cache: Tensor, batch: Batch, requests: Requests, window: int, causal: bool,
-    memo: PassCache | None = None,
+    gate: Tensor | None = None, memo: PassCache | None = None,
 ) -> Tensor:  # fmt: skip
     num_tokens, num_heads, head_dim = q.shape
     memo = {} if memo is None else memo
@@ -96,7 +97,7 @@ def _reference(
         result = F.scaled_dot_product_attention(query, k, v, attn_mask, enable_gqa=True)
         result = result.view(-1, query_len, packed_heads, head_dim).transpose(0, 1)
         out.view(packed_shape).narrow(0, query_start, query_len).copy_(result)
-    return out
+    return out if gate is None else out * gate.sigmoid()
 
 
 @triton.jit
@@ -141,7 +142,7 @@ def _paged_kv_rows(
     do_not_specialize=["mask_ptr", "mask_stride_b", "mask_stride_m", "page_stride", "split_budget"]
 )
 def _paged_attention_kernel(
-    q_ptr, k_ptr, v_ptr, out_ptr, partial_out_ptr, partial_lse_ptr, split_info_ptr,
+    q_ptr, k_ptr, v_ptr, gate_ptr, out_ptr, partial_out_ptr, partial_lse_ptr, split_info_ptr,
     future_indices_ptr, query_starts_ptr, query_lens_ptr, paged_lens_ptr,
     scratch_starts_ptr, scratch_lens_ptr, positions_ptr, mask_ptr, mask_stride_b, mask_stride_m,
     page_table_ptr, page_stride, split_budget,
@@ -264,8 +265,12 @@ def _paged_attention_kernel(
                 dst_ptr, dst_rows = partial_out_ptr, partials + split
                 lse_ptrs = partial_lse_ptr + dst_rows
                 tl.store(lse_ptrs, m_i + tl.log2(tl.maximum(l_i, 1e-30)), mask=mask_m)
-        dst_ptrs = dst_ptr + dst_rows[:, None] * HEAD_DIM + offs_d
-        tl.store(dst_ptrs, acc, mask_m[:, None] & mask_d)
+        dst_offsets, dst_mask = dst_rows[:, None] * HEAD_DIM + offs_d, mask_m[:, None] & mask_d
+        out = acc.to(out_ptr.dtype.element_ty)
+        if gate_ptr is not None and num_splits == 1:  # Otherwise the merge applies the gate.
+            gate = tl.load(gate_ptr + dst_offsets, dst_mask, other=0).to(tl.float32)
+            out = (out * tl.sigmoid(gate)).to(out.dtype)
+        tl.store(dst_ptr + dst_offsets, out, dst_mask)
 
     if USE_PDL:
         gdc_wait()
@@ -276,7 +281,7 @@ def _paged_attention_kernel(
 
 @triton.jit
 def _merge_attention_splits_kernel(
-    out_ptr, partial_out_ptr, partial_lse_ptr, split_info_ptr,
+    gate_ptr, out_ptr, partial_out_ptr, partial_lse_ptr, split_info_ptr,
     HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_S: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
     """Each program merges the splits of one head of one row, BLOCK_S splits at a time.
@@ -293,6 +298,8 @@ def _merge_attention_splits_kernel(
     first, num_splits = packed // _PACK, packed % _PACK
     if (num_splits > 1) & (row < num_rows):
         offs_d = tl.arange(0, BLOCK_D)
+        if gate_ptr is not None:
+            gate = tl.load(gate_ptr + query * HEAD_DIM + offs_d, offs_d < HEAD_DIM, other=0)
         m_i, l_i, acc = -1e30, 0.0, tl.zeros([BLOCK_D], tl.float32)
         for start in range(0, num_splits, BLOCK_S):
             offs_s = start + tl.arange(0, BLOCK_S)[:, None]
@@ -305,6 +312,8 @@ def _merge_attention_splits_kernel(
             p, alpha = tl.exp2(lse - m_ij), tl.exp2(m_i - m_ij)
             acc = acc * alpha + tl.sum(partial_out.to(tl.float32) * p, 0)
             m_i, l_i = m_ij, l_i * alpha + tl.sum(p)
+        if gate_ptr is not None:
+            acc *= tl.sigmoid(gate.to(tl.float32))
         tl.store(out_ptr + query * HEAD_DIM + offs_d, acc / l_i, offs_d < HEAD_DIM)
 
 
@@ -337,7 +346,7 @@ def _choose_config(num_tokens: int, head_bytes: int, is_hopper: bool) -> _Kernel
 
 def _launch(
     q: Tensor, kv_cache: Tensor, batch: Batch, requests: Requests, window: int, causal: bool,
-    memo: PassCache | None = None,
+    gate: Tensor | None = None, memo: PassCache | None = None,
 ) -> Tensor:  # fmt: skip
     num_tokens, num_heads, head_dim = q.shape
     num_kv_heads = kv_cache.shape[2]
@@ -359,7 +368,7 @@ def _launch(
         partial_out = q.new_empty(num_partials, head_dim)
         partial_lse = q.new_empty(num_partials, dtype=torch.float32)
     _paged_attention_kernel[(num_kv_heads, max(num_resident, num_tiles))](
-        q, kv_cache[0], kv_cache[1], out, partial_out, partial_lse, split_info,
+        q, kv_cache[0], kv_cache[1], gate, out, partial_out, partial_lse, split_info,
         batch.future_indices, batch.query_starts, batch.query_lens, batch.paged_lens,
         batch.scratch_starts, batch.scratch_lens, batch.positions,
         batch.mask, batch.mask.stride(0), batch.mask.stride(1),
@@ -374,7 +383,7 @@ def _launch(
     if split_budget > 1:
         block_s = min(triton.next_power_of_2(split_budget // num_tiles), 16)
         _merge_attention_splits_kernel[(num_heads, num_tokens)](
-            out, partial_out, partial_lse, split_info,
+            gate, out, partial_out, partial_lse, split_info,
             HEAD_DIM=head_dim, BLOCK_D=block_d, BLOCK_S=block_s, num_warps=1, **pdl,
         )  # fmt: skip
     return out

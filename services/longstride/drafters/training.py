@@ -34,7 +34,7 @@ def layer_settings(target: ModelConfig) -> dict[str, Any]:
     attention = next(each for each in attentions if isinstance(each, GQAConfig) and each.rope)
     assert attention.rope
     first, second = attention.rope.inv_freq[:2]
-    theta = (first / second) ** (attention.head_dim / 2)  # without any scaling
+    theta = (first / second) ** len(attention.rope.inv_freq)  # without any scaling
     return {
         "vocab_size": target.vocab_size,
         "hidden_size": target.hidden_size,

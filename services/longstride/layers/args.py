@@ -16,6 +16,7 @@ class LayerArgs:
     rms_norm_eps: float
     quantization: QuantizationConfig | None
     tp: TensorParallel
+    zero_centered_norms: bool = False  # whether norms multiply by 1 + weight
 
     @property
     def group_size(self) -> int:
@@ -31,4 +32,4 @@ class LayerArgs:
 
     def norm(self, width: int | None = None) -> RMSNorm:
         """Make one of the layer's norms, by default over the hidden size."""
-        return RMSNorm(width or self.hidden_size, self.rms_norm_eps)
+        return RMSNorm(width or self.hidden_size, self.rms_norm_eps, self.zero_centered_norms)

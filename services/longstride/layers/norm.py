@@ -11,10 +11,12 @@ from longstride_kernels.gemm.fp8 import Matrix
 
 
 class RMSNorm(nn.Module):
-    def __init__(self, width: int, eps: float) -> None:
+    """If it is `zero_centered`, it multiplies by 1 + weight in float32."""
+
+    def __init__(self, width: int, eps: float, zero_centered: bool = False) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(width))
-        self.eps = eps
+        self.eps, self.zero_centered = eps, zero_centered
 
     def forward(self, x: GemmOutput, residual: Tensor | None = None) -> Tensor:
         """Return RMSNorm(x + residual), [T, width]."""
@@ -24,4 +26,4 @@ class RMSNorm(nn.Module):
         self, x: GemmOutput, residual: Tensor | None, to_fp8: bool
     ) -> tuple[Matrix, Tensor]:
         """Return (RMSNorm(x + residual), x + residual), both [T, width]."""
-        return add_rms_norm(x, residual, self.weight, self.eps, to_fp8)
+        return add_rms_norm(x, residual, self.weight, self.eps, to_fp8, self.zero_centered)

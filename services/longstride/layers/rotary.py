@@ -9,7 +9,9 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class RopeConfig:
-    inv_freq: tuple[float, ...]  # [head_dim / 2] the angles of one position, after any scaling
+    """RoPE rotates the first `rotary_dim` dimensions of a head, which may be all of them."""
+
+    inv_freq: tuple[float, ...]  # [rotary_dim / 2] the angles of one position, after any scaling
     attention_factor: float = 1.0  # multiplies the cosines and sines
 
     @classmethod
@@ -19,7 +21,7 @@ class RopeConfig:
 
 
 class RopeTables(dict[RopeConfig, Tensor]):
-    """For each config, [max_positions, head_dim] float32: a position's cosines, then its sines.
+    """For each config, [max_positions, rotary_dim] float32: a position's cosines, then its sines.
 
     A table is made at its first use, which must come before a CUDA graph captures one.
     """

@@ -13,6 +13,7 @@ class AttentionShape(NamedTuple):
     queries_per_kv: int
     head_dim: int
     window: int = 0
+    gated: bool = False
 
 
 SHAPES = [
@@ -20,6 +21,7 @@ SHAPES = [
     AttentionShape(page_size=3, num_kv_heads=2, queries_per_kv=3, head_dim=96, window=70),
     AttentionShape(page_size=1, num_kv_heads=1, queries_per_kv=1, head_dim=8, window=3),
     AttentionShape(page_size=16, num_kv_heads=1, queries_per_kv=3, head_dim=64),
+    AttentionShape(page_size=16, num_kv_heads=1, queries_per_kv=6, head_dim=256, gated=True),
 ]
 
 
@@ -64,8 +66,9 @@ def check_attention(compare, round, rows, shape, dtype, causal=True):
     q = 3 * torch.randn(round.num_tokens, shape.num_kv_heads * shape.queries_per_kv, shape.head_dim)
     q[len(rows) :] = torch.nan
     q, kv_cache = q.to(dtype), kv_cache.to(dtype)
+    gate = torch.randn_like(q) if shape.gated else None
     out = compare(
-        paged_attention, q, kv_cache, round.batch, round.requests, shape.window, causal,
+        paged_attention, q, kv_cache, round.batch, round.requests, shape.window, causal, gate,
         defined=lambda out, *args: (out[: len(rows)], args),
     )  # fmt: skip
 
@@ -79,6 +82,8 @@ def check_attention(compare, round, rows, shape, dtype, causal=True):
         k, v = kv_cache[:, visible_slots].double().repeat_interleave(shape.queries_per_kv, dim=2)
         weights = (torch.einsum("hd,khd->hk", q[row].double(), k) * shape.head_dim**-0.5).softmax(1)
         expected = torch.einsum("hk,khd->hd", weights, v)
+        if shape.gated:
+            expected *= gate[row].double().sigmoid()
         assert (out[row] - expected).abs().max() < tolerance, f"row {row}"
 
 

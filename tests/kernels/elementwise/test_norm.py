@@ -16,6 +16,14 @@ def test_add_rms_norm(compare, dtype):
     assert out.isfinite().all() and torch.equal(new_residual, x + residual)
 
 
+@in_each_dtype
+def test_a_zero_centered_norm_keeps_weights_that_16_bits_would_lose_beside_1(compare, dtype):
+    x, weight = torch.randn(5, 576).to(dtype), torch.full([576], 2**-11 * 0.9).to(dtype)
+    out, _ = compare(add_rms_norm, x, None, weight, 1e-6, False, True)
+    gain = out.double() / torch.rms_norm(x.double(), [576], eps=1e-6)
+    assert abs(gain.mean() - 1 - weight[0].item()) < 2**-13
+
+
 def test_add_rms_norm_reduces_split_k(compare):
     partials, residual = torch.randn(2, 4, 3, 96), torch.randn(2, 4, 96)
     _, new_residual = compare(add_rms_norm, SplitK(partials), residual, torch.randn(96), 1e-6)

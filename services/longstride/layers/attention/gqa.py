@@ -43,6 +43,8 @@ class GQAConfig(AttentionConfig):
     output_bias: bool = False
     causal: bool = True  # If not, a draft token also sees the later tokens of its block.
     in_features: int | None = None  # of the Q, K and V projections, if not the hidden size
+    # Whether q_proj holds a gate after each head's query. Its sigmoid multiplies the head's output.
+    output_gate: bool = False
 
     def build(self, args: LayerArgs) -> "GQA":
         return GQA(self, args)
@@ -105,9 +107,10 @@ class GQA(Attention):
         if args.group_size and queries.start % args.group_size:
             cause = f"its heads would part inside a quantization block of {args.group_size}"
             raise cannot_shard(tp.size, cause)
+        q_features = scale_span(queries, 2 if config.output_gate else 1)
         self.activation_size = 8 * max(args.hidden_size, len(queries))
 
-        parts = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+        parts = {"q_proj": q_features, "k_proj": keys, "v_proj": keys}
         method = args.linear_method(f"self_attn.{part}" for part in parts)
         in_features = config.in_features or args.hidden_size
         self.qkv_proj = ColumnParallelLinear(in_features, parts, config.qkv_bias, method)
@@ -133,46 +136,64 @@ class GQA(Attention):
         """Store the keys and values of `x` [T, hidden], without attending."""
         kv = self.qkv_proj.forward_from(x, self.qkv_proj.parts["q_proj"])
         if isinstance(batch, PagedBatch):
-            self._store_paged(kv, batch)
+            self._store_paged(kv, self._kv_cache(batch), batch)
         else:
             self._store_dense(kv, batch)
 
     @property
     def _qk_norm(self) -> QKNorm | None:
         query, key = self.q_norm, self.k_norm
-        return QKNorm(query.weight, key.weight, key.eps) if query and key else None
+        return (
+            QKNorm(query.weight, key.weight, key.eps, key.zero_centered) if query and key else None
+        )
 
-    def _store_paged(self, qkv: GemmOutput, batch: PagedBatch) -> tuple[Tensor, Tensor]:
-        """Rotate Q and K and cache K and V. Return Q [T, heads, head_dim] and this cache."""
+    def _kv_cache(self, batch: PagedBatch) -> Tensor:
+        """Return this layer's keys and values: [2, slots, kv_heads, head_dim]."""
         cache, layer = batch.pool.layers[self.index]
         assert isinstance(cache, KVCache)
-        kv, table = cache.tensor[layer], batch.pool.rope_tables[self.rope]
+        return cache.tensor[layer]
+
+    def _store_paged(
+        self, qkv: GemmOutput, kv: Tensor, batch: PagedBatch
+    ) -> tuple[Tensor, Tensor | None]:
+        """Rotate Q and K and put K and V in `kv`. Return Q and any gate: [T, heads, head_dim]."""
+        table, gated = batch.pool.rope_tables[self.rope], self.config.output_gate
         pass_cache = batch.pass_caches[self.config]
-        return rope_and_store(qkv, kv, batch.layout, table, self._qk_norm, pass_cache), kv
+        return rope_and_store(qkv, kv, batch.layout, table, self._qk_norm, gated, pass_cache)
 
     def _attend_paged(self, qkv: GemmOutput, batch: PagedBatch) -> Tensor:
         """Return [T, heads * head_dim]."""
-        q, kv = self._store_paged(qkv, batch)
+        kv = self._kv_cache(batch)
+        q, gate = self._store_paged(qkv, kv, batch)
         config, layout, requests = self.config, batch.layout, batch.pool.requests
         if batch.window_ends is not None:
             layout = layout._replace(positions=batch.window_ends)
-        pass_cache = batch.pass_caches[config]
-        output = paged_attention(q, kv, layout, requests, config.window, config.causal, pass_cache)
-        return output.flatten(1)
+        return paged_attention(
+            q, kv, layout, requests, config.window, config.causal, gate, batch.pass_caches[config]
+        ).flatten(1)
 
-    def _store_dense(self, qkv: GemmOutput, batch: DenseBatch) -> tuple[Tensor, Tensor, Tensor]:
-        """Return Q, and K and V after the earlier ones: [sequences, tokens, heads, head_dim]."""
+    def _store_dense(
+        self, qkv: GemmOutput, batch: DenseBatch
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        """Return Q, K and V after the earlier ones, and any gate.
+
+        All are [sequences, tokens, heads, head_dim].
+        """
         rotation = make_rotation(batch.rope_tables[self.rope][batch.positions])
-        q, k, v = split_and_rotate(reduce_split_k(qkv), rotation, self.num_kv_heads, self._qk_norm)
+        head_dim, gated = self.config.head_dim, self.config.output_gate
+        q, k, v, gate = split_and_rotate(
+            reduce_split_k(qkv), rotation, self.num_kv_heads, head_dim, self._qk_norm, gated
+        )
         if batch.past is not None:
             if earlier := batch.past.get(self.index):
                 k, v = torch.cat([earlier[0], k], 1), torch.cat([earlier[1], v], 1)
             batch.past[self.index] = k, v
-        return q, k, v
+        return q, k, v, gate
 
     def _attend_dense(self, qkv: GemmOutput, batch: DenseBatch) -> Tensor:
         """Return [sequences, length, heads * head_dim]."""
-        q, k, v = (x.transpose(1, 2) for x in self._store_dense(qkv, batch))
+        q, k, v, gate = self._store_dense(qkv, batch)
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         window, length = self.config.window, q.shape[2]
         mask = None if batch.mask is None else batch.mask[:, None]
         if mask is None and 0 < window < length:
@@ -182,5 +203,5 @@ class GQA(Attention):
         with sdpa_kernel(_BACKENDS):
             output = F.scaled_dot_product_attention(
                 q, k, v, mask, is_causal=mask is None, enable_gqa=mask is None
-            )
-        return output.transpose(1, 2).flatten(2)
+            ).transpose(1, 2)
+        return (output if gate is None else output * gate.sigmoid()).flatten(2)
