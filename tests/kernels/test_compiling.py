@@ -19,7 +19,7 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 import longstride_kernels
 from longstride.config import MAX_LOGIT_BIAS, MAX_LOGPROBS, MAX_TREE_NODES
 from longstride_kernels.attention.rope import QKNorm
-from longstride_kernels.elementwise.combine import SplitK
+from longstride_kernels.elementwise.combine import SharedGate, SplitK
 from longstride_kernels.gemm.fp8 import Fp8Tensor
 from longstride_kernels.moe.route import Routes
 from longstride_kernels.operation import Operation
@@ -143,7 +143,14 @@ def calls():
             (empty(NUM_TOKENS, VOCAB_SIZE), requests, per_row, per_row, BRANCHES, full(VOCAB_SIZE)),
         ],
         "combine": [
-            (empty(NUM_TOKENS, TOP_K, MOE_HIDDEN), torch.bfloat16, floats(NUM_TOKENS, TOP_K), True)
+            (empty(NUM_TOKENS, TOP_K, MOE_HIDDEN), torch.bfloat16, floats(NUM_TOKENS, TOP_K), True),
+            (
+                empty(NUM_TOKENS, TOP_K + 1, HIDDEN),
+                torch.bfloat16,
+                floats(NUM_TOKENS, TOP_K),
+                True,
+                SharedGate(hidden, empty(1, HIDDEN)),
+            ),
         ],
         "commit_kv": [
             (empty(NUM_LAYERS, *kv_shape, HEAD_DIM), requests, batch, accepted, paths, 8)
@@ -208,7 +215,7 @@ def calls():
             )
         ],
         "route": [
-            (empty(num_tokens, NUM_EXPERTS), TOP_K, full(num_tokens))
+            (empty(num_tokens, NUM_EXPERTS), TOP_K, full(num_tokens), True)
             for num_tokens in (1, PREFILL_TOKENS)
         ],
         "silu_mul": [(empty(NUM_TOKENS, 2 * INTERMEDIATE),)],

@@ -1,9 +1,9 @@
 """`expert_linear` is a grouped GEMM: it multiplies each pair in `Routes` by its expert's weight.
 
-    x         [T, K] with a row for each token, or [T * top_k, K] with one for each pair
-    weight    [num_experts, N, K]; on a GPU, FP8 weights need `x` in FP8 too
+    x         [T, K] with a row for each token, or [num_pairs, K] with one for each pair
+    weight    [num_experts, N, K], any shared one last; on a GPU, FP8 weights need `x` in FP8 too
     gated     fuses silu_mul; each expert's first half is the gate, and its second half is up
-    returns   [T * top_k, N], or [T * top_k, N / 2] if gated; undefined for padding tokens
+    returns   [num_pairs, N], or [num_pairs, N / 2] if gated; undefined for padding tokens
 
 The weight of an expert that gets no tokens is not read.
 """
@@ -32,7 +32,7 @@ from longstride_kernels.tables import find_segment, positive_counts
 
 
 def _reference(x: Matrix, weight: Matrix, routes: Routes, gated: bool = False) -> Tensor:
-    inputs, num_pairs = dequantize(x), routes.topk_weights.numel()
+    inputs, num_pairs = dequantize(x), routes.num_pairs
     out = inputs.new_zeros(num_pairs, weight.shape[1], dtype=inputs.dtype)
     for expert, count in positive_counts(routes.counts):
         pair_ids = routes.pair_ids[expert, :count]
@@ -78,10 +78,10 @@ def _moe_gemm_kernel(
 
 def _launch(x: Matrix, weight: Matrix, routes: Routes, gated: bool = False) -> Tensor:
     num_experts, N, K = weight.shape
-    num_tokens, num_pairs = len(routes.topk_weights), routes.topk_weights.numel()
-    n_out = N // 2 if gated else N
-    # Routing is uneven, so a tile has room for twice an expert's mean number of pairs.
-    block_m = choose_block_m(triton.cdiv(2 * num_pairs, num_experts))
+    num_tokens, num_pairs = len(routes.topk_weights), routes.num_pairs
+    n_out, num_routed = N // 2 if gated else N, num_experts - routes.shared_expert
+    # Routing is uneven, so a tile has room for twice a routed expert's mean number of pairs.
+    block_m = choose_block_m(triton.cdiv(2 * routes.topk_weights.numel(), num_routed))
     tiling = Tiling(block_m, max(block_m, 64))  # Hopper's tensor cores need 64 rows of the weight.
     # Each expert may end on a tile that is nearly empty.
     grid = triton.cdiv(N, tiling.block_n), min(num_pairs, num_experts + num_pairs // block_m)

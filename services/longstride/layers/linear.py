@@ -19,8 +19,8 @@ class Linear(nn.Module):
     """A weight [out_features, in_features] that every rank holds whole, or an embedding table.
 
     Where several of a checkpoint's matrices are fused, `out_features` maps their names to their
-    sizes. With `num_experts` the weight is a stack of that many matrices. With a `method` it is
-    quantized, and each of its tensors is a parameter.
+    sizes. With `num_experts` the weight is a stack of that many matrices, and of one more for a
+    `shared_expert`. With a `method` it is quantized, and each of its tensors is a parameter.
     """
 
     weight: nn.Parameter
@@ -32,12 +32,14 @@ class Linear(nn.Module):
         bias: bool = False,
         method: LinearMethod | None = None,
         num_experts: int = 0,
+        shared_expert: bool = False,
     ) -> None:
         super().__init__()
         self.parts = out_features if isinstance(out_features, dict) else {}
         self.num_experts = num_experts
         width = sum(out_features.values()) if isinstance(out_features, dict) else out_features
-        shape = (num_experts, width, in_features) if num_experts else (width, in_features)
+        stack = (num_experts + shared_expert,) if num_experts else ()
+        shape = (*stack, width, in_features)
         self.format: QuantizedWeight | None = None  # on the meta device: the parameters hold it
         if method:
             quantized = method(shape)
@@ -84,11 +86,14 @@ class Linear(nn.Module):
     def unfuse(self, name: str, fused: Weight) -> Iterator[tuple[str, Weight]]:
         """Yield the checkpoint's name for each module in this one, with its view of `fused`.
 
-        `name` is this module's, and `fused` is shaped like its weight or its bias.
+        `name` is this module's, and `fused` is shaped like its weight or its bias. A stack may lack
+        its shared expert.
         """
         parent, dot, own = name.rpartition(".")
         sizes = self.parts or {own: self.matrix.shape[-2]}
         experts = {f"{parent}.{expert}.": fused[expert] for expert in range(self.num_experts)}
+        if experts and fused.shape[0] > self.num_experts:
+            experts[parent.removesuffix("experts") + "shared_expert."] = fused[self.num_experts]
         for owner, matrix in (experts or {parent + dot: fused}).items():
             ends = itertools.accumulate(sizes.values())
             for (part, size), end in zip(sizes.items(), ends, strict=True):
@@ -113,9 +118,10 @@ class ColumnParallelLinear(Linear):
         bias: bool = False,
         method: LinearMethod | None = None,
         num_experts: int = 0,
+        shared_expert: bool = False,
     ) -> None:
         sizes = {part: len(span) for part, span in outputs.items()}
-        super().__init__(in_features, sizes, bias, method, num_experts)
+        super().__init__(in_features, sizes, bias, method, num_experts, shared_expert)
         self._outputs = outputs
 
     def shard(self, part: str, parameter: str) -> Shard:
@@ -132,8 +138,11 @@ class RowParallelLinear(Linear):
         bias: bool = False,
         method: LinearMethod | None = None,
         num_experts: int = 0,
+        shared_expert: bool = False,
     ) -> None:
-        super().__init__(len(inputs), out_features, bias and not inputs.start, method, num_experts)
+        super().__init__(
+            len(inputs), out_features, bias and not inputs.start, method, num_experts, shared_expert
+        )
         self._inputs = inputs
 
     def shard(self, part: str, parameter: str) -> Shard:

@@ -1,5 +1,6 @@
 """The gated MLP (SwiGLU). Tensor parallelism divides its intermediate features."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import nn
@@ -7,9 +8,12 @@ from torch import nn
 from longstride.layers.args import LayerArgs
 from longstride.layers.forward_batch import ForwardBatch
 from longstride.layers.linear import ColumnParallelLinear, RowParallelLinear
+from longstride.weights.quantization.base import LinearMethod
 from longstride.weights.sharding import split_features
 from longstride_kernels.elementwise.combine import GemmOutput
 from longstride_kernels.gemm.fp8 import Matrix
+
+_GATE_UP = ("gate_proj", "up_proj")
 
 
 @dataclass(frozen=True)
@@ -22,20 +26,37 @@ class MLPConfig:
 
 
 class GatedProjections(nn.Module):
-    """The two matrices of an MLP, or with `num_experts` the two stacks of that many MLPs."""
+    """The two matrices of an MLP, or with `num_experts` the two stacks of that many MLPs.
 
-    def __init__(self, config: MLPConfig, args: LayerArgs, num_experts: int = 0) -> None:
+    `owners` are the checkpoint's names for these MLPs. One beyond `num_experts` is a shared expert.
+    """
+
+    def __init__(
+        self,
+        config: MLPConfig,
+        args: LayerArgs,
+        owners: Sequence[str] = ("mlp",),
+        num_experts: int = 0,
+    ) -> None:
         super().__init__()
         span = split_features(config.intermediate_size, args.group_size, args.tp.rank, args.tp.size)
         self.intermediate_size = len(span)  # on this rank
-        owners = [f"mlp.experts.{expert}" for expert in range(num_experts)] or ["mlp"]
-        parts = {"gate_proj": span, "up_proj": span}
-        method = args.linear_method(f"{owner}.{part}" for owner in owners for part in parts)
+        gate_up_method, down_method = linear_methods(args, owners)
+        stack = num_experts, 0 < num_experts < len(owners)
         self.gate_up_proj = ColumnParallelLinear(
-            args.hidden_size, parts, config.bias, method, num_experts
+            args.hidden_size, dict.fromkeys(_GATE_UP, span), config.bias, gate_up_method, *stack
         )
-        method = args.linear_method(f"{owner}.down_proj" for owner in owners)
-        self.down_proj = RowParallelLinear(span, args.hidden_size, config.bias, method, num_experts)
+        self.down_proj = RowParallelLinear(span, args.hidden_size, config.bias, down_method, *stack)
+
+
+def linear_methods(
+    args: LayerArgs, owners: Sequence[str]
+) -> tuple[LinearMethod | None, LinearMethod | None]:
+    """Return the methods of gate_up_proj and down_proj, for the MLPs `owners` in one stack."""
+    return (
+        args.linear_method(f"{owner}.{part}" for owner in owners for part in _GATE_UP),
+        args.linear_method(f"{owner}.down_proj" for owner in owners),
+    )
 
 
 class MLP(GatedProjections):

@@ -99,8 +99,9 @@ def _checkpoint_entries(model: nn.Module) -> Iterator[tuple[str, Weight, Shard]]
 
 
 def expert_stacks(model: nn.Module) -> dict[str, Weight]:
-    """Return each layer's experts as transformers 5 holds and names them."""
-    return {name: each.matrix for name, each in _linears(model).items() if each.num_experts}
+    """Return each layer's routed experts as transformers 5 holds and names them."""
+    linears = _linears(model).items()
+    return {name: each.matrix[: each.num_experts] for name, each in linears if each.num_experts}
 
 
 def unstack_experts(model: nn.Module, weights: Mapping[str, Weight]) -> dict[str, Weight]:

@@ -41,6 +41,13 @@ def test_expert_linear(compare, num_tokens, N, K, gated, dtype_or_fp8_group):
     torch.testing.assert_close(out[:num_pairs].float(), exact, atol=5e-3, rtol=5e-3)
 
 
+def test_the_last_matrix_of_a_stack_can_be_a_shared_expert(compare):
+    x, weight = torch.randn(40, 32), torch.randn(9, 24, 32)
+    routes = route.reference(torch.randn(40, 8), 1, None, shared_expert=True)
+    out = compare(expert_linear, x, weight, routes)
+    torch.testing.assert_close(out[1::2], x @ weight[-1].T, atol=1e-4, rtol=1e-4)
+
+
 def test_a_cpu_packs_each_expert():
     weight, x = nn.Parameter(torch.randn(3, 256, 256).half().float(), False), torch.randn(3, 256)
     out = expert_linear(x, weight, route(torch.eye(3).flip(0), 1, None))
