@@ -106,6 +106,7 @@ def empty_batch(future_indices, num_tokens, mask):
         *(full(len(future_indices)) for _ in range(5)),
         mask,
         *(full(num_tokens) for _ in range(3)),
+        *(full(len(future_indices), value=0) for _ in range(2)),
     )
 
 

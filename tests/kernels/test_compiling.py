@@ -18,6 +18,8 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 
 import longstride_kernels
 from longstride.config import MAX_LOGIT_BIAS, MAX_LOGPROBS, MAX_TREE_NODES
+from longstride.layers.attention.delta_state import DeltaStateSpec
+from longstride.layers.kv_pool import PoolSize
 from longstride_kernels.attention.rope import QKNorm
 from longstride_kernels.elementwise.combine import SharedGate, SplitK
 from longstride_kernels.gemm.fp8 import Fp8Tensor
@@ -39,6 +41,7 @@ from tests.kernels.builders import (
     make_entries,
     make_requests,
 )
+from tests.kernels.delta.layer import random_projection, random_weights, split_projection
 
 SHARED_KB = {80: 163, 89: 99, 90: 227}  # the most shared memory that a block can have
 NUM_SMS = {80: 108, 89: 142, 90: 132}
@@ -119,7 +122,22 @@ def calls():
         tokens, scores = full(8 * num_nodes, BRANCHES), floats(8 * num_nodes, BRANCHES)
         return lattice, frontier, tokens, scores, width
 
+    delta = DeltaStateSpec(16, 48, 128, 128, 4, torch.bfloat16)
+    delta_layers = delta.allocate(1, PoolSize(48, NUM_TOKENS, 0, 2, 2), requests).state
+    delta_inputs = split_projection(delta, random_projection(delta, NUM_TOKENS))
+    delta_weights = random_weights(delta)
+    delta_state, z = delta_layers.layer(0), delta_inputs.z
+    delta_batch = batch._replace(mask=empty(NUM_ENTRIES, 64, 64, dtype=torch.int8)[:, :, 1:])
+
     return {
+        "commit_state": [(delta_layers, delta_batch, accepted, paths, 48)],
+        "delta_conv": [(delta_inputs, delta_weights, delta_state, delta_batch, 48)],
+        "delta_prefill": [(z, z, delta_state.nodes, delta_weights, delta_state, delta_batch)],
+        "delta_step": [(delta_inputs, delta_weights, delta_state, delta_batch, 48)],
+        "delta_tree": [
+            (z, z, delta_weights, delta_state, delta_batch, 48, max_nodes, max_nodes == 16)
+            for max_nodes in (16, 64)
+        ],
         "accept": [
             (requests, entries, trees, per_row, accepted, paths, simulated_len, lossy_flags)
             for simulated_len, lossy_flags in [(0, None), (0, per_row), (1, None), (3, None)]

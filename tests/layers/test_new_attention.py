@@ -39,6 +39,9 @@ class DecayCache(Cache):
                 row = batch.future_indices[entry]
                 self.tensor[:, row] = self.nodes[:, row, paths[entry, kept - 1]]
 
+    def restore(self, future_index, source):
+        self.tensor[:, future_index] = 0 if source is None else self.tensor[:, source]
+
 
 @dataclass(frozen=True)
 class DecaySpec(CacheSpec):
@@ -66,8 +69,6 @@ class Decay(Attention):
             start, drafts = layout.query_starts[entry], layout.scratch_lens[entry]
             row, root = layout.future_indices[entry], start + layout.query_lens[entry] - drafts - 1
             state, nodes = cache.tensor[layer, row], cache.nodes[layer, row]
-            if layout.positions[start] == 0:
-                state.zero_()
             for token in range(start, root):  # Only the root and the drafts may be dropped.
                 out[token] = state.mul_(DECAY).add_(x[token])
             out[root] = nodes[0] = DECAY * state + x[root]

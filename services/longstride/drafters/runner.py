@@ -106,6 +106,8 @@ class DraftRunner:
             mask=mask,
             tokens=fixed.slot_mapping,  # No layer reads them.
             positions=positions.reshape(-1).contiguous(),
+            snapshot_positions=fixed.query_starts,  # Nor these, as no drafter has recurrent state.
+            snapshots=fixed.query_starts,
             **fixed._asdict(),
         )
         return PagedBatch(self.pool, layout)

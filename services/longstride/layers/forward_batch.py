@@ -1,5 +1,6 @@
 """Tells the layers where the tokens of a forward pass lie, and what each attends to."""
 
+import enum
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -12,6 +13,20 @@ from longstride.layers.rotary import RopeTables
 from longstride_kernels.operation import PassCache
 from longstride_kernels.tables import Batch
 
+NARROW_NODES = 16
+
+
+class ForwardMode(enum.Enum):
+    """What the host knows about all entries of a pass. Recurrent layers pick their kernels by it.
+
+    Each mode is also right for the passes of those before it.
+    """
+
+    DECODE = enum.auto()  # lone roots, none of which a grammar can hold back
+    VERIFY_NARROW = enum.auto()  # trees of up to NARROW_NODES nodes
+    VERIFY = enum.auto()  # any trees
+    MIXED = enum.auto()  # trees and prefill chunks
+
 
 @dataclass(frozen=True)
 class PagedBatch:
@@ -19,6 +34,7 @@ class PagedBatch:
 
     pool: KVPool
     layout: Batch
+    mode: ForwardMode = ForwardMode.MIXED
     window_ends: Tensor | None = None  # [T] where each sliding window ends, if not at its token
     # On a CPU, what layers with equal configs compute only once in a pass.
     pass_caches: defaultdict[Hashable, PassCache] = field(default_factory=lambda: defaultdict(dict))
@@ -48,5 +64,5 @@ def empty_batch(future_indices: Tensor, max_tokens: int, mask: Tensor | None = N
     tokens, positions, slot_mapping = by_token
     return Batch(
         future_indices, query_starts, query_lens, paged_lens, scratch_starts, scratch_lens, mask,
-        tokens, positions, slot_mapping,
+        tokens, positions, slot_mapping, *zeros(2, len(future_indices)),
     )  # fmt: skip

@@ -16,6 +16,8 @@ class PoolSize:
     paged_slots: int  # pages * page_size
     scratch_slots: int  # for one round's draft tokens; they follow the paged slots
     max_positions: int
+    num_requests: int  # future indices
+    num_snapshots: int  # of recurrent state; they follow the requests' states
 
 
 class Cache(abc.ABC):
@@ -29,7 +31,11 @@ class Cache(abc.ABC):
 
         `paths` [B, MAX_RUN] holds each entry's accepted nodes, root first. Only the first
         `max_entries` entries can have drafts. It runs inside a CUDA graph, so it may not wait.
+        A recurrent state must also be copied where `batch.snapshot_positions` asks.
         """
+
+    def restore(self, future_index: int, source: int | None) -> None:  # noqa: B027
+        """Start a request's recurrent state, if there is one, as the state `source` or afresh."""
 
 
 class CacheSpec(abc.ABC):
@@ -39,6 +45,7 @@ class CacheSpec(abc.ABC):
     """
 
     window: int  # the most positions that a token attends to, or 0 for all
+    max_tree_nodes = 0  # the widest tree that the layer can verify, or 0 for any
 
     @property
     @abc.abstractmethod
@@ -52,7 +59,7 @@ class CacheSpec(abc.ABC):
 
     @property
     def bytes_per_request(self) -> int:
-        """Bytes of recurrent state, for each row of the FutureMap."""
+        """Bytes of recurrent state, for each future index and for each snapshot."""
         return 0
 
     @abc.abstractmethod
@@ -67,6 +74,7 @@ class KVPool:
         self.rope_tables = RopeTables(size.max_positions, requests.num_computed_tokens.device)
         by_spec = {spec: spec.allocate(n, size, requests) for spec, n in Counter(specs).items()}
         self.caches = list(by_spec.values())
+        self.is_recurrent = any(spec.bytes_per_request for spec in by_spec)
         # For each layer: its group's cache, and its own index in that group.
         self.layers = [(by_spec[spec], specs[:i].count(spec)) for i, spec in enumerate(specs)]
 
@@ -74,3 +82,8 @@ class KVPool:
         """Call `Cache.commit` on every group."""
         for cache in self.caches:
             cache.commit(self.requests, batch, accepted, paths, max_entries)
+
+    def restore(self, future_index: int, source: int | None) -> None:
+        """Call `Cache.restore` on every group."""
+        for cache in self.caches:
+            cache.restore(future_index, source)

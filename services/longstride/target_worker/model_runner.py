@@ -4,17 +4,19 @@ Only rank 0, the Verifier, samples and accepts. The other ranks get its plan, it
 proposals and what it accepted. They derive their tables from those in integers, so cannot diverge.
 """
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from longstride.config import Config
-from longstride.layers.forward_batch import PagedBatch, empty_batch
+from longstride.layers.forward_batch import NARROW_NODES, ForwardMode, PagedBatch, empty_batch
 from longstride.models.decoder import Decoder
 from longstride.v1.job_pb2 import Replica
 from longstride.v1.worker_pb2 import Plan
 from longstride.worker.caches import allocate_pool
 from longstride.worker.device import zeros_int32
-from longstride.worker.future_map import FutureMap, entry_capacity, node_capacity
+from longstride.worker.future_map import FutureMap, Round, entry_capacity, node_capacity
 from longstride.worker.graphs import GraphRunner, Stage, num_rows_to_run
 from longstride.worker.link.exchange import Exchange
 from longstride_kernels.batch.advance import advance
@@ -32,7 +34,7 @@ class ModelRunner:
 
     # Each replays the graph of the method whose name follows `_run`.
     _run_validate: Stage
-    _run_forward: Stage
+    _run_forward: dict[ForwardMode, Stage]
     _run_sample_and_commit: Stage
 
     def __init__(
@@ -48,7 +50,12 @@ class ModelRunner:
         self.trees = _empty_trees(replica, device)
         # A tree's root goes straight to its page, so the scratch starts at node 1.
         mask = self.trees.ancestry[:, :, 1:]
-        self.batch = empty_batch(self.entries.future_indices, replica.max_batch_tokens, mask)
+        self.batch = empty_batch(
+            self.entries.future_indices, replica.max_batch_tokens, mask
+        )._replace(
+            snapshot_positions=self.future_map.snapshot_positions,
+            snapshots=self.future_map.snapshots,
+        )
         # [2, B, MAX_RUN], one buffer so that one copy takes it to the host: each entry's accepted
         # nodes, root first, and the tokens that suffix matching guessed for it.
         self.paths_and_guesses = zeros_int32(device, 2, entry_capacity(replica), MAX_RUN)
@@ -61,18 +68,41 @@ class ModelRunner:
     def warm_up(self) -> None:
         graphs = GraphRunner(self.hidden_states.device, not self.config.disable_cuda_graph)
         self._run_validate = graphs.capture(self._validate, 1)
-        self._run_forward = graphs.capture(self._forward, self.replica.max_batch_tokens)
+        self._capture_forward(graphs)
         self._capture_logits(graphs)
         self._run_sample_and_commit = graphs.capture(
             self._sample_and_commit, self.replica.max_logit_rows
         )
 
+    def load(self, plan: Plan) -> Round:
+        """Enqueue the plan's changes to the device's tables and recurrent states."""
+        for admission in plan.admissions:
+            source = self.future_map.snapshot_state(admission.snapshot)
+            self.pool.restore(
+                admission.future_index, source if admission.HasField("snapshot") else None
+            )
+        return self.future_map.load(plan)
+
     def follow(self, plan: Plan) -> None:
         """Enqueue a round on a rank other than 0. `Verifier.verify` is rank 0's counterpart."""
-        round = self.future_map.load(plan)
+        round = self.load(plan)
         self._run_validate(1)
-        self._run_forward(round.num_tokens)
+        self._run_forward[round.mode](round.num_tokens)
         self._run_sample_and_commit(round.num_nodes)
+
+    def _capture_forward(self, graphs: GraphRunner) -> None:
+        """Capture MIXED, which suits any pass. Recurrent layers are faster in the other modes."""
+        replica = self.replica
+        mixed = graphs.capture(partial(self._forward, ForwardMode.MIXED), replica.max_batch_tokens)
+        self._run_forward = dict.fromkeys(ForwardMode, mixed)
+        max_tokens = {
+            ForwardMode.VERIFY: replica.max_logit_rows if replica.max_nodes > NARROW_NODES else 0,
+            ForwardMode.VERIFY_NARROW: replica.max_logit_rows,
+            ForwardMode.DECODE: min(replica.max_running_requests, replica.max_logit_rows),
+        }
+        for mode, limit in max_tokens.items():
+            if limit and self.pool.is_recurrent:
+                self._run_forward[mode] = graphs.capture(partial(self._forward, mode), limit)
 
     def _validate(self, _: int) -> None:
         """Copy the drafter's proposals into `trees`. A malformed tree keeps only its root."""
@@ -88,14 +118,14 @@ class ModelRunner:
         if self.replica.max_nodes > 1:
             self._suffix_guesses.copy_(self.exchange.guesses)
 
-    def _forward(self, num_tokens: int) -> None:
+    def _forward(self, mode: ForwardMode, num_tokens: int) -> None:
         """Pack the prompt chunks and trees into one batch, and run the model on it."""
         trees, batch = self.trees, self.batch
         chunks = trees.chunk_starts, trees.chunk_lens
         prepare_inputs(self.requests, batch, *chunks, num_tokens, trees, self.pool.scratch_start)
         num_tokens = num_rows_to_run(num_tokens, batch.query_lens)
         tokens = batch.tokens[:num_tokens]
-        final, aux = self.model(tokens, PagedBatch(self.pool, batch), self.aux_layers)
+        final, aux = self.model(tokens, PagedBatch(self.pool, batch, mode), self.aux_layers)
         self.hidden_states[:num_tokens] = final
         if aux:
             torch.cat(aux, dim=1, out=self.aux_hidden[:num_tokens])

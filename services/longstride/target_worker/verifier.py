@@ -57,12 +57,11 @@ class Verifier(ModelRunner):
             self.logprobs.compute_logprobs(self.logits[:1], self.paths[0, :1])
 
     def load(self, plan: Plan) -> Round:
-        """Enqueue the plan's changes to the device's tables."""
         for admission in plan.admissions:
             self.logits_processors.admit(admission.future_index, admission.job)
             self.grammar_masker.admit(admission)
             self.logprobs.admit(admission)
-        return self.future_map.load(plan)
+        return super().load(plan)
 
     def verify(self, round: Round) -> list[PendingLogprobs]:
         """Enqueue the round, whose accepted tokens end up in `exchange.accepted`.
@@ -78,7 +77,7 @@ class Verifier(ModelRunner):
         self._run_validate(1)
         # Other threads compute masks during the forward.
         has_grammar = self.grammar_masker.start_round(round)
-        self._run_forward(round.num_tokens)
+        self._run_forward[round.mode](round.num_tokens)
         self._run_logits(round.num_nodes)
         raw_logits = logits = self.logits[: round.num_nodes]
         if wants_logprobs and (processors or has_grammar):

@@ -16,7 +16,13 @@ _WINDOW_MARGIN = 2 * MAX_RUN
 
 
 def allocate_pool(model: Model, replica: Replica, scratch_slots: int, requests: Requests) -> KVPool:
-    size = PoolSize(replica.pages * replica.page_size, scratch_slots, position_capacity(replica))
+    size = PoolSize(
+        paged_slots=replica.pages * replica.page_size,
+        scratch_slots=scratch_slots,
+        max_positions=position_capacity(replica),
+        num_requests=replica.max_running_requests,
+        num_snapshots=replica.snapshots,
+    )
     return KVPool(model.cache_specs(getattr(torch, replica.dtype)), size, requests)
 
 

@@ -17,6 +17,7 @@ import torch
 from triton import cdiv, next_power_of_2
 
 from longstride.config import MAX_STOP_TOKENS
+from longstride.layers.forward_batch import NARROW_NODES, ForwardMode
 from longstride.v1.job_pb2 import Job, Replica
 from longstride.v1.worker_pb2 import Admission, Entry, Plan
 from longstride.worker.device import upload, zeros_int32
@@ -65,6 +66,7 @@ class Round:
     num_tokens: int  # T: tokens in the target's forward pass, both chunks and draft nodes
     num_nodes: int  # L: rows with logits, one for each entry's root and each draft node
     num_committed: int  # positions that can gain KV: the chunks, and the longest accepted paths
+    mode: ForwardMode
 
 
 class FutureMap:
@@ -104,14 +106,16 @@ class FutureMap:
         )  # fmt: skip
 
         # The whole plan is one buffer, so that a round uploads it in one copy.
-        self._plan_buffer = zeros_int32(device, 4, entry_capacity(replica))  # [4, B]
-        future_indices, chunk_lens, max_drafts, scalars = self._plan_buffer
+        self._plan_buffer = zeros_int32(device, 6, entry_capacity(replica))  # [6, B]
+        future_indices, chunk_lens, max_drafts, scalars = self._plan_buffer[:4]
+        self.snapshot_positions, self.snapshots = self._plan_buffer[4:]  # as in `Batch`
         future_indices.fill_(self.padding_index)
         # Triton prefers pointers that are 16 bytes apart, hence the second scalar's index.
         round_number, min_score = scalars[:1], scalars[4:5].view(torch.float32)
         self.entries = Entries(future_indices, chunk_lens, max_drafts, round_number, min_score)
 
         self.jobs: dict[int, Job] = {}  # the job last admitted at each future index
+        self._with_grammar: set[int] = set()  # the future indices of those that have a grammar
         self._num_pages = [0] * replica.max_running_requests  # filled so far in each page table
 
     def load(self, plan: Plan) -> Round:
@@ -133,6 +137,8 @@ class FutureMap:
         table[3, 0] = plan.round % 2**31
         min_score = math.log(plan.min_probability) if plan.min_probability else -math.inf
         table[3].view(np.float32)[4] = min_score
+        for index, entry in enumerate(entries if self.replica.snapshots else ()):
+            table[4:, index] = entry.snapshot_position, self.snapshot_state(entry.snapshot)
         upload(table, self._plan_buffer)
 
         num_chunk_tokens, max_drafts = int(table[1].sum()), table[2]
@@ -146,12 +152,29 @@ class FutureMap:
             num_tokens=num_chunk_tokens + total_drafts,
             num_nodes=len(entries) + total_drafts,
             num_committed=num_chunk_tokens + max_accepted,
+            mode=self._forward_mode(entries, num_chunk_tokens, 1 + int(max_drafts.max())),
         )
+
+    def snapshot_state(self, snapshot: int) -> int:
+        """Return a snapshot's index among the recurrent states. The requests' own come first."""
+        return self.replica.max_running_requests + snapshot
+
+    def _forward_mode(
+        self, entries: list[Entry], num_chunk_tokens: int, max_nodes: int
+    ) -> ForwardMode:
+        if num_chunk_tokens > len(entries):
+            return ForwardMode.MIXED
+        if max_nodes == 1 and self._with_grammar.isdisjoint(e.future_index for e in entries):
+            return ForwardMode.DECODE
+        return ForwardMode.VERIFY_NARROW if max_nodes <= NARROW_NODES else ForwardMode.VERIFY
 
     def _admit(self, admission: Admission) -> None:
         """Overwrite a row with a new request's tokens, limits and sampling parameters."""
         future_index, job, requests = admission.future_index, admission.job, self.requests
         self.jobs[future_index], self._num_pages[future_index] = job, 0
+        self._with_grammar.discard(future_index)
+        if job.grammar:
+            self._with_grammar.add(future_index)
         tokens = np.array([*job.prompt, *admission.output], np.int32)
         upload(tokens, requests.tokens[future_index, : len(tokens)])
         stop_tokens = list(job.stop_token_ids)
