@@ -20,12 +20,14 @@ EXEMPT = {
     "dtype": "the type that is served counts instead",
     "quantization": "the weights show it",
 }
-# Settings that no family of version 1 can choose. Only draft heads set the first two, and the third
-# always equals the model's `intermediate_size`, which is hashed.
+# Settings that no family of version 1 can choose. An MLP's `intermediate_size` always equals the
+# model's, which is hashed.
 FIXED_IN_V1 = {
     "config.layers.attention.causal",
     "config.layers.attention.in_features",
+    "config.layers.attention.output_gate",
     "config.layers.mlp.intermediate_size",
+    "config.layers.mlp.shared_intermediate_size",
 }
 
 
