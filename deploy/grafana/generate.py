@@ -151,6 +151,21 @@ def capacity() -> list[timeseries.Panel]:
             "Prompt tokens found in the prefix cache.",
             {"share of tokens": f"{rate('cached_tokens_total')} / {rate('prompt_tokens_total')}"},
         ),
+        panel(
+            "Snapshots",
+            "short",
+            "Slots for recurrent state in the prefix cache. Other models have none.",
+            {"{{state}}": total("snapshots", "state")},
+        ),
+        panel(
+            "Snapshot misses",
+            "percentunit",
+            "Prompt tokens that ran again for lack of a snapshot, though their pages were cached.",
+            {
+                "share of tokens": f"{rate('snapshot_missed_tokens_total')} / "
+                f"{rate('prompt_tokens_total')}"
+            },
+        ),
     ]
 
 

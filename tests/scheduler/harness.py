@@ -149,6 +149,7 @@ class ServiceHarness:
             values = {
                 next(iter(sample.labels.values()), sample.name): sample.value
                 for family in text_string_to_metric_families(page)
+                if family.name != "longstride_snapshots"
                 for sample in family.samples
             }
             assert values["free"] + values["cached"] + values["used"] == 4096

@@ -1,8 +1,9 @@
-"""A stand-in for both workers that knows what every KV slot holds and checks each plan."""
+"""A stand-in for both workers that knows what each KV slot and snapshot holds, and checks plans."""
 
 import random
 from collections import deque
 from dataclasses import dataclass, field
+from functools import reduce
 
 from longstride.config import Config
 from longstride.scheduler.request import Call, Prompt, Request
@@ -57,6 +58,11 @@ def next_token(tokens, job):
     return hash((job.seed, *tokens)) % VOCAB_SIZE
 
 
+def advance_state(recurrent_state, tokens):
+    """The simulated recurrence: its state is a hash of every token that it has read."""
+    return reduce(lambda before, token: hash((before, token)), tokens, recurrent_state)
+
+
 def expected_output(job):
     tokens = list(job.prompt)
     for _ in range(job.max_tokens):
@@ -74,6 +80,7 @@ class RequestState:
     tokens: list
     pages: list
     num_computed: int
+    recurrent_state: int = 0
     prefilled: bool = False
     finished: bool = False
     contents: list = field(default_factory=list)  # what each written position should hold
@@ -91,12 +98,13 @@ class SimulatedDevice:
         self.rng = rng  # without one, every run is as long as it can be
         self.failure_rate = failure_rate
         self.slots = [None] * (replica.pages * replica.page_size)
+        self.snapshots = [None] * replica.snapshots  # each is a cache salt and a state
         self.future_map = {}
         self.page_tables = {}  # page tables as of the newest plan
         self.first_live_page = {}  # in each of those; rounds in flight read no other one
         self.pending = deque()
         self.round = 0
-        self.is_published = lambda page: False
+        self.is_published = self.is_snapshot_published = lambda id: False
 
     def receive(self, plan):
         self.round += 1
@@ -113,7 +121,8 @@ class SimulatedDevice:
             self.page_tables[admission.future_index] = list(admission.cached_pages)
             num_cached = len(admission.cached_pages) * self.replica.page_size
             self._note_progress(admission.future_index, num_cached)
-            assert not (num_cached and RECURRENT in self.replica.caches), "the state is lost"
+            needs_state = bool(num_cached) and RECURRENT in self.replica.caches
+            assert admission.HasField("snapshot") == needs_state, "the state is lost"
         for entry in plan.entries:
             assert entry.chunk >= 1 and 0 <= entry.max_drafts < self.replica.max_nodes
             if entry.new_pages:
@@ -123,6 +132,21 @@ class SimulatedDevice:
                 assert live.isdisjoint(entry.new_pages), "page reused too early"
             self.page_tables[entry.future_index] += entry.new_pages
         self.pending.append(plan)
+        self._check_snapshot_slots(plan)
+
+    def _check_snapshot_slots(self, plan):
+        """Check that no slot gets a new writer while a round in flight may read or write it."""
+        writes = {
+            (entry.snapshot, entry.future_index, entry.snapshot_position)
+            for other in self.pending
+            for entry in other.entries
+            if entry.snapshot_position
+        }
+        assert len({slot for slot, _, _ in writes}) == len(writes), "two writers of one snapshot"
+        admissions = (admission for other in self.pending for admission in other.admissions)
+        reads = {admission.snapshot for admission in admissions if admission.HasField("snapshot")}
+        written = {entry.snapshot for entry in plan.entries if entry.snapshot_position}
+        assert reads.isdisjoint(written), "snapshot reused too early"
 
     def step(self):
         plan = self.pending.popleft()
@@ -133,6 +157,11 @@ class SimulatedDevice:
             assert not (num_computed and admission.job.HasField("prompt_logprobs"))
             state = RequestState(admission.job, tokens, list(admission.cached_pages), num_computed)
             state.contents = [self._content(state, position) for position in range(num_computed)]
+            if admission.HasField("snapshot"):
+                salt, state.recurrent_state = self.snapshots[admission.snapshot]
+                assert salt == admission.job.cache_salt, "a snapshot of another scope"
+                own = advance_state(0, tokens[:num_computed])
+                assert state.recurrent_state == own, "a snapshot of another prefix"
             self.future_map[admission.future_index] = state
         runs = [self._run(entry) for entry in plan.entries]
         for entry in plan.entries:
@@ -188,6 +217,8 @@ class SimulatedDevice:
         furthest = end + self.replica.max_run if state.prefilled else end
         self._write(state, min(furthest, state.max_length), garbage=True)
         if self.rng and self.rng.random() < self.failure_rate:
+            if start < entry.snapshot_position:
+                self._store_snapshot(entry, None)
             state.finished = True
             return Run(finish=FINISH_ERROR, error="NaN")
         run = Run(drafted=entry.max_drafts)
@@ -201,7 +232,21 @@ class SimulatedDevice:
             state.prefilled = True
             end = len(state.tokens) - 1
         self._write(state, end)
+        if start < entry.snapshot_position <= end:
+            passed = state.tokens[start : entry.snapshot_position]
+            stored = advance_state(state.recurrent_state, passed)
+            self._store_snapshot(entry, (state.job.cache_salt, stored))
+        state.recurrent_state = advance_state(state.recurrent_state, state.tokens[start:end])
         return run
+
+    def _store_snapshot(self, entry, content):
+        assert not self.is_snapshot_published(entry.snapshot), "wrote a cached snapshot"
+        self.snapshots[entry.snapshot] = content
+
+    def forget(self):
+        """Lose every page and snapshot, as new weights or a new draft worker make them wrong."""
+        self.slots = [None] * len(self.slots)
+        self.snapshots = [None] * len(self.snapshots)
 
     def _emit(self, state, run):
         longest = min(1 + run.drafted, self.replica.max_run)
@@ -225,6 +270,10 @@ class Simulation:
         self.scheduler = Scheduler(config or Config("model"), self.replica)
         self.device = SimulatedDevice(self.replica, rng, failure_rate)
         self.device.is_published = self.scheduler.pool._key_by_page.__contains__
+        self.snapshots = self.scheduler.kv_cache.snapshots
+        self.device.is_snapshot_published = lambda id: any(
+            snapshot.id == id for snapshot in self.snapshots._by_key.values()
+        )
         self.plans = []
         self.runs = {}
 
@@ -256,7 +305,7 @@ class Simulation:
             self.runs[request].append(run)
 
     def drain(self):
-        """Run until every request has ended, and check that no page has leaked."""
+        """Run until every request has ended, and check that no page or snapshot has leaked."""
         for _ in range(100_000):
             while self.plan():
                 pass
@@ -265,6 +314,7 @@ class Simulation:
             self.report()
         assert not self.scheduler.queue and not self.scheduler.running
         assert self.scheduler.pool.count_by_state()["used"] == 0
+        assert self.snapshots.count_by_state()["reserved"] == 0
 
     def output(self, request):
         return [token for run in self.runs[request] for token in run.token_ids]

@@ -26,13 +26,13 @@ def admissions(sim):
     return [admission for plan in sim.plans for admission in plan.admissions]
 
 
-def test_recurrent_state_neither_publishes_nor_hits():
+def test_recurrent_state_without_snapshots_neither_publishes_nor_hits():
     sim = Simulation(caches=[RECURRENT, FULL])
     assert [run_to_end(sim, random_tokens(41)).num_cached_tokens for _ in range(2)] == [0, 0]
     assert sim.scheduler.pool.count_by_state()["cached"] == 0
 
 
-def test_with_recurrent_state_no_request_waits_for_the_prefill_of_another():
+def test_without_snapshots_no_request_waits_for_the_prefill_of_another():
     sim = Simulation(caches=[RECURRENT, FULL])
     sim.submit_call([random_tokens(101)], 3)
     sim.submit(random_tokens(101))
@@ -40,7 +40,7 @@ def test_with_recurrent_state_no_request_waits_for_the_prefill_of_another():
 
 
 @pytest.mark.parametrize(("caches", "hits"), [([FULL], True), ([RECURRENT, FULL], False)])
-def test_with_recurrent_state_a_retracted_request_prefills_from_the_start(caches, hits):
+def test_without_snapshots_a_retracted_request_prefills_from_the_start(caches, hits):
     sim = Simulation(caches=caches, pages=24)
     sim.submit(random_tokens(8), 50)
     run_to_end(sim, random_tokens(8, seed=1), 50)

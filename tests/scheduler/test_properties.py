@@ -1,4 +1,4 @@
-"""Random jobs, cancellations and failures against a device that checks every page it touches."""
+"""Random jobs, cancellations and failures against a device that checks each page and state."""
 
 import random
 
@@ -6,7 +6,7 @@ import pytest
 
 from longstride.config import Config
 from longstride.rpc.metrics import REGISTRY
-from longstride.scheduler import admission, waiting
+from longstride.scheduler import admission, snapshot_planner, waiting
 from longstride.v1.job_pb2 import FINISH_ERROR
 from tests.scheduler.simulated_device import (
     FULL,
@@ -56,6 +56,7 @@ def submit_random_job(sim, rng):
         rng.choice([1, 1, 1, 2, 5]),
         rng.choice([1, rng.randint(1, room), room]),
         grammar=rng.choice(["", "", "slow"]),
+        cache_salt=rng.choice([b"", b"", b"", b"other"]),
         speculation=rng.random() < 0.8,
         stop_token_ids=[rng.randrange(VOCAB_SIZE)] if rng.random() < 0.3 else [],
         prompt_logprobs=0 if rng.random() < 0.2 else None,
@@ -77,6 +78,20 @@ def check_pool(sim):
     assert {key: page for page, key in pool._key_by_page.items()} == pool._page_by_key
     assert pool._key_by_page.keys() >= pool._cached.keys()
     assert pool._key_by_page.keys().isdisjoint(pool._free)
+    check_snapshots(sim)
+
+
+def check_snapshots(sim):
+    """Check that each slot is in one state, and that each cached snapshot has its last page."""
+    pool, cached = sim.snapshots, list(sim.snapshots._by_key.values())
+    holders = sim.scheduler.running.keys() | sim.scheduler.running_set.stopping
+    reserved = [snapshot for request in holders for snapshot in request.snapshot_table.reserved]
+    assert sorted(pool._free + [each.id for each in cached + reserved]) == list(range(pool.size))
+    assert sorted(each.id for each in [*pool._proven, *pool._priorities]) == sorted(
+        each.id for each in cached
+    )
+    assert pool._lengths == sorted(each.num_pages for each in cached)
+    assert pool._by_key.keys() <= sim.scheduler.pool._page_by_key.keys()
 
 
 def check_delivery(sim, request, runs_at_cancel):
@@ -111,6 +126,11 @@ def run_scenario(seed, **fields):
             )
             sim.scheduler.end(request)
             cancelled.setdefault(request, len(sim.runs[request]))
+        elif action < 0.075:
+            while sim.device.pending:
+                sim.report()
+            sim.scheduler.reset_kv_cache()
+            sim.device.forget()
         elif action < 0.6:
             planned = sim.plan()
             assert (
@@ -160,3 +180,28 @@ def test_the_same_holds_with_sliding_windows_and_recurrent_state(caches, hits):
         run_scenario(seed, page_size=[1, 3, 4][seed % 3], token_shift=seed % 2, caches=caches)
     assert REGISTRY.get_sample_value(events[0]) > retractions
     assert (REGISTRY.get_sample_value(events[1]) > cached_tokens) == hits
+
+
+@pytest.mark.parametrize("paged", [FULL, sliding(5)], ids=["full", "window"])
+@pytest.mark.parametrize("snapshots", [1, 3, 24])
+def test_every_restored_state_is_that_of_the_requests_own_prefix(snapshots, paged, monkeypatch):
+    # These prompts are short, so the distances between snapshots shrink to match.
+    monkeypatch.setattr(admission, "MIN_SHARED_PREFILL_TOKENS", 4)
+    for name, tokens in [
+        ("TEMPLATE_TOKENS", 1),
+        ("QUESTION_TOKENS", 9),
+        ("ROLLING_TOKENS", 3),
+        ("MIN_SHARED_TOKENS", 4),
+        ("MIN_SHARED_TOKENS_AFTER_HIT", 6),
+    ]:
+        monkeypatch.setattr(snapshot_planner, name, tokens)
+    names = "retractions", "snapshot_hits", "snapshots_skipped", "snapshot_missed_tokens"
+    events = [f"longstride_{name}_total" for name in names]
+    before = [REGISTRY.get_sample_value(name) for name in events]
+    for seed in range(18):
+        fields = {"page_size": [1, 3, 4][seed % 3], "token_shift": seed % 2}
+        run_scenario(
+            f"{seed} {snapshots}", caches=[RECURRENT, paged], snapshots=snapshots, **fields
+        )
+    for name, count in zip(events, before, strict=True):
+        assert REGISTRY.get_sample_value(name) > count, name

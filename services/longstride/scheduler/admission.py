@@ -90,6 +90,12 @@ class AdmissionControl:
         self._prefilling.append(request)
         return True
 
+    def ask_for_snapshots(self, candidates: list[Request]) -> None:
+        """Have this plan's admissions store a snapshot where the candidates left over part."""
+        for request in candidates:
+            if request not in self._running.requests:
+                self._awaits_prefill(request)
+
     def num_tokens_to_prefill(self, request: Request) -> int:
         """Return the prefill that no plan covers yet. For a waiting request, it is an estimate."""
         if request in self._running.requests:
@@ -114,22 +120,25 @@ class AdmissionControl:
 
     def _blocks_other_choices(self, request: Request) -> bool:
         """Return whether the other choices of a prompt will wait for this request's prefill."""
-        if request.prompt.num_choices == 1 or not self._kv_cache.prefix_caching:
+        if request.prompt.num_choices == 1 or not self._kv_cache.can_share_prefill():
             return False
         worth_sharing = MIN_SHARED_PREFILL_TOKENS + self._kv_cache.page_size
         return self.num_tokens_to_prefill(request) > worth_sharing
 
     def _awaits_prefill(self, request: Request, prompt_is_starting: bool = False) -> bool:
-        """Return whether another request's prefill will publish enough of this one's pages.
+        """Return whether another request's prefill will add enough to this one's cache hit.
 
         `prompt_is_starting` says that another choice of the same prompt is about to be admitted.
         """
         wanted = self._kv_cache.find_wanted_page(request, MIN_SHARED_PREFILL_TOKENS)
         if wanted is None:
             return False
-        index, key = wanted
-        return prompt_is_starting or any(
-            self._kv_cache.will_publish(other, index, key) for other in self._prefilling
+        if prompt_is_starting and self._kv_cache.can_share_prefill():
+            return True
+        return any(
+            self._kv_cache.promise_hit(other, request, *wanted)
+            for other in self._prefilling
+            if other in self._running.requests  # It may have been preempted for this plan.
         )
 
     def _num_missing_pages(self, request: Request, cache_hit: CacheHit) -> int:

@@ -1,15 +1,20 @@
 """Gives requests their KV pages, and shares full pages through the prefix cache.
 
 This is the only part of the scheduler that reads the replica's cache specs. One page id addresses
-that page in every layer, so a page is kept for as long as any layer may read it.
+that page in every layer, so a page is kept for as long as any layer may read it. Pages cannot
+restore a recurrent state, so with one a hit must end at a snapshot, which goes with its last page.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterator
+from functools import partial
 from hashlib import sha256
 from typing import NamedTuple
 
 from longstride.scheduler.pages import PagePool, PageTable
 from longstride.scheduler.request import Request
+from longstride.scheduler.snapshot_planner import SnapshotPlanner
+from longstride.scheduler.snapshots import Snapshot, SnapshotPool
 from longstride.v1.job_pb2 import Replica
 
 
@@ -18,6 +23,7 @@ class CacheHit(NamedTuple):
 
     num_skipped: int  # leading pages that lie behind the sliding window, and so are not needed
     pages: list[int]  # the cached pages that follow those
+    snapshot: Snapshot | None = None  # the recurrent state at their end
 
     @property
     def num_pages(self) -> int:
@@ -29,13 +35,17 @@ class CacheHit(NamedTuple):
 
 
 class KVCacheManager:
-    """Owns the page pool, and is the only writer of each request's page table and cache keys."""
+    """Owns both pools, and is the only writer of each request's page table and cache keys."""
 
     def __init__(self, replica: Replica) -> None:
-        self.pool = PagePool(replica.pages)
+        self.snapshots = SnapshotPool(replica.snapshots)
+        self.pool = PagePool(replica.pages, on_evict=self.snapshots.discard)
         self.page_size = replica.page_size
-        # Cached pages cannot restore a recurrent state, and no snapshots of states are kept.
-        self.prefix_caching = not any(spec.bytes_per_request for spec in replica.caches)
+        has_state = any(spec.bytes_per_request for spec in replica.caches)
+        self.prefix_caching = not has_state or replica.snapshots > 0
+        self.snapshot_planner = (
+            SnapshotPlanner(self.snapshots, replica, self._key) if replica.snapshots else None
+        )
         windows = [spec.window for spec in replica.caches if spec.bytes_per_token]
         self._window = max(windows) if windows and all(windows) else 0  # 0 keeps every page
         self._token_shift = replica.token_shift
@@ -56,6 +66,9 @@ class KVCacheManager:
             num_published=cache_hit.num_pages,
         )
         self.grow(request)
+        if self.snapshot_planner:
+            num_matched = request.prompt.num_matched_pages
+            self.snapshot_planner.start(request, cache_hit.snapshot, num_matched)
 
     def grow(self, request: Request) -> bool:
         """Add the pages that the request's next round needs. Return False if too few are left."""
@@ -74,13 +87,15 @@ class KVCacheManager:
         return pages
 
     def publish_and_release(self, request: Request) -> None:
-        """Publish the pages that a round has filled, and release those behind the window."""
+        """Publish the pages and snapshots that a round filled. Release pages behind the window."""
         table, num_computed = request.page_table, request.num_computed_tokens
         if num_computed // self.page_size > table.num_published:
             for index in range(table.num_published, self._num_cacheable(request, num_computed)):
                 page = table.pages[index - table.num_released]
                 self.pool.publish(page, self._key(request, index))
                 table.num_published += 1
+            if self.snapshot_planner:
+                self.snapshot_planner.publish(request)
         if self._window and (count := self._num_behind_window(num_computed) - table.num_released):
             # No round reads these again, so the workers' page tables may keep the stale ids.
             self.pool.release(table.pages[:count])
@@ -91,25 +106,28 @@ class KVCacheManager:
         """Release all of a request's pages. No round in flight may name the request."""
         self.pool.release(request.page_table.pages)
         request.page_table = PageTable()
+        if self.snapshot_planner:
+            self.snapshot_planner.free(request)
 
     def num_pages_freed_by(self, request: Request) -> int:
         """Return a lower bound on the pages that `free` would make available."""
         return self.pool.num_unshared(request.page_table.pages)
 
     def find_cache_hit(self, request: Request) -> CacheHit:
-        """Return the longest prefix of the request from which its prefill can resume.
-
-        Under a sliding window only the last pages of that prefix must be cached. That matters,
-        because a request releases its first pages first, so those are the first to be evicted.
-        """
-        stop = self._max_hit_pages(request)
-        while True:
-            start = self._num_behind_window(stop * self.page_size)
-            cache_hit = CacheHit(start, self.pool.find(self._keys(request, start, stop)))
-            if not start or cache_hit.num_pages == stop:
-                request.prompt.num_hit_pages = cache_hit.num_pages
-                return cache_hit
-            stop = cache_hit.num_pages  # Try the window that ends at the missing page.
+        """Return the longest prefix of the request from which its prefill can resume."""
+        cache_hit = self._find_pages(request, self._max_hit_pages(request))
+        request.prompt.num_matched_pages = cache_hit.num_pages
+        while self.snapshot_planner and cache_hit.pages and not cache_hit.snapshot:
+            snapshot = self.snapshots.find(partial(self._key, request), 0, cache_hit.num_pages)
+            num_pages = snapshot.num_pages if snapshot else 0
+            if cache_hit.num_skipped:  # An earlier window needs other pages.
+                cache_hit = self._find_pages(request, num_pages)
+            else:
+                cache_hit = CacheHit(0, cache_hit.pages[:num_pages])
+            if cache_hit.num_pages == num_pages:
+                cache_hit = cache_hit._replace(snapshot=snapshot)
+        request.prompt.num_hit_pages = cache_hit.num_pages
+        return cache_hit
 
     def estimate_hit_tokens(self, request: Request) -> int:
         """Return the length of the request's cache hit as of the last lookup of its prompt."""
@@ -122,18 +140,50 @@ class KVCacheManager:
         instead of repeating it, so it is cheap enough to call for waiting requests in every round.
         """
         prompt, stop = request.prompt, self._max_hit_pages(request)
-        start = min(prompt.num_hit_pages, stop)
-        prompt.num_hit_pages = start + len(self.pool.find(self._keys(request, start, stop)))
-        index = prompt.num_hit_pages + (min_gain - 1) // self.page_size
+        start = min(prompt.num_matched_pages, stop)
+        num_hit = start + len(self.pool.find(self._keys(request, start, stop)))
+        prompt.num_matched_pages = num_hit
+        if self.snapshot_planner:
+            start = min(prompt.num_hit_pages, stop)
+            snapshot = self.snapshots.find(partial(self._key, request), start, num_hit)
+            num_hit = snapshot.num_pages if snapshot else start
+        prompt.num_hit_pages = num_hit
+        index = num_hit + (min_gain - 1) // self.page_size
         return (index, self._key(request, index)) if index < stop else None
 
-    def will_publish(self, request: Request, index: int, key: bytes) -> bool:
-        """Return whether the rest of a running request's prefill will publish the given page."""
-        return (
-            request.page_table.num_published <= index
-            and index < self._num_cacheable(request, request.prefill_end)
-            and self._key(request, index) == key
+    def can_share_prefill(self) -> bool:
+        """Return whether a prefill that starts now can give other requests a hit."""
+        return self.snapshots.has_room() if self.snapshot_planner else self.prefix_caching
+
+    def promise_hit(self, running: Request, waiting: Request, index: int, key: bytes) -> bool:
+        """Return whether the rest of a running prefill will give a waiting request a longer hit.
+
+        `index` and `key` are the waiting request's wanted page. With recurrent state, this may
+        have the running request store a snapshot where the two part.
+        """
+        stop = self._num_cacheable(running, running.prefill_end)
+        if index >= stop or self._key(running, index) != key:
+            return False
+        if not self.snapshot_planner:
+            return running.page_table.num_published <= index
+        pages = range(min(stop, self._max_hit_pages(waiting)))
+        num_common = bisect_left(
+            pages, True, index, key=lambda i: self._key(running, i) != self._key(waiting, i)
         )
+        return self.snapshot_planner.promise(running, waiting.prompt.num_hit_pages, num_common)
+
+    def _find_pages(self, request: Request, stop: int) -> CacheHit:
+        """Return the longest prefix of at most `stop` pages whose KV is cached.
+
+        Under a sliding window only the last pages of that prefix must be cached. That matters,
+        because a request releases its first pages first, so those are the first to be evicted.
+        """
+        while True:
+            start = self._num_behind_window(stop * self.page_size)
+            cache_hit = CacheHit(start, self.pool.find(self._keys(request, start, stop)))
+            if not start or cache_hit.num_pages == stop:
+                return cache_hit
+            stop = cache_hit.num_pages  # Try the window that ends at the missing page.
 
     def _num_behind_window(self, num_computed: int) -> int:
         """Return how many leading pages no round reads once `num_computed` tokens have KV."""

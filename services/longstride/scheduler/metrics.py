@@ -45,6 +45,12 @@ RETRACTIONS = _counter(
 PREEMPTIONS = _counter(
     "preemptions", "Running requests requeued to give another call its fair share."
 )
+SNAPSHOTS_STORED = _counter("snapshots_stored", "Snapshots of recurrent state that were cached.")
+SNAPSHOTS_SKIPPED = _counter("snapshots_skipped", "Snapshots not taken, for lack of a slot.")
+SNAPSHOT_HITS = _counter("snapshot_hits", "Admissions that resumed from a snapshot.")
+SNAPSHOT_MISSED_TOKENS = _counter(
+    "snapshot_missed_tokens", "Tokens with cached pages that ran again, for lack of a snapshot."
+)
 _TREES = Counter(
     "longstride_trees", "Trees verified, by their drafter.", ["drafter"], registry=REGISTRY
 )
@@ -98,10 +104,14 @@ class SchedulerCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         scheduler = self.scheduler
-        pages = GaugeMetricFamily("longstride_kv_pages", "Pages of the KV pool.", labels=["state"])
-        for state, count in scheduler.pool.count_by_state().items():
-            pages.add_metric([state], count)
-        yield pages
+        for name, help, pool in (
+            ("kv_pages", "Pages of the KV pool.", scheduler.pool),
+            ("snapshots", "Slots for snapshots of recurrent state.", scheduler.kv_cache.snapshots),
+        ):
+            gauge = GaugeMetricFamily(f"longstride_{name}", help, labels=["state"])
+            for state, count in pool.count_by_state().items():
+                gauge.add_metric([state], count)
+            yield gauge
         yield GaugeMetricFamily(
             "longstride_requests_running",
             "Requests in prefill or decoding.",

@@ -1,7 +1,7 @@
 """The KV page allocator and the prefix cache, which finds a full page by a key of its contents."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import takewhile
 
@@ -19,8 +19,9 @@ class PageTable:
 class PagePool:
     """Each page is free, used by one or more requests, or cached: unused but still findable."""
 
-    def __init__(self, size: int) -> None:
-        self.size = size
+    def __init__(self, size: int, on_evict: Callable[[bytes], None]) -> None:
+        """`on_evict` is given each key that can no longer be found."""
+        self.size, self._on_evict = size, on_evict
         self._free = list(reversed(range(size)))
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._ref_counts = [0] * size
@@ -92,5 +93,7 @@ class PagePool:
 
     def _evict(self) -> int:
         page, _ = self._cached.popitem(last=False)
-        del self._page_by_key[self._key_by_page.pop(page)]
+        key = self._key_by_page.pop(page)
+        del self._page_by_key[key]
+        self._on_evict(key)
         return page

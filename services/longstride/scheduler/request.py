@@ -11,6 +11,7 @@ from typing import Self
 import numpy as np
 
 from longstride.scheduler.pages import PageTable
+from longstride.scheduler.snapshots import SnapshotTable
 from longstride.v1.job_pb2 import Job, Run
 
 _CALL_IDS = itertools.count(1)
@@ -60,6 +61,7 @@ class Prompt:
         # KVCacheManager writes these.
         self.page_keys: list[bytes] = []  # of the pages that depend on no output, as far as needed
         self.num_hit_pages = 0  # the length of the cache hit at the last lookup
+        self.num_matched_pages = 0  # the pages found then; more than the hit if a snapshot lacks
 
 
 class Request:
@@ -86,6 +88,7 @@ class Request:
 
         # KVCacheManager writes these.
         self.page_table = PageTable()
+        self.snapshot_table = SnapshotTable(self.call.id)
         self.output_page_keys: list[bytes] = []  # of the pages after `prompt.page_keys`
 
         # The rest starts afresh at each admission.

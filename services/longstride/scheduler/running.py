@@ -42,6 +42,7 @@ class RunningSet:
             output=request.output,
             cached_pages=cache_hit.page_ids(),
             call=request.call.id,
+            snapshot=cache_hit.snapshot.id if cache_hit.snapshot else None,
         )
         if not request.num_unsent_scores:
             admission.job.ClearField("prompt_logprobs")

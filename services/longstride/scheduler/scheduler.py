@@ -98,6 +98,7 @@ class Scheduler:
             return None
 
         plan = Plan(round=self._num_rounds + 1)
+        self.kv_cache.snapshots.begin_plan(plan.round, len(self._in_flight))
         candidates = self._admission.select_candidates(admit_new=self.admitting)
         decoding = [
             r for r in self.running if r.num_prefill_planned == r.prefill_end and r.max_tokens_left
@@ -186,11 +187,15 @@ class Scheduler:
             short.sort(key=lambda r: (len(r.call.running) - (r in self.running), num_left(r)))
             add_chunks(short, token_budget // 2)
         add_chunks(requests, token_budget - sum(chunks.values()))
+        if planner := self.kv_cache.snapshot_planner:
+            if plan.admissions:
+                self._admission.ask_for_snapshots(candidates)
+            return {request: planner.limit_chunk(request, n) for request, n in chunks.items()}
         return chunks
 
     def _add_entries(self, round: InFlightRound, num_drafts: list[int]) -> None:
         """Write the plan's entries, and count the round as in flight for each request."""
-        add_entry = round.plan.entries.add
+        add_entry, planner = round.plan.entries.add, self.kv_cache.snapshot_planner
         for request, prefill_len, drafts in zip(
             round.requests, round.prefill_lens, num_drafts, strict=True
         ):
@@ -199,6 +204,9 @@ class Scheduler:
             )
             if request.page_table.unsent_pages:
                 entry.new_pages.extend(self.kv_cache.take_unsent_pages(request))
+            if planner and (snapshot := planner.next_snapshot(request, prefill_len)):
+                entry.snapshot = snapshot.id
+                entry.snapshot_position = snapshot.num_pages * self.replica.page_size
             request.num_prefill_planned += prefill_len
             request.num_rounds_in_flight += 1
             request.num_emitting_rounds += request.num_prefill_planned == request.prefill_end
