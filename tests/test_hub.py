@@ -8,11 +8,14 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+import torch
 from huggingface_hub import constants, snapshot_download
 from huggingface_hub.utils import filter_repo_objects
+from safetensors.torch import save
 
 from longstride import hub
 from longstride.errors import SetupError
+from longstride.weights.files import open_tensors
 
 RESPONSES = {
     "gated": (401, {"X-Error-Code": "GatedRepo"}),
@@ -113,3 +116,19 @@ def test_the_error_for_a_folder_without_a_config_says_what_it_holds(tmp_path, fi
     (tmp_path / file).write_text(json.dumps({}))
     with pytest.raises(SetupError, match=f"has no config.json.*{cause}"):
         hub.locate(str(tmp_path), None)
+
+
+def test_the_shards_that_an_index_lists_are_fetched_whatever_their_names(tmp_path, monkeypatch):
+    shards = {"a": "layers-0.safetensors", "b": "outside.safetensors"}
+    files = {shard: save({key: torch.ones(1)}) for key, shard in shards.items()}
+    files["model.safetensors.index.json"] = json.dumps({"weight_map": shards}).encode()
+    files |= {"config.json": b"{}", "consolidated.safetensors": b""}
+
+    def download(name, allow_patterns, **_):
+        for file in filter_repo_objects(files, allow_patterns=allow_patterns):
+            (tmp_path / file).write_bytes(files[file])
+        return tmp_path
+
+    monkeypatch.setattr(hub, "snapshot_download", download)
+    assert open_tensors("owner/model", None).keys() == shards.keys()
+    assert not (tmp_path / "consolidated.safetensors").exists()

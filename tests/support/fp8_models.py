@@ -56,7 +56,7 @@ def published_tensors(model):
     """Views of a transformers model's weights, with a matrix for each expert."""
     for key, tensor in model.state_dict().items():
         owner, _, kind = key.rpartition(".")
-        if tensor.dim() < 3:
+        if not owner.endswith(".experts"):
             yield key, tensor
             continue
         parts = ["gate_proj", "up_proj"] if kind == "gate_up_proj" else [kind]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from longstride.config import Config
 from longstride.offline.engine import OfflineEngine, greedy_job
@@ -87,4 +88,6 @@ class Rig(OfflineEngine):
 def poison(pool):
     """Fills the caches with NaN, since no unwritten slot may matter."""
     for cache in pool.caches:
-        cache.tensor.fill_(torch.nan)
+        for tensor in tree_leaves(vars(cache)):
+            if torch.is_tensor(tensor) and tensor.is_floating_point():
+                tensor.fill_(torch.nan)

@@ -16,6 +16,7 @@ from longstride.models.loader import (
 )
 from longstride.models.registry import build_model, read_model_config
 from tests.support.fp8_models import MOE, QWEN
+from tests.support.hybrid_models import hybrid_config
 from tests.support.tiny_models import TINY_CONFIG
 
 
@@ -27,6 +28,14 @@ def shards(whole, count):
     return [build_model(whole, TensorParallel(rank, count)) for rank in range(count)]
 
 
+def held_indices(layer):
+    """The rows or columns of each of a checkpoint's tensors that a rank holds, in its order."""
+    return {
+        key: torch.tensor([index for span in shard.spans for index in span])
+        for key, (_, shard) in held_weights(layer).items()
+    }
+
+
 @pytest.mark.parametrize(("heads", "kv_heads"), [(9, 3), (15, 5), (32, 8), (28, 4), (8, 1), (5, 5)])
 def test_every_head_and_column_has_one_rank_and_every_head_its_keys(heads, kv_heads):
     sizes = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": 2}
@@ -36,13 +45,12 @@ def test_every_head_and_column_has_one_rank_and_every_head_its_keys(heads, kv_he
     for count in range(1, heads + 1):
         all_queries, all_columns = [], []
         for model in shards(whole, count):
-            held = {key: shard for key, (_, shard) in held_weights(model.layers[0]).items()}
-            queries = held["self_attn.q_proj.bias"].of(torch.arange(2 * heads))[::2] // 2
-            keys = held["self_attn.k_proj.bias"].of(torch.arange(2 * kv_heads))[::2] // 2
+            held = held_indices(model.layers[0])
+            queries, keys = (held[f"self_attn.{part}_proj.bias"][::2] // 2 for part in "qk")
             used = keys.repeat_interleave(len(queries) // len(keys))
             assert len(queries) and used.equal(queries // (heads // kv_heads))
             all_queries += queries.tolist()
-            all_columns += held["mlp.down_proj.weight"].of(torch.arange(1000)[None])[0].tolist()
+            all_columns += held["mlp.down_proj.weight"].tolist()
         assert (all_queries, all_columns) == (list(range(heads)), list(range(1000)))
 
 
@@ -89,3 +97,15 @@ def test_the_environment_cannot_move_nccl_off_loopback():
 def test_a_split_that_cannot_be_made_is_refused(count, settings, cause):
     with pytest.raises(SetupError, match=f"--tp {count} cannot split this model: .*{cause}"):
         shards(shape(**settings), count)
+
+
+@pytest.mark.parametrize(
+    ("count", "settings", "cause"),
+    [
+        (3, {}, "it has only 2 linear attention key heads"),
+        (2, {"quantization_config": QWEN, "linear_value_head_dim": 16}, "inside a quantization"),
+    ],
+)
+def test_a_split_of_deltanet_that_cannot_be_made_is_refused(count, settings, cause):
+    with pytest.raises(SetupError, match=f"--tp {count} cannot split this model: .*{cause}"):
+        shards(read_model_config(hybrid_config(**settings), "model"), count)

@@ -91,7 +91,7 @@ class DFlashModel(DraftHead):
         """Turn the target's states [T, len(aux_layers) * hidden] into every layer's K and V."""
         context = self.hidden_norm(self.fc(aux_hidden))
         for layer in self.layers:
-            cast(GQA, layer.self_attn).write_kv(context, batch)
+            cast(GQA, layer.attention).write_kv(context, batch)
 
     def block_tokens(self, roots: Tensor) -> Tensor:
         """Follow each of `roots` [...] with mask tokens, and return [..., block_size]."""

@@ -1,7 +1,7 @@
 """Weight matrices, and stacks of them for experts: plain or quantized, whole or sharded."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -114,18 +114,22 @@ class ColumnParallelLinear(Linear):
     def __init__(
         self,
         in_features: int,
-        outputs: dict[str, range],
+        outputs: Mapping[str, range | Shard],
         bias: bool = False,
         method: LinearMethod | None = None,
         num_experts: int = 0,
         shared_expert: bool = False,
     ) -> None:
-        sizes = {part: len(span) for part, span in outputs.items()}
+        shards = {
+            part: Shard((each,)) if isinstance(each, range) else each
+            for part, each in outputs.items()
+        }
+        sizes = {part: shard.size for part, shard in shards.items()}
         super().__init__(in_features, sizes, bias, method, num_experts, shared_expert)
-        self._outputs = outputs
+        self._shards = shards
 
     def shard(self, part: str, parameter: str) -> Shard:
-        return Shard(self._outputs[part])
+        return self._shards[part]
 
 
 class RowParallelLinear(Linear):
@@ -146,4 +150,4 @@ class RowParallelLinear(Linear):
         self._inputs = inputs
 
     def shard(self, part: str, parameter: str) -> Shard:
-        return Shard() if parameter == "bias" else Shard(self._inputs, dim=1)
+        return Shard() if parameter == "bias" else Shard((self._inputs,), dim=1)

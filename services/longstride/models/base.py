@@ -1,6 +1,7 @@
 """What targets and draft heads have in common: decoder layers that a checkpoint fills."""
 
 from collections.abc import Iterator
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -22,9 +23,15 @@ class DecoderLayer(nn.Module):
         super().__init__()
         self.tp = args.tp
         self.input_layernorm = args.norm()
-        self.self_attn = spec.attention.build(args)
+        self._attention_name = spec.attention.module_name
+        self.add_module(self._attention_name, spec.attention.build(args))
         self.post_attention_layernorm = args.norm()
         self.mlp = spec.mlp.build(args)
+
+    @property
+    def attention(self) -> Attention:
+        """The attention module, whatever the checkpoint calls it."""
+        return cast(Attention, self._modules[self._attention_name])
 
     def forward(
         self, x: GemmOutput, residual: Tensor | None, batch: ForwardBatch
@@ -33,7 +40,7 @@ class DecoderLayer(nn.Module):
 
         All are [T, hidden].
         """
-        to_fp8 = self.self_attn.takes_fp8_input
+        to_fp8 = self.attention.takes_fp8_input
         normed, layer_input = self.input_layernorm.fused_add(x, residual, to_fp8)
         return *self.forward_normed(normed, layer_input, batch), layer_input
 
@@ -41,7 +48,7 @@ class DecoderLayer(nn.Module):
         self, normed: Matrix, residual: Tensor, batch: ForwardBatch
     ) -> tuple[GemmOutput, Tensor]:
         """Run the layer from just after its input norm, where EAGLE heads enter it."""
-        x = self._all_reduce(self.self_attn(normed, batch))
+        x = self._all_reduce(self.attention(normed, batch))
         to_fp8 = self.mlp.takes_fp8_input
         normed, residual = self.post_attention_layernorm.fused_add(x, residual, to_fp8)
         return self._all_reduce(self.mlp(normed, batch)), residual
@@ -67,7 +74,13 @@ class Model(nn.Module):
     def layer_args(self, index: int) -> LayerArgs:
         config, prefix = self.config, f"{self.checkpoint_prefix}layers.{index}."
         return LayerArgs(
-            index, prefix, config.hidden_size, config.rms_norm_eps, config.quantization, self.tp
+            index,
+            prefix,
+            config.hidden_size,
+            config.rms_norm_eps,
+            config.quantization,
+            self.tp,
+            config.zero_centered_norms,
         )
 
     def decoder_layers(self) -> Iterator[DecoderLayer]:

@@ -30,6 +30,7 @@ class ModelConfig:
     max_positions: int
     dtype: torch.dtype | None  # of the checkpoint
     quantization: QuantizationConfig | None
+    zero_centered_norms: bool = False  # whether norms multiply by 1 + weight
 
     @property
     def num_layers(self) -> int:

@@ -36,7 +36,7 @@ class Decoder(Model, abc.ABC):
         self.layers = nn.ModuleList(
             self.layer_class(spec, self.layer_args(i)) for i, spec in enumerate(config.layers)
         )
-        self.norm = RMSNorm(hidden, config.rms_norm_eps)
+        self.norm = RMSNorm(hidden, config.rms_norm_eps, config.zero_centered_norms)
         self.lm_head = None if config.tie_word_embeddings else Linear(hidden, vocab)
 
     @property

@@ -82,7 +82,7 @@ def naming_config_errors(name: str) -> Iterator[None]:
 def parse_config(settings: dict[str, Any], name: str, followed: Collection[str] = ()) -> Parsed:
     """Refuse a setting that is mistyped, out of range, or changes maths that we do not follow.
 
-    `followed` names those of the UNSUPPORTED settings that this family does follow.
+    `followed` names the settings that are otherwise refused, and that this family does follow.
     """
     for key, most in _MAX_SIZES.items():
         if type(settings.get(key)) is not int or not 1 <= settings[key] <= most:
@@ -90,7 +90,7 @@ def parse_config(settings: dict[str, Any], name: str, followed: Collection[str] 
     refuse_unsupported({k: v for k, v in UNSUPPORTED.items() if k not in followed}, settings, name)
     checked = validate(_Settings, settings, name)
     standard = {k: v for k, v in settings.items() if k not in ("rope_theta", "rope_scaling")}
-    standard["rope_parameters"] = checked.standard_rope(name)
+    standard["rope_parameters"] = checked.standard_rope(name, followed)
     with naming_config_errors(name):
         hf_config: Any = AutoConfig.for_model(**copy.deepcopy(standard))
         default_head_dim = hf_config.hidden_size // hf_config.num_attention_heads

@@ -15,7 +15,7 @@ from longstride.weights.quantization import read_quantization
 class Llama(Decoder):
     model_type = "llama"
     default_layer_type = "full_attention"  # where the config has no `layer_types`
-    followed_settings: tuple[str, ...] = ()  # of those that hf_config.py would refuse
+    followed_settings: tuple[str, ...] = ()  # of those that `parse_config` would refuse
 
     @classmethod
     def read_config(cls, settings: dict[str, Any], name: str) -> ModelConfig:

@@ -7,11 +7,13 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from longstride.layers.attention.base import Attention
 from longstride.layers.linear import Linear
 from longstride.layers.moe import MoE
+from longstride.layers.norm import RMSNorm
 from longstride.models.base import Model
 from longstride.weights.checkpoint import CALIBRATION, match_tensors
-from longstride.weights.quantization.base import QuantizedWeight, Weight, copy_weight
+from longstride.weights.quantization.base import QuantizedWeight, Weight
 from longstride.weights.sharding import Shard
 
 log = logging.getLogger(__name__)
@@ -54,7 +56,7 @@ def load_weights(
                 whole = view.empty(source.shape)
             whole.copy_(source)
             source = whole
-        copy_weight(view, shard.of(source))
+        shard.extract(view, source)
 
 
 def read_weights(
@@ -76,7 +78,10 @@ def unsharded(model: M) -> M:
 
 
 def checkpoint_views(model: nn.Module) -> Iterator[tuple[str, Weight]]:
-    """Yield the model's weights as a checkpoint names them. Fused matrices become views."""
+    """Yield the model's weights as a checkpoint names them. Fused matrices become views.
+
+    A view's rows may lie in another order than the checkpoint's, which `held_weights` gives.
+    """
     return ((key, view) for key, view, _ in _checkpoint_entries(model))
 
 
@@ -87,11 +92,17 @@ def held_weights(model: nn.Module) -> dict[str, tuple[Weight, Shard]]:
 
 
 def _checkpoint_entries(model: nn.Module) -> Iterator[tuple[str, Weight, Shard]]:
+    shards = {
+        f"{owner}.{parameter}": shard
+        for owner, module in model.named_modules()
+        if isinstance(module, Attention)
+        for parameter, shard in module.shards().items()
+    }
     for name, tensor in model.state_dict().items():
         owner, _, parameter = name.rpartition(".")
         module = model.get_submodule(owner)
         if not isinstance(module, Linear):
-            yield name, tensor, Shard()
+            yield name, tensor, shards.get(name, Shard())
         elif parameter in ("weight", "bias"):  # The weight's view includes any scales.
             quantized = parameter == "weight" and module.format is not None
             for part, view in module.unfuse(owner, module.matrix if quantized else tensor):
@@ -118,7 +129,7 @@ def unstack_experts(model: nn.Module, weights: Mapping[str, Weight]) -> dict[str
 
 def size_in_bytes(model: nn.Module, dtype: torch.dtype) -> int:
     """The size of the parameters once loaded in `dtype`. Quantized ones keep their own types."""
-    plain = sum(each.numel() for each in _plain_parameters(model)) * dtype.itemsize
+    plain = sum(each.numel() * kind.itemsize for each, kind in _plain_parameters(model, dtype))
     return plain + sum(t.nbytes for each in quantized_weights(model) for t in each.tensors.values())
 
 
@@ -131,14 +142,23 @@ def _linears(model: nn.Module) -> dict[str, Linear]:
     return {name: each for name, each in model.named_modules() if isinstance(each, Linear)}
 
 
-def _plain_parameters(model: nn.Module) -> list[nn.Parameter]:
+def _plain_parameters(
+    model: nn.Module, dtype: torch.dtype
+) -> list[tuple[nn.Parameter, torch.dtype]]:
+    """List the parameters that are not quantized, each with its type in a model of `dtype`."""
     quantized = {id(t) for each in quantized_weights(model) for t in each.tensors.values()}
-    return [each for each in model.parameters() if id(each) not in quantized]
+    attentions = (each for each in model.modules() if isinstance(each, Attention))
+    exact = {id(each.get_parameter(key)) for each in attentions for key in each.float32_parameters}
+    return [
+        (each, torch.float32 if id(each) in exact else dtype)
+        for each in model.parameters()
+        if id(each) not in quantized
+    ]
 
 
 def _set_dtype(model: nn.Module, dtype: torch.dtype) -> None:
-    for parameter in _plain_parameters(model):
-        parameter.data = parameter.data.to(dtype)
+    for parameter, kind in _plain_parameters(model, dtype):
+        parameter.data = parameter.data.to(kind)
 
 
 def _randomize(model: Model, device: torch.device, dtype: torch.dtype) -> None:
@@ -151,6 +171,9 @@ def _randomize(model: Model, device: torch.device, dtype: torch.dtype) -> None:
             view.fill_(1)
         else:
             view.normal_(0, _RANDOM_STD)
+    for module in model.modules():
+        if isinstance(module, RMSNorm) and module.zero_centered:
+            module.weight.zero_()
     if model.tp.size > 1:  # Every rank must choose the same experts.
         same = torch.Generator(device).manual_seed(0)
         for moe in (module for module in model.modules() if isinstance(module, MoE)):

@@ -17,7 +17,10 @@ from longstride.models.llama import Llama
 from longstride.models.mistral import Mistral
 from longstride.models.qwen2 import Qwen2
 from longstride.models.qwen3 import Qwen3
+from longstride.models.qwen3_5 import Qwen35
+from longstride.models.qwen3_5_moe import Qwen35Moe
 from longstride.models.qwen3_moe import Qwen3Moe
+from longstride.models.qwen3_next import Qwen3Next
 from longstride.models.smollm3 import SmolLM3
 from longstride.settings_file import read_config
 from longstride.weights.checkpoint import EMBEDDING, LM_HEAD
@@ -31,6 +34,11 @@ FAMILIES: dict[str, type[Decoder]] = {
     "qwen2": Qwen2,
     "qwen3": Qwen3,
     "qwen3_moe": Qwen3Moe,
+    "qwen3_5": Qwen35,
+    "qwen3_5_text": Qwen35,
+    "qwen3_5_moe": Qwen35Moe,
+    "qwen3_5_moe_text": Qwen35Moe,
+    "qwen3_next": Qwen3Next,
     "smollm3": SmolLM3,
 }
 

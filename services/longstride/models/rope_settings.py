@@ -1,5 +1,6 @@
 """RoPE's settings in a config.json, and the frequencies and the context that they give."""
 
+from collections.abc import Collection
 from typing import Annotated, Any
 
 import torch
@@ -23,6 +24,7 @@ _UNSUPPORTED = {
 _OURS = {"rope_dim", "attn_factor", "apply_yarn_scaling", "llama_4_scaling_beta"}
 
 Theta = Annotated[float, Field(gt=1)]
+Fraction = Annotated[float, Field(gt=0, le=1)]
 
 
 class _Parameters(StrictSettings):
@@ -31,6 +33,7 @@ class _Parameters(StrictSettings):
     rope_type: str | None = None
     type: str | None = None
     rope_theta: Theta | None = None
+    partial_rotary_factor: Fraction | None = None
     rope_dim: PositiveInt | None = None
     factor: PositiveFloat | None = None
     original_max_position_embeddings: PositiveFloat | None = None
@@ -65,6 +68,7 @@ class RopeSettings(StrictSettings):
     """The top-level keys of config.json that concern positions."""
 
     rope_theta: Theta | None = None
+    partial_rotary_factor: Fraction | None = None
     rope_scaling: _Parameters | None = None
     rope_parameters: _Parameters | None = None
     original_max_position_embeddings: PositiveFloat | None = None
@@ -77,11 +81,12 @@ class RopeSettings(StrictSettings):
         stated = scaling if scaling and scaling.model_fields_set else self.rope_parameters
         return stated or _Parameters()
 
-    def standard_rope(self, name: str) -> dict[str, Any]:
+    def standard_rope(self, name: str, followed: Collection[str]) -> dict[str, Any]:
         """Return the rope_parameters to give transformers. Errors call the model `name`."""
+        unsupported = {key: each for key, each in _UNSUPPORTED.items() if key not in followed}
         rope, saved = self.rope, self.rope_parameters or _Parameters()
         for section in self, rope, saved:
-            refuse_unsupported(_UNSUPPORTED, section.model_extra or {}, name)
+            refuse_unsupported(unsupported, dict(section), name)
         if rope.kind not in (None, *ROPE_TYPES):
             raise SetupError(
                 f"{name} has an unusable config: RoPE type is {rope.kind!r}; "
@@ -95,6 +100,8 @@ class RopeSettings(StrictSettings):
             parameters["rope_theta"] = theta
         elif any("rope_theta" in section.model_fields_set for section in (self, rope, saved)):
             raise SetupError(f"{name} has an invalid rope_theta in config.json: it is null")
+        if fraction := rope.partial_rotary_factor or saved.partial_rotary_factor:
+            parameters["partial_rotary_factor"] = fraction
         if rope.kind == "yarn" and "factor" in rope.model_fields_set:
             parameters["factor"] = rope.factor  # A null is the ratio of the two contexts.
         return parameters
@@ -103,10 +110,13 @@ class RopeSettings(StrictSettings):
 def read_rope(config: Any, settings: RopeSettings) -> RopeConfig:
     """Compute the frequencies. `config` is transformers' reading of the `settings`."""
     rope, kind = settings.rope, config.rope_parameters["rope_type"]
-    if rope.rope_dim not in (None, config.head_dim):
-        raise ValueError("rope_dim differs from head_dim")
+    rotary_dim = int(config.head_dim * config.rope_parameters.get("partial_rotary_factor", 1))
+    if not rotary_dim or rotary_dim % 2:
+        raise ValueError("head_dim * partial_rotary_factor must be a positive even number")
+    if rope.rope_dim not in (None, rotary_dim):
+        raise ValueError(f"rope_dim differs from the {rotary_dim} dimensions that are rotated")
     if kind == "default":
-        exponents = torch.arange(0, config.head_dim, 2, dtype=torch.float32) / config.head_dim
+        exponents = torch.arange(0, rotary_dim, 2, dtype=torch.float32) / rotary_dim
         return RopeConfig(tuple((1.0 / config.rope_parameters["rope_theta"] ** exponents).tolist()))
     inv_freq, factor = ROPE_INIT_FUNCTIONS[kind](config)
     if kind == "yarn" and rope.attention_factor is None:

@@ -13,7 +13,7 @@ from longstride.models.decoder import Decoder
 from longstride.models.loader import load_weights, size_in_bytes
 from longstride.models.registry import build_model
 from longstride.rpc.tensors import dtype_name
-from longstride.settings_file import read_config
+from longstride.settings_file import read_config, text_settings
 from longstride.target_worker.fingerprint import fingerprint
 from longstride.target_worker.link_sync import LinkSync
 from longstride.target_worker.memory_plan import GIB, plan_memory
@@ -50,7 +50,7 @@ class TargetEngine:
         self._load(model, source, dtype)
 
         folder = locate(config.model, config.revision)
-        eos_token_id = read_config(folder).get("eos_token_id")
+        eos_token_id = text_settings(read_config(folder)).get("eos_token_id")
         compiler = GrammarCompiler(folder, model_config.vocab_size, eos_token_id)
         aux_layers = drafter.aux_layers if drafter else ()
         self.verifier = Verifier(config, self.replica, model, aux_layers, compiler)

@@ -245,7 +245,7 @@ def _limits(
 def _pass_bytes(model: Model, dtype: torch.dtype, tokens: int, draft_tokens: int) -> int:
     """An upper estimate of one forward pass's activations, and of its scratch."""
     layers = model.decoder_layers()
-    sizes = (layer.self_attn.activation_size + layer.mlp.activation_size for layer in layers)
+    sizes = (layer.attention.activation_size + layer.mlp.activation_size for layer in layers)
     widest = max(sizes, default=0)
     scratch = draft_tokens * sum(spec.bytes_per_draft_token for spec in model.cache_specs(dtype))
     return 2 * tokens * widest * dtype.itemsize + scratch

@@ -58,10 +58,9 @@ class TargetWeights(UpdatableWeights):
         yield record
 
     def commit(self, staging: Staging) -> None:
-        if not (launcher := self._engine.launcher):
-            return super().commit(staging)
         staged = unstack_experts(self.whole, staging.weights)
-        launcher.send_to_followers(RankCommand(replacement=Replacement(names=staged)))
+        if launcher := self._engine.launcher:
+            launcher.send_to_followers(RankCommand(replacement=Replacement(names=staged)))
         ShardedWeights(self._engine.verifier.model).scatter(list(staged), staged)
 
     def refresh(self) -> None:

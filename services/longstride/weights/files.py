@@ -47,14 +47,18 @@ def _read_shard(file: Path) -> dict[str, Tensor]:
 
 
 def _weight_files(name: str, revision: str | None, stem: str, suffix: str) -> list[Path]:
-    folder = locate(name, revision, [*CONFIG_FILE_PATTERNS, f"{stem}*.{suffix}"])
+    patterns = [*CONFIG_FILE_PATTERNS, f"{stem}*.{suffix}"]
+    folder = locate(name, revision, patterns)
     whole, index = folder / f"{stem}.{suffix}", folder / f"{stem}.{suffix}.index.json"
     if whole.is_file():
         return [whole]
     if not index.is_file():
         return []
     try:
-        shards = set(json.loads(index.read_bytes())["weight_map"].values())
-        return [folder / shard for shard in sorted(shards)]
+        shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        missing = [shard for shard in shards if not (folder / shard).exists()]
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise SetupError(f"{index} is not a valid index of shards: {error}") from error
+    if missing:  # Shards may have any names, such as layers-0.safetensors.
+        folder = locate(name, revision, [*patterns, *missing])
+    return [folder / shard for shard in shards]

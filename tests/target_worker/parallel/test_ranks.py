@@ -15,6 +15,7 @@ from longstride.v1.worker_pb2 import WeightStep
 from tests.support import rig as rig_module
 from tests.support.engine_reference import Reference, grammar, prompt, run_lengths, script
 from tests.support.fp8_models import MOE, write_fp8
+from tests.support.hybrid_models import write_hybrid
 from tests.support.rig import Rig, job
 from tests.support.tiny_models import TINY_CONFIG, write_head, write_target, write_tokenizer
 from tests.support.weight_steps import streamed, update
@@ -124,6 +125,21 @@ def test_two_ranks_split_three_kv_heads_and_round_to_fp8_as_one_does(split_rig, 
         split_rig(tmp_path / "target", tmp_path / "draft", tp=tp, **options) for tp in (2, 1)
     )
     assert min(each.tokens_per_round for each in assert_alike(split, alone)) > 2
+
+
+@pytest.mark.parametrize(("family", "fp8"), [("qwen3_5", False), ("qwen3_next", True)])
+def test_two_ranks_split_three_deltanet_key_heads_and_take_updates(
+    split_rig, tmp_path, family, fp8
+):
+    sizes = {"linear_num_key_heads": 3, "num_hidden_layers": 3, "full_attention_interval": 3}
+    for name, seed in ("old", 0), ("new", 2):
+        write_hybrid(tmp_path / name, family, seed, fp8=fp8, **sizes)
+    shape = TINY_CONFIG | {"num_hidden_layers": 3}
+    draft = write_head(tmp_path / "draft", "dflash", shape=shape)
+    split = split_rig(tmp_path / "old", draft, tp=2)
+    assert_alike(split, split_rig(tmp_path / "old", draft))
+    assert not update(TargetWeights(split.target), WeightStep(folder=str(tmp_path / "new")))
+    assert_alike(split, split_rig(tmp_path / "new", draft), seed=2)
 
 
 def test_an_engine_without_its_other_ranks_is_refused(tmp_path):

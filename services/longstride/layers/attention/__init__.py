@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from longstride.layers.attention import gqa
+from longstride.layers.attention import gated_delta_net, gqa
 from longstride.layers.attention.base import AttentionConfig
 from longstride.layers.rotary import RopeConfig
 
@@ -11,4 +11,5 @@ from longstride.layers.rotary import RopeConfig
 ATTENTION_KINDS: dict[str, Callable[[Any, RopeConfig], AttentionConfig]] = {
     "full_attention": gqa.read_full,
     "sliding_attention": gqa.read_sliding,
+    "linear_attention": gated_delta_net.read_config,
 }

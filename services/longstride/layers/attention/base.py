@@ -1,6 +1,7 @@
 """What a kind of attention implements: a config, a module, and in kv_pool.py its cache."""
 
 import abc
+from typing import ClassVar
 
 import torch
 from torch import nn
@@ -8,6 +9,7 @@ from torch import nn
 from longstride.layers.args import LayerArgs
 from longstride.layers.forward_batch import ForwardBatch
 from longstride.layers.kv_pool import CacheSpec
+from longstride.weights.sharding import Shard
 from longstride_kernels.elementwise.combine import GemmOutput
 from longstride_kernels.gemm.fp8 import Matrix
 
@@ -16,6 +18,11 @@ class Attention(nn.Module, abc.ABC):
     """The part of a decoder layer that mixes tokens, as one rank holds it."""
 
     activation_size: int  # an upper bound on the elements that a pass holds at once, for each token
+    float32_parameters: ClassVar[tuple[str, ...]] = ()  # those that --dtype must not round
+
+    def shards(self) -> dict[str, Shard]:
+        """Say which part this rank holds of each divided parameter that is not a Linear's."""
+        return {}
 
     @property
     def takes_fp8_input(self) -> bool:
@@ -36,6 +43,8 @@ class Attention(nn.Module, abc.ABC):
 
 class AttentionConfig(abc.ABC):
     """One layer's settings, before sharding. A subclass is a frozen dataclass."""
+
+    module_name: ClassVar[str] = "self_attn"  # in a checkpoint's layer
 
     @abc.abstractmethod
     def build(self, args: LayerArgs) -> Attention: ...

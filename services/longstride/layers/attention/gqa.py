@@ -14,7 +14,7 @@ from longstride.layers.forward_batch import DenseBatch, ForwardBatch, PagedBatch
 from longstride.layers.kv_pool import Cache, CacheSpec, PoolSize
 from longstride.layers.linear import ColumnParallelLinear, RowParallelLinear
 from longstride.layers.rotary import RopeConfig
-from longstride.weights.sharding import cannot_shard, scale_span, split_heads
+from longstride.weights.sharding import check_whole_groups, scale_span, split_heads
 from longstride_kernels.attention.commit_kv import commit_kv
 from longstride_kernels.attention.paged import paged_attention
 from longstride_kernels.attention.rope import (
@@ -104,9 +104,7 @@ class GQA(Attention):
         heads, kv_heads = split_heads(config.num_heads, config.num_kv_heads, tp.rank, tp.size)
         self.num_kv_heads = len(kv_heads)  # on this rank
         queries, keys = scale_span(heads, config.head_dim), scale_span(kv_heads, config.head_dim)
-        if args.group_size and queries.start % args.group_size:
-            cause = f"its heads would part inside a quantization block of {args.group_size}"
-            raise cannot_shard(tp.size, cause)
+        check_whole_groups(queries, args.group_size, tp.size)
         q_features = scale_span(queries, 2 if config.output_gate else 1)
         self.activation_size = 8 * max(args.hidden_size, len(queries))
 

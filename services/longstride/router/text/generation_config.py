@@ -11,7 +11,7 @@ from typing import Any
 from longstride.config import MAX_STOP_TOKENS
 from longstride.errors import SetupError
 from longstride.router.limits import VALUE_RANGES
-from longstride.settings_file import read_settings
+from longstride.settings_file import read_settings, text_settings
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ class GenerationConfig:
         self._settings: dict[str, Any] = {}
         self._source_files: dict[str, Path] = {}
         for path in folder / "config.json", folder / "generation_config.json":
-            saved = read_settings(path) if path.exists() else {}
+            saved = text_settings(read_settings(path)) if path.exists() else {}
             settings = {name: value for name, value in saved.items() if value is not None}
             self._settings |= settings
             self._source_files |= dict.fromkeys(settings, path)

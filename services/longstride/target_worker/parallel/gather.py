@@ -10,15 +10,14 @@ from torch import Tensor
 
 from longstride.layers.linear import Linear
 from longstride.models.decoder import Decoder
-from longstride.models.loader import checkpoint_views, held_weights, unsharded
+from longstride.models.loader import held_weights, unsharded
 from longstride.weights.quantization.base import Weight, copy_weight, storage
 
 
 class ShardedWeights:
     def __init__(self, model: Decoder) -> None:
         self._model, self._whole = model, unsharded(model)
-        self._whole_views = dict(checkpoint_views(self._whole))
-        self._held = held_weights(model)
+        self._held, self._held_by_whole = held_weights(model), held_weights(self._whole)
 
     def gather(self) -> Iterator[Iterator[Tensor]]:
         """Yield each parameter of the whole model, in pieces. Only rank 0 gets every one."""
@@ -33,14 +32,14 @@ class ShardedWeights:
         """Write the weights that rank 0 has staged. The other ranks know only their keys."""
         for key in keys:
             whole = staged.get(key)
-            if _is_in_a_layer(key):
+            if _is_in_a_layer(key) and self._model.tp.size > 1:
                 whole = self._zeros(key)
                 if key in staged:
                     copy_weight(whole, staged[key])
                 self._model.tp.broadcast(*storage(whole).values())
             if whole is not None and key in self._held:
                 view, shard = self._held[key]
-                copy_weight(view, shard.of(whole))
+                shard.extract(view, whole)
 
     def _pieces(self, name: str) -> Iterator[Tensor]:
         """Gather each of the checkpoint's tensors that the parameter `name` fuses."""
@@ -50,17 +49,18 @@ class ShardedWeights:
             leaf, tensor = ("bias", "weight") if parameter == "bias" else ("weight", parameter)
             keys = [f"{part}.{leaf}" for part, _ in module.unfuse(owner, module.matrix)]
         for key in keys:
-            whole = self._zeros(key)
+            stored, served = self._zeros(key), self._zeros(key)  # Their rows' orders may differ.
             if key in self._held:
                 view, shard = self._held[key]
-                copy_weight(shard.of(whole), view)
-            yield self._model.tp.merge_nonzero(storage(whole)[tensor])
+                shard.insert(stored, view)
+            self._held_by_whole[key][1].extract(served, stored)
+            yield self._model.tp.merge_nonzero(storage(served)[tensor])
 
     def _zeros(self, key: str) -> Weight:
         def zeros(like: Tensor) -> Tensor:
             return torch.zeros(like.shape, dtype=like.dtype, device=self._model.head.device)
 
-        view = self._whole_views[key]
+        view, _ = self._held_by_whole[key]
         return zeros(view) if isinstance(view, Tensor) else view.map(zeros)
 
 

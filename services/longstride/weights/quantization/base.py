@@ -126,6 +126,7 @@ class QuantizationConfig(abc.ABC):
     targets: str = MATCH_ALL  # matches the start of the names of quantized modules,
     ignored: str = MATCH_NONE  # unless this does
     on_load: bool = False  # whether a matrix that is stored in 16 bits is quantized as it is read
+    wrapper_prefix: str = "model."  # what the patterns may have in place of a leading "model."
 
     def __post_init__(self) -> None:
         self.covers([])  # A bad pattern raises re.error now.
@@ -133,7 +134,14 @@ class QuantizationConfig(abc.ABC):
     def covers(self, modules: Iterable[str]) -> bool:
         """Whether all of these modules, which are fused into one Linear, are quantized."""
         targets, ignored = re.compile(self.targets), re.compile(self.ignored)
-        return all(targets.match(module) and not ignored.match(module) for module in modules)
+        return all(
+            any(map(targets.match, names)) and not any(map(ignored.match, names))
+            for names in map(self._spellings, modules)
+        )
+
+    def _spellings(self, module: str) -> set[str]:
+        inner = module.removeprefix("model.")
+        return {module} if inner == module else {module, self.wrapper_prefix + inner}
 
     @property
     @abc.abstractmethod
