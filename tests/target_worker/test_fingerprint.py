@@ -28,6 +28,7 @@ FIXED_IN_V1 = {
     "config.layers.attention.output_gate",
     "config.layers.mlp.intermediate_size",
     "config.layers.mlp.shared_intermediate_size",
+    "config.zero_centered_norms",
 }
 
 
@@ -56,7 +57,9 @@ def variations(value, path="config"):
         for name in {field.name for field in fields(value)} - EXEMPT.keys():
             for where, other in variations(getattr(value, name), f"{path}.{name}"):
                 yield where, replace(value, **{name: other})
-    elif isinstance(value, tuple):
+    elif isinstance(value, tuple):  # A hybrid's first and last layers are of different kinds.
+        if is_dataclass(value[0]) and type(value[0].attention) is not type(value[-1].attention):
+            yield from ((where, (*value[:-1], last)) for where, last in variations(value[-1], path))
         yield from ((where, (other, *value[1:])) for where, other in variations(value[0], path))
     elif isinstance(value, bool):
         yield path, not value
