@@ -211,6 +211,14 @@ def find_segment(lengths, index):
 
 
 @triton.jit
+def descending_ranks(scores):
+    """Return each branch's place in a sorted state, by counting the `scores` that beat its own."""
+    branches = tl.arange(0, scores.shape[0])
+    tied = (scores[None, :] == scores[:, None]) & (branches[None, :] < branches[:, None])
+    return tl.sum(((scores[None, :] > scores[:, None]) | tied).to(tl.int32), 1)
+
+
+@triton.jit
 def load_kv_slots(requests, future_index, positions, mask):
     """Return the slots that hold one request's `positions`, as `Requests.kv_slots` does."""
     pages_ptr = requests.page_table + future_index * requests.page_stride

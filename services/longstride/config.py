@@ -92,7 +92,7 @@ class Config:
     )
     no_suffix: bool = option(False, "use the draft model without suffix matching", "speculation")
     speculative_algorithm: Literal[
-        "auto", "eagle", "eagle3", "dflash", "dspark", "standalone", "ngram"
+        "auto", "eagle", "eagle3", "dflash", "dflash2", "dspark", "standalone", "ngram"
     ] = option(
         "auto", "the kind that --draft must be; ngram is suffix matching alone", "speculation"
     )
@@ -283,7 +283,7 @@ class Config:
                 raise SetupError(f"{named} is suffix matching alone; omit --draft and --no-suffix")
         elif algorithm != "auto" and not self.draft:
             raise SetupError(f"{named} needs --speculative-draft-model-path")
-        elif algorithm in ("dflash", "dspark"):
+        elif algorithm in ("dflash", "dflash2", "dspark"):
             # For these SGLang counts forward passes, not depth, and a whole block takes one pass.
             self._set("speculative_num_steps", None)
         elif algorithm != "auto" and steps and self.speculative_eagle_topk == 1:

@@ -65,7 +65,8 @@ def test_a_fine_tune_may_add_a_token_that_the_embedding_lacks(check, target, tmp
 
 
 @pytest.mark.parametrize(
-    "kind, aux_layers", [("dflash", "[1, 3]"), ("dspark", "[1, 3]"), ("eagle3", "[2, 2, 1]")]
+    "kind, aux_layers",
+    [("dflash", "[1, 3]"), ("dflash2", "[1, 3]"), ("dspark", "[1, 3]"), ("eagle3", "[2, 2, 1]")],
 )
 def test_an_untrained_head_is_no_better_than_chance(check, target, tmp_path, kind, aux_layers):
     write_head(tmp_path, kind, base_model_name_or_path="someone/tiny-instruct")

@@ -35,7 +35,12 @@ def cycle_depths(rig):
 
 @pytest.mark.parametrize(
     ("kind", "ladder"),
-    [("dflash", [0, 5]), ("dspark", [0, 1, 2, 4, 6]), ("eagle3", [0, 1, 2, 4, 8])],
+    [
+        ("dflash", [0, 5]),
+        ("dflash2", [0, 5]),
+        ("dspark", [0, 1, 2, 4, 6]),
+        ("eagle3", [0, 1, 2, 4, 8]),
+    ],
 )
 def test_every_depth_gives_the_models_own_tokens(tiny_rig, device, kind, ladder):
     (plain,) = tiny_rig(speculation="off", device=device).run(job(PROMPT, 60))

@@ -8,7 +8,7 @@ from tests.support.lattice_probe import PROMPT, assert_same_offers, drafting_rig
 from tests.support.rig import job
 from tests.support.tiny_models import VOCAB, greedy, write_head, write_target
 
-HEADS = ["dflash", "dspark", "eagle", "eagle3"]
+HEADS = ["dflash", "dflash2", "dspark", "eagle", "eagle3"]
 KINDS = [*HEADS, "standalone"]
 LONG = [*PROMPT, *reversed(PROMPT)]
 
@@ -100,7 +100,7 @@ def test_the_embedding_and_head_are_the_targets_own(models, kind, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", ["dspark", "eagle3"])
+@pytest.mark.parametrize("kind", ["dflash2", "dspark", "eagle3"])
 def test_a_gpu_drafts_as_a_cpu_does(models, kind, tmp_path):
     sliding = {"layer_types": ["sliding_attention"] * 2, "sliding_window": 3}
     settings = sliding | {"speculators_model_type": kind} if kind == "dspark" else {}

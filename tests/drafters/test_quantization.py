@@ -47,7 +47,7 @@ def test_auto_rounds_a_wide_drafter_on_hopper(monkeypatch, flag, hopper, least, 
     assert found == {rounded} == {bool(draft.fp8_lm_head)}
 
 
-@pytest.mark.parametrize("kind", ["dflash", "dspark", "eagle", "eagle3", "standalone"])
+@pytest.mark.parametrize("kind", ["dflash", "dflash2", "dspark", "eagle", "eagle3", "standalone"])
 def test_every_product_is_fp8_and_as_much_is_accepted(tmp_path, monkeypatch, caplog, kind):
     """Activations are rounded too, as on a GPU."""
     target, draft = tmp_path / "target", tmp_path / "draft"
@@ -65,7 +65,8 @@ def test_every_product_is_fp8_and_as_much_is_accepted(tmp_path, monkeypatch, cap
         for name, each in drafter.model.named_modules()
         if isinstance(each, Linear) and each.format is None
     }
-    assert wide <= {"embed_tokens", "lm_head", "markov_head.markov_w1"}
+    kept = {"embed_tokens", "lm_head", "markov_w1", "kernel_projection", "hidden_projection"}
+    assert {name.rpartition(".")[2] for name in wide} <= kept
     before, after = (answer(rig) for rig in rigs.values())
     assert [each.tokens for each in after] == [each.tokens for each in before]
     accepted = [sum(each.tokens_per_round - 1 for each in run) for run in (before, after)]

@@ -95,7 +95,7 @@ def test_only_eagle_uses_a_token_map(models, caplog, tmp_path):
         ("eagle3", flags("EAGLE"), "is EAGLE, but drafter .* is EAGLE3"),
         (None, flags("DFLASH"), "needs --speculative-draft-model-path"),
         ("eagle", flags("NGRAM"), "suffix matching alone"),
-        ("eagle", ["--speculative-dflash-block-size=8"], "is for DFLASH and DSPARK"),
+        ("eagle", ["--speculative-dflash-block-size=8"], "is for DFLASH, DFLASH2, DSPARK"),
     ],
 )
 def test_flags_that_disagree(models, kind, words, cause):

@@ -21,6 +21,7 @@ from longstride.config import MAX_LOGIT_BIAS, MAX_LOGPROBS, MAX_TREE_NODES
 from longstride.layers.attention.delta_state import DeltaStateSpec
 from longstride.layers.kv_pool import PoolSize
 from longstride_kernels.attention.rope import QKNorm
+from longstride_kernels.elementwise.block_conv import ConvCoefficients
 from longstride_kernels.elementwise.combine import SharedGate, SplitK
 from longstride_kernels.gemm.fp8 import Fp8Tensor
 from longstride_kernels.moe.route import Routes
@@ -29,6 +30,7 @@ from longstride_kernels.pdl import pdl_options
 from longstride_kernels.sampling.logit_bias import LogitBiases
 from longstride_kernels.sampling.penalties import Penalties
 from longstride_kernels.speculation.expand_frontier import Frontier
+from longstride_kernels.speculation.select_candidates import Codebooks
 from longstride_kernels.tables import BRANCHES, MAX_RUN
 from tests.kernels.builders import (
     empty_accepted,
@@ -103,6 +105,9 @@ def calls():
     biases = LogitBiases(
         full(NUM_REQUESTS, MAX_LOGIT_BIAS), floats(NUM_REQUESTS, MAX_LOGIT_BIAS), full(NUM_REQUESTS)
     )
+    conv = ConvCoefficients(empty(2, 2, HIDDEN), SplitK(empty(NUM_TOKENS, 4, HIDDEN // 4)), 8)
+    codebooks = Codebooks(empty(VOCAB_SIZE, 256), empty(VOCAB_SIZE, 256))
+    candidates = full(8 * 3, BRANCHES), floats(8 * 3, BRANCHES)
     penalties = Penalties(full(NUM_REQUESTS), *floats(3, NUM_REQUESTS))
 
     def attention_args(
@@ -172,6 +177,13 @@ def calls():
         ],
         "commit_kv": [
             (empty(NUM_LAYERS, *kv_shape, HEAD_DIM), requests, batch, accepted, paths, 8)
+        ],
+        "convolve_input": [(hidden, conv, True)],
+        "convolve_add_rms_norm": [
+            (SplitK(empty(NUM_TOKENS, 2, HIDDEN)), conv, hidden, empty(HIDDEN), 1e-6)
+        ],
+        "select_candidates": [
+            (lattice, full(8), *candidates, SplitK(empty(8, 3, 4, 256)), codebooks, BRANCHES)
         ],
         "expand_frontier": [frontier_args(1, 8, empty(8, 1, HIDDEN)), frontier_args(16, 16, None)],
         "expert_linear": [

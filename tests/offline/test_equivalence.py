@@ -12,7 +12,7 @@ from tests.support.engine_reference import (
 )
 from tests.support.rig import job
 
-KINDS = ["dflash", "dspark", "eagle", "eagle3", "standalone"]
+KINDS = ["dflash", "dflash2", "dspark", "eagle", "eagle3", "standalone"]
 
 
 def crowd():

@@ -56,25 +56,44 @@ def standalone(folder, target, **settings):
     return lambda tokens, path: model(torch.tensor([tokens + path])).logits[0, -1, :VOCAB]
 
 
-def dflash(folder, target, layers=2, run_block=BLOCK, nested=None, **settings):
-    from dflash.model import DFlashDraftModel, _draft_value, _raw_input_embeddings
+def dflash_package(kind, folder, target, layers=2, run_block=BLOCK, nested=None, **settings):
+    """Returns a model of the class `kind`, and its states [1, depths, hidden] after `tokens`."""
+    from dflash.model import _draft_value, _raw_input_embeddings
 
     nested = {"mask_token_id": MASK} | ({"target_layer_ids": [4, 0]} if nested is None else nested)
     own = {"block_size": BLOCK, "num_target_layers": TARGET_LAYERS, "dflash_config": nested}
-    model = randomize(DFlashDraftModel(layer_config("qwen3", layers, **own | settings)), 1)
+    model = randomize(kind(layer_config("qwen3", layers, **own | settings)), 1)
     model.save_pretrained(folder)
 
-    def logits(tokens, path):
+    def states(tokens):
         block = torch.tensor([[tokens[-1]] + [MASK] * (run_block - 1)])
         scale = _draft_value(model.config, "input_embedding_scale", 1.0)
-        states = model(
+        return model(
             position_ids=torch.arange(len(tokens) - 1 + run_block)[None],
             noise_embedding=_raw_input_embeddings(target, block, scale),
             target_hidden=features(target, tokens, [i + 1 for i in model.target_layer_ids]),
-        )
-        return model.compute_logits(states, target.lm_head)[0, 1 + len(path)]
+        )[:, 1:]
 
-    return logits
+    return model, states
+
+
+def dflash(folder, target, **settings):
+    from dflash.model import DFlashDraftModel
+
+    model, states = dflash_package(DFlashDraftModel, folder, target, **settings)
+    return lambda tokens, path: model.compute_logits(states(tokens), target.lm_head)[0, len(path)]
+
+
+def selected(model, state, logits, parent):
+    """One depth's candidates after `parent`, and their log-probabilities.
+
+    The dflash package's selector gives each its share of what the `logits` [V] gave them together.
+    """
+    _, candidates, shares = model.candidate_selector.select(
+        state, logits[None, None], torch.tensor([parent]), temperature=1
+    )
+    candidates = candidates.flatten()
+    return candidates, shares.flatten().log() + logits.log_softmax(0)[candidates].logsumexp(0)
 
 
 def specforge_dspark(folder, target, nested=None, **settings):
@@ -158,6 +177,41 @@ def speculators_block(folder, target, kind, family="qwen3", layer=None, **settin
         return widen(rows[trained > 0][len(path)])
 
     return logits
+
+
+def speculators_dflash2(folder, target, layer, **settings):
+    """Returns `offers_after(tokens)(path)`: the candidates after a path, as `selected` does."""
+    from speculators.models.dflash import core
+    from speculators.models.dflash2 import DFlash2DraftModel
+
+    aux_layers = [6, 1, 3]
+    settings |= {"block_size": BLOCK, "mask_token_id": MASK, "draft_vocab_size": VOCAB}
+    layer = layer_config("qwen3", 2, **layer)
+    model = _speculator(DFlash2DraftModel, layer, aux_hidden_state_layer_ids=aux_layers, **settings)
+    model.save_pretrained(folder)
+    model.embed_tokens.weight.data = target.model.embed_tokens.weight
+    model.lm_head.weight.data = target.lm_head.weight
+
+    def offers_after(tokens):
+        ids = torch.tensor([tokens + [0] * BLOCK])
+        states = pad(features(target, tokens, aux_layers), ids.shape[1])
+        anchor = torch.tensor([len(tokens) - 1]), torch.tensor([True])
+        with patch.object(core, "select_anchors", return_value=anchor):
+            hidden, logits, *_ = model._backbone_forward(
+                states, ids, torch.ones(ids.shape), states[..., :HIDDEN], ids * 0, max_anchors=1
+            )
+
+        def offer(path):
+            row = len(path) + (not model.config.sample_from_anchor)
+            unary, selector = logits[0, row].log_softmax(0), model.candidate_selector
+            best, candidates = unary.topk(selector.top_k)
+            parent = torch.tensor([*tokens, *path][-1])
+            scores = selector.score_candidates(unary, hidden[0, row], parent, candidates)
+            return candidates, scores.log_softmax(0) + best.logsumexp(0)
+
+        return offer
+
+    return offers_after
 
 
 def _unroll(step, first, tokens, path):

@@ -22,6 +22,7 @@ TINY_CONFIG = dict(
     bos_token_id=0,
     eos_token_id=1,
 )
+DFLASH2_SIZES = dict(conv_kernel_size=2, conv_group_size=4, selector_rank=6, selector_top_k=16)
 
 
 def randomize(model, seed=0):
@@ -45,7 +46,7 @@ def write_target(folder, family="llama", seed=0, noise=0.0, **settings):
 
 
 def write_head(folder, kind, seed=0, shape=TINY_CONFIG, **settings):
-    """A random DFlash, DSpark, EAGLE or EAGLE-3 head for a `shape`, in its original layout."""
+    """A random draft head of a `kind` for a `shape`, in its original layout."""
     from longstride.config import Config
     from longstride.drafters.registry import open_drafter
     from longstride.models.loader import checkpoint_views
@@ -55,6 +56,8 @@ def write_head(folder, kind, seed=0, shape=TINY_CONFIG, **settings):
     config = shape | {"model_type": "llama", "num_hidden_layers": 1}
     config |= {
         "dflash": qwen | {"architectures": ["DFlashDraftModel"], "dflash_config": block},
+        "dflash2": qwen
+        | {"architectures": ["DFlash2DraftModel"], "dflash_config": block | DFLASH2_SIZES},
         "dspark": qwen
         | {"architectures": ["DSparkDraftModel"], "dflash_config": block | {"markov_rank": 8}},
         "eagle": {"architectures": ["LlamaForCausalLMEagle"]},

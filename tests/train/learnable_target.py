@@ -28,7 +28,8 @@ def write_learnable(folder, **settings):
             layer.self_attn.o_proj.weight *= 0.01
             layer.mlp.down_proj.weight *= 0.005
         model.lm_head.weight *= 2
-        model.lm_head.weight[:40] = model.lm_head.weight[60:] = 0  # Few tokens, and no early end.
+        for unused in model.lm_head.weight[:40], model.lm_head.weight[60:]:
+            unused *= 1e-3  # Few tokens and no early end, but no ties either.
     model.save_pretrained(folder, max_shard_size="60KB")
     write_tokenizer(folder)
     return model

@@ -12,13 +12,14 @@ from longstride.drafters.eagle3 import Eagle3
 from longstride.drafters.registry import trainable_drafters
 from longstride.layers.rotary import RopeTables
 from longstride.train.settings import METHODS
+from tests.support.draft_oracles import selected
 from tests.support.rig import Rig, job
 from tests.support.tiny_models import HIDDEN, VOCAB
 from tests.train.learnable_target import trainer, write_learnable
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-STEPS = {"dflash": 70, "dspark": 40, "eagle3": 60}
+STEPS = {"dflash": 70, "dflash2": 40, "dspark": 40, "eagle3": 60}
 PROMPT = [0, *range(40, 60), 1, 0]
 
 
@@ -38,7 +39,7 @@ class Trained:
     @property
     def depth(self):
         block = self.config.get("block_size", 0)
-        return {"dflash": block - 1, "dspark": block, "eagle3": Eagle3.eval_depth}[self.method]
+        return {"dspark": block, "eagle3": Eagle3.eval_depth}.get(self.method, block - 1)
 
     def chain(self, folder=None, **options):
         sizes = {"speculative_num_steps": self.depth, "speculative_eagle_topk": 1}
@@ -81,9 +82,11 @@ def served(trained):
     def close_round(round):
         if rows:
             requests, slot = rig.proposer.requests, round.entries[0].future_index
-            rounds.append(
-                (requests.tokens[slot, : requests.num_tokens[slot]].tolist(), torch.cat(rows))
-            )
+            tokens = requests.tokens[slot, : requests.num_tokens[slot]].tolist()
+            logits = torch.cat(rows)
+            if trained.method == "dflash2":
+                logits = with_selector(logits, rig.proposer.lattice)
+            rounds.append((tokens, logits))
             rows.clear()
 
     drafter.runner.top_tokens, rig.tamper = record, close_round
@@ -97,6 +100,15 @@ def served(trained):
         (best if vocabulary is None else vocabulary[best]).tolist(),
         logits,
     )
+
+
+def with_selector(logits, lattice):
+    """Return log-probabilities in which the candidates score as they do along the best chain."""
+    logprobs, state = logits.log_softmax(-1), 0
+    for row in logprobs:
+        row[lattice.tokens[0, state]] = lattice.scores[0, state]
+        state = lattice.successors[0, state, 0]
+    return logprobs
 
 
 def test_the_command_offers_every_trainable_drafter():
@@ -156,6 +168,20 @@ def dflash_logits(trained, tokens, chain):
         yield trained.reference.lm_head(states)[0, 1:]
 
 
+def dflash2_logits(trained, tokens, chain):
+    from dflash.model import DFlash2DraftModel
+
+    model, head = load(DFlash2DraftModel, trained.folder), trained.reference.lm_head
+    states = block_states(trained, model, tokens)[:, 1:]
+    assert model.propose(states, torch.tensor(tokens[-1:]), head, 0)[0].tolist() == [chain]
+    logprobs = head(states)[0].log_softmax(-1)
+    for depth, parent in enumerate([tokens[-1], *chain[:-1]]):
+        row = logprobs[depth]
+        candidates, scores = selected(model, states[:, depth, None], row, parent)
+        row[candidates] = scores
+    yield logprobs
+
+
 def dspark_logits(trained, tokens, chain):
     from specforge.modeling.draft.dspark import DSparkDraftModel
 
@@ -187,7 +213,8 @@ def eagle3_logits(trained, tokens, chain):
 @torch.no_grad()
 def test_the_oracles_load_it_and_give_the_served_logits(trained, served):
     _, tokens, chain, logits = served
-    oracles = {"dflash": dflash_logits, "dspark": dspark_logits, "eagle3": eagle3_logits}
+    oracles = {"dflash": dflash_logits, "dflash2": dflash2_logits}
+    oracles |= {"dspark": dspark_logits, "eagle3": eagle3_logits}
     with torch.compiler.set_stance("force_eager"):
         for expected in oracles[trained.method](trained, tokens, chain):
             torch.testing.assert_close(logits, expected, atol=1e-3, rtol=1e-4)
@@ -212,6 +239,7 @@ COMMON = {
 }
 BLOCK = {"mask_token_id": 95, "target_layer_ids": [1, 2]}
 MARKOV = {"projector_type": "dspark", "markov_rank": 8, "attention_mode": "gqa"}
+SELECTOR = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 8, "selector_top_k": 16}
 DFLASH = COMMON | {
     "architectures": ["DFlashDraftModel"],
     "model_type": "qwen3",
@@ -223,6 +251,7 @@ DFLASH = COMMON | {
 }
 CONFIGS = {
     "dflash": DFLASH,
+    "dflash2": DFLASH | {"architectures": ["DFlash2DraftModel"], "dflash_config": BLOCK | SELECTOR},
     "dspark": DFLASH | {"architectures": ["DSparkDraftModel"], "dflash_config": BLOCK | MARKOV},
     "eagle3": COMMON
     | {
@@ -253,6 +282,13 @@ def weight_shapes(method):
 def pinned_tensors(method):
     shapes = weight_shapes(method).items()
     tensors = {f"{key}.weight": torch.ones(size, dtype=torch.bfloat16) for key, size in shapes}
+    if method == "dflash2":
+        added = {f"candidate_selector.{x}cessor_codebook": [VOCAB, 8] for x in ("prede", "suc")}
+        added["candidate_selector.hidden_projection.weight"] = [8, 32]
+        for conv in (f"layers.{index}.{x}_conv" for index in (0, 1) for x in ("attention", "mlp")):
+            added[f"{conv}.base_kernel"] = [2, 2, 32]
+            added[f"{conv}.kernel_projection.weight"] = [8, 32]
+        tensors |= {key: torch.ones(size, dtype=torch.bfloat16) for key, size in added.items()}
     vocabulary = {"d2t": torch.zeros(84, dtype=torch.int64), "t2d": torch.arange(VOCAB) < 84}
     return tensors | vocabulary if method == "eagle3" else tensors
 
@@ -279,6 +315,7 @@ def test_the_pinned_layout_opens(trained, tmp_path):
     save_file(pinned_tensors(trained.method), tmp_path / "model.safetensors")
     drafter = Rig(trained.target, tmp_path).proposer.drafter
     meant = {"dflash": ((2, 3), 15), "dspark": ((2, 3), 16), "eagle3": ((2, 3, 1), None)}
+    meant["dflash2"] = meant["dflash"]
     assert (drafter.model.aux_layers, getattr(drafter.model, "depth", None)) == meant[
         trained.method
     ]

@@ -17,7 +17,7 @@ import triton.language as tl
 
 from longstride_kernels.operation import Operation
 from longstride_kernels.speculation.suffix_match import SuffixState
-from longstride_kernels.tables import Entries, Lattice, positive_counts
+from longstride_kernels.tables import Entries, Lattice, descending_ranks, positive_counts
 
 
 def _reference(lattice: Lattice, entries: Entries, guesses: SuffixState, root_state: int) -> None:
@@ -76,10 +76,7 @@ def _merge_suffix_kernel(
                 scores = tl.where(is_guess, merged, scores + tl.log(1 - rate))
                 next_state = tl.where(step + 1 < guess_len, root_state + step + 1, state)
                 successors = tl.where(is_guess, next_state, successors)
-            # Sort the branches by counting those that beat each one.
-            tied = (scores[None, :] == scores[:, None]) & (branches[None, :] < branches[:, None])
-            ranks = tl.sum(((scores[None, :] > scores[:, None]) | tied).to(tl.int32), 1)
-            dst = (entry * num_states + root_state + step) * BRANCHES + ranks
+            dst = (entry * num_states + root_state + step) * BRANCHES + descending_ranks(scores)
             tl.store(lattice.tokens + dst, tokens)
             tl.store(lattice.scores + dst, scores)
             tl.store(lattice.successors + dst, successors)

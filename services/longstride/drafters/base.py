@@ -39,6 +39,7 @@ class TargetTables(NamedTuple):
 
 class Drafter(abc.ABC):
     method: ClassVar[str]  # its name in flags, logs and metrics
+    other_names: ClassVar[tuple[str, ...]] = ()  # values of --speculative-algorithm that it fits
     has_speculators_layout: ClassVar[bool] = False  # `method` is a `speculators_model_type`
     takes_block_size: ClassVar[bool] = False  # --speculative-dflash-block-size
     takes_token_map: ClassVar[bool] = False  # --speculative-token-map
@@ -209,6 +210,20 @@ class TrainableDrafter(Drafter):
         [sequences, roots] holds positions. Each depth is given the true tokens before it, and the
         target's states only before the root. Return logits [sequences, roots, depth, vocab_size].
         """
+
+    def score_labels(
+        self, rope: RopeTables, tokens: Tensor, aux_hidden: Tensor, roots: Tensor, labels: Tensor
+    ) -> Tensor:
+        """Return the log-probabilities that training raises, in the shape of `labels`.
+
+        `labels` [sequences, roots, depth, k] indexes the logits. The rest is as for `unroll`.
+        """
+        logits = self.unroll(rope, tokens, aux_hidden, roots, labels.shape[2])
+        return logits.log_softmax(-1).gather(-1, labels)
+
+    def learning_rate_factor(self, parameter: str) -> float:
+        """Return what the learning rate is multiplied by for this parameter."""
+        return 1
 
     def is_lookup_table(self, parameter: str) -> bool:
         """Whether a matrix has a row for each token, which Muon does not suit."""

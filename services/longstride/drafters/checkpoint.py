@@ -19,7 +19,6 @@ T = TypeVar("T", bound=BaseModel)
 
 # Variants that are not served, and what gives each away in settings or tensor names.
 _REFUSED = {
-    "DFlash2": r"dflash2|candidate_selector\.|attention_conv\.",
     "Domino": r"domino|prefix_gru\.|corrector\.",
     "LiLiCorr": r"lilicorr",
     "DMTP": r"mtp_prefix_conditioner\.",

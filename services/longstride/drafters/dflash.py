@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from longstride.drafters.checkpoint import DraftCheckpoint, aliased
 from longstride.drafters.head import DraftHead, as_gqa
-from longstride.drafters.runner import DraftLimits, DraftRunner
+from longstride.drafters.runner import DraftLimits, DraftRunner, TopTokens
 from longstride.drafters.training import (
     TrainableHeadDrafter,
     layer_settings,
@@ -23,6 +23,7 @@ from longstride.drafters.training import (
 )
 from longstride.errors import SetupError
 from longstride.hub import locate
+from longstride.layers.args import LayerArgs
 from longstride.layers.attention.gqa import GQA
 from longstride.layers.forward_batch import DenseBatch, ForwardBatch, PagedBatch
 from longstride.layers.linear import Linear
@@ -78,9 +79,12 @@ class DFlashModel(DraftHead):
         )
         self.hidden_norm = RMSNorm(hidden, config.rms_norm_eps)
         self.layers = nn.ModuleList(
-            DecoderLayer(spec, self.layer_args(i)) for i, spec in enumerate(config.layers)
+            self.build_layer(spec, self.layer_args(i)) for i, spec in enumerate(config.layers)
         )
         self.norm = RMSNorm(hidden, config.rms_norm_eps)
+
+    def build_layer(self, spec: LayerSpec, args: LayerArgs) -> DecoderLayer:
+        return DecoderLayer(spec, args)
 
     @property
     def depth(self) -> int:
@@ -100,16 +104,21 @@ class DFlashModel(DraftHead):
 
     def forward(self, tokens: Tensor, batch: ForwardBatch) -> Tensor:
         """Run whole blocks, and return the states that predict: [blocks, depth, hidden]."""
-        x, residual = self.embed(tokens), None
+        x = self.embed(tokens)
         if self.options.embedding_scale != 1:
             x = x * self.options.embedding_scale
+        states = self.run_layers(x, batch)
+        return states.view(-1, self.options.block_size, self.config.hidden_size)[:, -self.depth :]
+
+    def run_layers(self, x: Tensor, batch: ForwardBatch) -> Tensor:
+        """Run the layers and the final norm over `x` [T, hidden]."""
+        residual = None
         for layer in self.layers:
             x, residual, _ = layer(x, residual, batch)
-        states = self.norm(x, residual).view(-1, self.options.block_size, self.config.hidden_size)
-        return states[:, -self.depth :]
+        return self.norm(x, residual)
 
     def compute_logits(self, states: Tensor) -> Tensor:
-        logits = self.apply_lm_head(states.contiguous())
+        logits = self.apply_lm_head(states)
         if self.options.logit_scale != 1:
             logits = logits * self.options.logit_scale
         cap = self.options.logit_cap
@@ -128,9 +137,12 @@ class DFlash(TrainableHeadDrafter):
         named = "dflash" in checkpoint.architecture or "dflash_config" in checkpoint.raw
         return named or checkpoint.has("hidden_norm.weight")
 
+    def read_settings(self) -> DFlashSettings:
+        return self.checkpoint.validate(DFlashSettings)
+
     def read_config(self) -> ModelConfig:
         """Sliding layers are causal and full ones are not, unless the config says otherwise."""
-        config, settings = super().read_config(), self.checkpoint.validate(DFlashSettings)
+        config, settings = super().read_config(), self.read_settings()
         sees_ahead = settings.sliding_window_non_causal or self.checkpoint.settings.forces_window
 
         def with_causality(spec: LayerSpec) -> LayerSpec:
@@ -149,10 +161,7 @@ class DFlash(TrainableHeadDrafter):
     def read_options(self, model_config: ModelConfig, root_predicts: bool) -> DFlashOptions:
         """`root_predicts` is the method's default, which `sample_from_anchor` overrules."""
         checkpoint, target = self.checkpoint, self.target
-        settings, speculators = (
-            checkpoint.validate(DFlashSettings),
-            checkpoint.layout == "speculators",
-        )
+        settings, speculators = self.read_settings(), checkpoint.layout == "speculators"
         if settings.sample_from_anchor is not None:
             root_predicts = settings.sample_from_anchor
         block_size = self.config.speculative_dflash_block_size or settings.block_size
@@ -218,15 +227,19 @@ class DFlash(TrainableHeadDrafter):
 
     def propose(self, lattice: Lattice, depth: int) -> None:
         """Run one block for each tree, all in the scratch. State j lists depth j + 1's tokens."""
-        runner, num_trees = self.runner, len(lattice.tokens)
-        _, positions, logits = self.run_blocks(num_trees, depth)
+        _, positions, states = self.run_blocks(len(lattice.tokens), depth)
+        top = self.top_tokens_by_depth(positions, states)
+        self.runner.write_states(lattice, slice(depth), top, self._successors[depth, :depth, None])
+
+    def top_tokens_by_depth(self, positions: Tensor, states: Tensor) -> TopTokens:
+        """Rank the tokens of each depth, given the positions and states from `run_blocks`."""
+        runner, (num_trees, depth, _) = self.runner, states.shape
         future_indices = runner.node_future_indices(num_trees, depth)
         positions = positions[:, None] + runner.depths[1 : depth + 1]
-        top = runner.top_tokens(logits, future_indices, positions)
-        runner.write_states(lattice, slice(depth), top, self._successors[depth, :depth, None])
+        return runner.top_tokens(self.model.compute_logits(states), future_indices, positions)
 
     def run_blocks(self, num_trees: int, depth: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Return each root's token and position, and logits [num_trees, depth, vocab_size]."""
+        """Return each root's token and position, and the states [num_trees, depth, hidden]."""
         model, runner = self.model, self.runner
         future_indices, positions = runner.roots(num_trees)
         roots = runner.requests.tokens[future_indices, positions]
@@ -236,7 +249,7 @@ class DFlash(TrainableHeadDrafter):
             before_root = (positions - 1)[:, None].repeat(1, model.options.block_size)
             batch = replace(batch, window_ends=before_root.flatten())
         states = model(model.block_tokens(roots).flatten(), batch)
-        return roots, positions, model.compute_logits(states[:, :depth])
+        return roots, positions, states[:, :depth].contiguous()
 
     # Training
 
@@ -265,6 +278,12 @@ class DFlash(TrainableHeadDrafter):
     def unroll(
         self, rope: RopeTables, tokens: Tensor, aux_hidden: Tensor, roots: Tensor, depth: int
     ) -> Tensor:
+        return self.model.compute_logits(self.unroll_states(rope, tokens, aux_hidden, roots, depth))
+
+    def unroll_states(
+        self, rope: RopeTables, tokens: Tensor, aux_hidden: Tensor, roots: Tensor, depth: int
+    ) -> Tensor:
+        """Return the states that `unroll` turns into logits: [sequences, roots, depth, hidden]."""
         model, block_size, length = self.model, self.model.options.block_size, tokens.shape[1]
         context = DenseBatch(rope, torch.arange(length, device=roots.device), past={})
         model.write_kv(aux_hidden, context)
@@ -273,7 +292,7 @@ class DFlash(TrainableHeadDrafter):
         positions = (roots[:, :, None] + torch.arange(block_size, device=roots.device)).flatten(1)
         blocks = DenseBatch(rope, positions, context.past, mask.repeat_interleave(block_size, 1))
         states = model(model.block_tokens(rows_from(tokens, roots, 1)[:, :, 0]).flatten(1), blocks)
-        return model.compute_logits(states.unflatten(0, roots.shape)[:, :, :depth])
+        return states.unflatten(0, roots.shape)[:, :, :depth].contiguous()
 
 
 def default_aux_layers(target_layers: int, draft_layers: int) -> tuple[int, ...]:

@@ -15,7 +15,7 @@ from longstride.drafters.base import Drafter
 from longstride.drafters.checkpoint import DraftCheckpoint, aliased
 from longstride.drafters.dflash import DFlash, DFlashModel
 from longstride.drafters.runner import DraftLimits
-from longstride.drafters.training import rows_from
+from longstride.drafters.training import rows_from, token_codes
 from longstride.layers.linear import Linear
 from longstride.layers.rotary import RopeTables
 from longstride.models.config import ModelConfig
@@ -86,7 +86,8 @@ class DSpark(DFlash):
     def propose(self, lattice: Lattice, depth: int) -> None:
         if (markov_head := self.markov_head) is None:
             return super().propose(lattice, depth)
-        roots, positions, logits = self.run_blocks(len(lattice.tokens), depth)
+        roots, positions, states = self.run_blocks(len(lattice.tokens), depth)
+        logits = self.model.compute_logits(states)
 
         def step(level: int, frontier: Frontier) -> tuple[Tensor, None]:
             return logits[:, level, None] + markov_head(frontier.tokens), None
@@ -113,10 +114,8 @@ class DSpark(DFlash):
         super().init_weights(target, token_counts)
         if self.markov_head:
             self.markov_head.markov_w2.weight.zero_()
-            # Tokens that training rarely shows still start next to those that they resemble.
             table = self.markov_head.markov_w1.weight
-            components, _, _ = torch.pca_lowrank(target.embed_tokens.weight.float(), table.shape[1])
-            table.copy_(F.normalize(components, dim=1) * 4)
+            table.copy_(token_codes(target, table.shape[1]))
 
     def unroll(
         self, rope: RopeTables, tokens: Tensor, aux_hidden: Tensor, roots: Tensor, depth: int

@@ -9,6 +9,7 @@ from longstride.config import Config
 from longstride.drafters.base import Drafter, TrainableDrafter
 from longstride.drafters.checkpoint import DraftCheckpoint, open_checkpoint
 from longstride.drafters.dflash import DFlash
+from longstride.drafters.dflash2 import DFlash2
 from longstride.drafters.dspark import DSpark
 from longstride.drafters.eagle import Eagle
 from longstride.drafters.eagle3 import Eagle3
@@ -20,7 +21,7 @@ from longstride.models.registry import open_model_config, with_fp8_on_load
 from longstride.settings_file import read_config
 
 # In order of detection: a variant comes before the method that it extends.
-DRAFTERS: list[type[Drafter]] = [DSpark, DFlash, Eagle3, Eagle, Standalone]
+DRAFTERS: list[type[Drafter]] = [DSpark, DFlash2, DFlash, Eagle3, Eagle, Standalone]
 
 _CPU = torch.device("cpu")
 
@@ -36,10 +37,10 @@ def open_drafter(
         config.draft, config.draft_revision, name, not config.random_weights
     )
     found, asked = f"{name} is {drafter.method.upper()}", config.speculative_algorithm
-    if asked not in ("auto", drafter.method):
+    if asked not in ("auto", drafter.method, *drafter.other_names):
         raise SetupError(f"--speculative-algorithm is {asked.upper()}, but {found}")
     if config.speculative_dflash_block_size and not drafter.takes_block_size:
-        takers = " and ".join(sorted(d.method.upper() for d in DRAFTERS if d.takes_block_size))
+        takers = ", ".join(sorted(d.method.upper() for d in DRAFTERS if d.takes_block_size))
         raise SetupError(f"--speculative-dflash-block-size is for {takers}, but {found}")
     return drafter(checkpoint, target, config, device)
 

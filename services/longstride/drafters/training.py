@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from longstride.drafters.base import TargetTables, TrainableDrafter
@@ -55,6 +56,15 @@ def layer_settings(target: ModelConfig) -> dict[str, Any]:
 def output_layer_ids(aux_layers: tuple[int, ...], target: ModelConfig) -> list[int]:
     """Name the layers as checkpoints do: by the layer whose output is read."""
     return [min(max(layer, 1), target.num_layers) - 1 for layer in aux_layers]
+
+
+def token_codes(target: Decoder, rank: int) -> Tensor:
+    """Return [V, rank]: the start of a lookup table, from the embedding's principal components.
+
+    Tokens that training rarely shows then still lie next to those that they resemble.
+    """
+    components, _, _ = torch.pca_lowrank(target.embed_tokens.weight.float(), rank)
+    return F.normalize(components, dim=1) * 4
 
 
 def rows_from(table: Tensor, roots: Tensor, depth: int) -> Tensor:

@@ -52,12 +52,12 @@ class Student:
         }
         self._optimizers = [
             torch.optim.Muon(
-                [p for name, p in self._masters.items() if name in matrices],
+                self._parameter_groups(matrices),
                 weight_decay=0.05,
                 adjust_lr_fn="match_rms_adamw",
             ),
             torch.optim.AdamW(
-                [p for name, p in self._masters.items() if name not in matrices],
+                self._parameter_groups(self._masters.keys() - matrices),
                 betas=(0.9, 0.99),
                 weight_decay=0,
                 fused=True,
@@ -68,6 +68,14 @@ class Student:
         self._run_backward = (
             GraphedStep(self._backward) if device.type == "cuda" else self._backward
         )
+
+    def _parameter_groups(self, names: set[str]) -> list[dict[str, Any]]:
+        """Group these master weights by their factor of the learning rate."""
+        groups: dict[float, list[Tensor]] = {}
+        for name, master in self._masters.items():
+            if name in names:
+                groups.setdefault(self.drafter.learning_rate_factor(name), []).append(master)
+        return [{"params": masters, "factor": factor} for factor, masters in groups.items()]
 
     def step(self, batch: TrainBatch, progress: float) -> Tensor:
         """Take one optimizer step, `progress` of the way through the run. Return the loss."""
@@ -85,12 +93,11 @@ class Student:
         offsets += torch.arange(num_roots, device=spans.device)
         roots = batch.starts + (offsets / num_roots * spans).long()
 
-        logits = self._logits(batch, roots, depth)
         labels = self._logit_indices()[rows_from(batch.labels, roots, depth)]
         positions = roots[:, :, None] + torch.arange(depth, device=roots.device) + 1
         weights = self._depth_weights * (positions < batch.ends[:, :, None])
         teacher = rows_from(batch.probabilities, roots, depth) * (labels >= 0)
-        logprobs = logits.log_softmax(-1).gather(-1, labels.clamp(min=0))
+        logprobs = self.drafter.score_labels(*self._inputs(batch), roots, labels.clamp(min=0))
         loss = -((teacher * logprobs).sum(-1) * weights).sum() / weights.sum()
         gradients = torch.autograd.grad(loss, list(self._trained.values()))
         for master, gradient in zip(self._masters.values(), gradients, strict=True):
@@ -105,7 +112,8 @@ class Student:
         rate = LEARNING_RATE * (512 / max(self.model.config.hidden_size, 128)) ** 0.5
         rate *= min(self.steps / WARM_UP_STEPS, 1, max(1 - progress, 0) / 0.7)
         for optimizer in self._optimizers:
-            optimizer.param_groups[0]["lr"] = rate
+            for group in optimizer.param_groups:
+                group["lr"] = rate * group.get("factor", 1)  # An older save has no factors.
             optimizer.step()
         for weight, master in zip(self._trained.values(), self._masters.values(), strict=True):
             weight.copy_(master)
@@ -125,7 +133,7 @@ class Student:
         for roots in positions.split(
             max(self.predictions_per_step // depth // sequences, 1), dim=1
         ):
-            drafts = self._logits(batch, roots, depth).argmax(-1)
+            drafts = self.drafter.unroll(*self._inputs(batch), roots, depth).argmax(-1)
             is_right = drafts == self._logit_indices()[rows_from(batch.tokens, roots + 1, depth)]
             run_lengths.append(1 + is_right.cumprod(-1).sum(-1))
         tokens = rounds = 0
@@ -136,9 +144,9 @@ class Student:
                 position, rounds = position + lengths[position - first], rounds + 1
         return tokens, rounds
 
-    def _logits(self, batch: TrainBatch, roots: Tensor, depth: int) -> Tensor:
-        aux_hidden = batch.aux_hidden * self._input_scale
-        return self.drafter.unroll(self._rope, batch.tokens, aux_hidden, roots, depth)
+    def _inputs(self, batch: TrainBatch) -> tuple[RopeTables, Tensor, Tensor]:
+        """Return the first arguments of the drafter's `unroll`."""
+        return self._rope, batch.tokens, batch.aux_hidden * self._input_scale
 
     def _logit_indices(self) -> Tensor:
         """Return [V]: each token's index in the draft logits, or -1 if the head leaves it out."""

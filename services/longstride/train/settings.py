@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 # The trainable drafters, named here so that `--help` need not import torch.
-METHODS = ("dflash", "dspark", "eagle3")
+METHODS = ("dflash", "dflash2", "dspark", "eagle3")
 
 
 @dataclass(frozen=True)

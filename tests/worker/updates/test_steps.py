@@ -38,7 +38,7 @@ def test_retracted_requests_finish_while_new_ones_wait(tmp_path):
 
 
 @pytest.mark.parametrize("hopper", [False, True])
-@pytest.mark.parametrize("kind", ["eagle", "eagle3", "dflash", "dspark", "standalone"])
+@pytest.mark.parametrize("kind", ["eagle", "eagle3", "dflash", "dflash2", "dspark", "standalone"])
 def test_each_kind_of_drafter_follows_a_tied_target_and_takes_a_folder(
     tmp_path, monkeypatch, kind, hopper
 ):
@@ -56,7 +56,7 @@ def test_each_kind_of_drafter_follows_a_tied_target_and_takes_a_folder(
     drafter = DraftWeights(rig.proposer, {"embedding": rig.verifier.model.head})
     assert not update(TargetWeights(rig.target), WeightStep(folder=str(tmp_path / "target2")))
     assert not update(drafter)  # Its part in the target's update
-    if hopper and kind in ("dflash", "dspark"):
+    if hopper and kind in ("dflash", "dflash2", "dspark"):
         copy = rig.proposer.drafter.fp8_lm_head.matrix
         assert dense(copy).equal(dequantize(quantize(rig.verifier.model.head)))
     assert not update(drafter, WeightStep(folder=str(tmp_path / "draft2")))
