@@ -15,6 +15,16 @@ MAX_STOP_TOKENS = 64
 MAX_LOGIT_BIAS = 1024
 MAX_LOGPROBS = 20
 
+MTP_PREFIX = "mtp."  # of the tensors of the draft head that a model's own checkpoint may hold
+# SGLang's and vLLM's other names for values of --speculative-algorithm.
+_ALGORITHM_ALIASES = {
+    "nextn": "mtp",
+    "qwen3_next_mtp": "mtp",
+    "qwen3_5_mtp": "mtp",
+    "draft_model": "standalone",
+    "suffix": "ngram",
+}
+
 
 def option(
     default: Any,
@@ -68,7 +78,8 @@ class Config:
 
     draft: str | None = option(
         None,
-        "draft model: a Hugging Face name or a folder; its kind is detected",
+        "draft model: a Hugging Face name or a folder, whose kind is detected "
+        "(default: the model's own MTP head, if it has one)",
         "speculation",
         aliases=("--speculative-draft-model-path", "--speculative-draft-model"),
     )
@@ -92,9 +103,11 @@ class Config:
     )
     no_suffix: bool = option(False, "use the draft model without suffix matching", "speculation")
     speculative_algorithm: Literal[
-        "auto", "eagle", "eagle3", "dflash", "dflash2", "dspark", "standalone", "ngram"
+        "auto", "eagle", "eagle3", "dflash", "dflash2", "dspark", "standalone", "mtp", "ngram"
     ] = option(
-        "auto", "the kind that --draft must be; ngram is suffix matching alone", "speculation"
+        "auto",
+        "the kind that the drafter must be; nextn means mtp, and ngram is suffix matching alone",
+        "speculation",
     )
     speculative_num_draft_tokens: int | None = option(
         None,
@@ -118,7 +131,7 @@ class Config:
         (2, 32),
     )
     speculative_token_map: str | None = option(
-        None, "torch-saved list of the only tokens that an EAGLE head drafts", "speculation"
+        None, "torch-saved list of the only tokens that an EAGLE or MTP head drafts", "speculation"
     )
     speculative_accept_threshold_single: float = option(
         1.0,
@@ -254,7 +267,8 @@ class Config:
     )
 
     def __post_init__(self) -> None:
-        self._set("speculative_algorithm", str(self.speculative_algorithm).lower())
+        algorithm = str(self.speculative_algorithm).lower()
+        self._set("speculative_algorithm", _ALGORITHM_ALIASES.get(algorithm, algorithm))
         self._set("draft", self.draft or None)  # A manifest's --draft=$(DRAFT) may be empty.
         self._validate()
         self._apply_sglang_rules()
@@ -276,12 +290,16 @@ class Config:
 
         An explicit --speculative-algorithm is what marks a command line as written for SGLang.
         """
+        names_model = self.draft == self.model and self.draft_revision in (None, self.revision)
+        if self.speculative_algorithm in ("eagle", "mtp") and (names_model or not self.draft):
+            self._set("speculative_algorithm", "mtp")  # Both then mean the model's own head.
+            self._set("draft", None)
         algorithm, steps = self.speculative_algorithm, self.speculative_num_steps
         named = f"--speculative-algorithm {algorithm.upper()}"
         if algorithm == "ngram":
             if self.draft or self.no_suffix:
                 raise SetupError(f"{named} is suffix matching alone; omit --draft and --no-suffix")
-        elif algorithm != "auto" and not self.draft:
+        elif algorithm not in ("auto", "mtp") and not self.draft:
             raise SetupError(f"{named} needs --speculative-draft-model-path")
         elif algorithm in ("dflash", "dflash2", "dspark"):
             # For these SGLang counts forward passes, not depth, and a whole block takes one pass.
@@ -302,8 +320,30 @@ class Config:
 
     @property
     def speculates(self) -> bool:
-        """Whether the replica has a draft worker."""
-        return self.speculation != "off" and (self.draft is not None or not self.no_suffix)
+        """Whether the replica has a draft worker.
+
+        Only the target worker can tell whether that has a draft model: see `Replica.drafter`.
+        """
+        return self.speculation != "off"
+
+    @property
+    def names_drafter(self) -> bool:
+        """Whether a flag chooses the drafter. If none does, MODEL's own head is tried."""
+        return self.draft is not None or self.speculative_algorithm != "auto"
+
+    @property
+    def draft_source(self) -> tuple[str, str | None]:
+        """The name and revision of the checkpoint that would hold the draft model."""
+        return (self.draft, self.draft_revision) if self.draft else (self.model, self.revision)
+
+    @property
+    def draft_name(self) -> str:
+        """What messages call that checkpoint."""
+        return f"drafter {self.draft!r}" if self.draft else f"model {self.model!r}"
+
+    def can_draft(self, has_draft_model: bool) -> bool:
+        """Whether the draft worker has anything to draft with."""
+        return self.speculates and (has_draft_model or not self.no_suffix)
 
     @property
     def lossy(self) -> bool:

@@ -100,7 +100,8 @@ def test_a_pair_that_cannot_start_is_an_error(check, target, tmp_path):
     config.write_text(json.dumps(json.loads(config.read_text()) | {"num_target_layers": 36}))
     status, error = check(target, "--draft", tmp_path)
     assert status == 1 and "layer count 36" in error
-    assert check(target) == (1, "longstride: error: give the drafter to check with --draft")
+    status, error = check(target)
+    assert status == 1 and "has no MTP head" in error and "with --draft" in error
 
 
 def test_a_near_tie_is_told_from_a_real_difference(target):

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support import draft_oracles as oracles
 from tests.support.draft_oracles import BLOCK, HOT, TARGET_LAYERS, edit_config
-from tests.support.lattice_probe import PROMPT, drafting_rig, record
+from tests.support.lattice_probe import PROMPT, assert_offers_follow, drafting_rig, record
 from tests.support.tiny_models import HIDDEN, VOCAB, greedy, write_target
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -119,13 +119,7 @@ def check(target, draft, logits, depth, **options):
     rig = drafting_rig(folder, draft, speculative_num_steps=steps, **options)
     outcome, offers = record(rig, PROMPT, len(script), script)
     assert outcome.tokens == script
-    assert [len(offer.tokens) - len(PROMPT) for offer in offers] == [1, 4, 5, 9]
-    for offer in offers:
-        assert max(map(len, offer.states)) == depth - 1
-        for path, (tokens, scores) in offer.states.items():
-            expected, scores = logits(offer.tokens, list(path)).log_softmax(0), torch.tensor(scores)
-            torch.testing.assert_close(scores, expected[tokens], atol=1e-3, rtol=1e-4)
-            torch.testing.assert_close(scores, expected.topk(len(tokens))[0], atol=1e-3, rtol=1e-4)
+    assert_offers_follow(offers, logits, depth)
     return rig
 
 

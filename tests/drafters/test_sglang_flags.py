@@ -91,7 +91,14 @@ def test_only_eagle_uses_a_token_map(models, caplog, tmp_path):
 @pytest.mark.parametrize(
     ("kind", "words", "cause"),
     [
-        ("eagle", flags("NEXTN"), "must be one of .* not 'nextn'"),
+        ("eagle", flags("NEXTN"), "drafter .* has no MTP head"),
+        (None, flags("EAGLE"), "model .* has no MTP head"),
+        ("eagle", flags("MEDUSA"), "must be one of .* not 'medusa'"),
+        (None, ['--speculative-config={"method": "deepseek_mtp"}'], "not 'deepseek_mtp'"),
+        (None, ['--speculative-config={"enforce_eager": true}'], "has the key 'enforce_eager'"),
+        (None, ['--speculative-config={"num_speculative_tokens": "3"}'], "must be an integer"),
+        (None, ['--speculative-config={"model": 3}'], "must be a string"),
+        (None, ["--speculative-config={method: mtp}"], "not valid JSON"),
         ("eagle3", flags("EAGLE"), "is EAGLE, but drafter .* is EAGLE3"),
         (None, flags("DFLASH"), "needs --speculative-draft-model-path"),
         ("eagle", flags("NGRAM"), "suffix matching alone"),

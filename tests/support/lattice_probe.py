@@ -65,6 +65,17 @@ def _walk(lattice):
     return {path: (tokens[state], scores[state]) for state, path in queue}
 
 
+def assert_offers_follow(offers, logits, depth):
+    """Compares the offers for a script of 10 tokens with an oracle's `logits(tokens, path)`."""
+    assert [len(offer.tokens) - len(PROMPT) for offer in offers] == [1, 4, 5, 9]
+    for offer in offers:
+        assert max(map(len, offer.states)) == depth - 1
+        for path, (tokens, scores) in offer.states.items():
+            expected, scores = logits(offer.tokens, list(path)).log_softmax(0), torch.tensor(scores)
+            torch.testing.assert_close(scores, expected[tokens], atol=1e-3, rtol=1e-4)
+            torch.testing.assert_close(scores, expected.topk(len(tokens))[0], atol=1e-3, rtol=1e-4)
+
+
 def assert_same_offers(offers, expected, tolerance=2e-3):
     assert [offer.tokens for offer in offers] == [offer.tokens for offer in expected]
     for offer, other in zip(offers, expected, strict=True):

@@ -1,5 +1,6 @@
 """Tell whether a drafter works with MODEL: its kind, its tokens per round on built-in prompts,
 whether the output equals plain decoding, and the likely cause when few drafts are accepted.
+Without --draft, the drafter is the model's own MTP head.
 Exits with status 1 if the pair does not work."""
 
 import argparse
@@ -12,7 +13,7 @@ from longstride.errors import SetupError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s MODEL --draft PATH [options]"
+    parser.usage = "%(prog)s MODEL [--draft PATH] [options]"
     parser.add_argument(
         "--seconds",
         type=positive_int,
@@ -26,8 +27,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     settings = given_settings(args)
     config = Config(**settings)
-    if not config.draft:
-        raise SetupError("give the drafter to check with --draft")
+    if config.speculative_algorithm == "ngram":
+        raise SetupError("check is for a draft model, not for suffix matching")
+    if not config.names_drafter:  # A head that `serve` would pass over is an error here.
+        settings["speculative_algorithm"] = "mtp"
     if config.speculation == "off" or config.random_weights or config.draft_device:
         raise SetupError("check cannot use --speculation off, --random-weights or --draft-device")
     if config.tp > 1:

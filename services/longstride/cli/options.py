@@ -5,6 +5,7 @@ from dataclasses import Field
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
+from longstride.cli.speculative_config import read_speculative_config
 from longstride.config import OPTIONS, flag
 from longstride.errors import SetupError
 
@@ -50,11 +51,18 @@ def add_config_options(parser: argparse.ArgumentParser) -> None:
             help=text.replace("%", "%%"),
             **_argparse_keywords(spec),
         )
+    parser.add_argument(
+        "--speculative-config",
+        default="{}",
+        metavar="JSON",
+        help="vLLM's way to give the speculation options; a flag overrules its key",
+    )
 
 
 def given_options(args: argparse.Namespace) -> dict[str, Any]:
     """Return the fields of Config that the user gave, without the model."""
-    return {spec.name: getattr(args, spec.name) for spec in OPTIONS if spec.name in args}
+    flags = {spec.name: getattr(args, spec.name) for spec in OPTIONS if spec.name in args}
+    return read_speculative_config(args.speculative_config) | flags
 
 
 def given_settings(args: argparse.Namespace) -> dict[str, Any]:

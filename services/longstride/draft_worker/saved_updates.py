@@ -28,7 +28,7 @@ class SavedUpdates:
     """
 
     def __init__(self, config: Config, folder: str, model: Model) -> None:
-        self._file = StateFile(folder, "drafter", config.draft, config.draft_revision)
+        self._file = StateFile(folder, "drafter", *config.draft_source)
         self._model = model
 
     def restore(self, stage: Callable[[], Staging]) -> bool:
@@ -48,7 +48,7 @@ class SavedUpdates:
         except (SetupError, KeyError, TypeError) as error:  # The last two: it has another layout.
             raise SetupError(
                 f"the drafter's updates cannot come back: {error}; "
-                f"remove {self._file.path} to start from --draft"
+                f"remove {self._file.path} to start without them"
             ) from error
         staging.commit()
         if staging:

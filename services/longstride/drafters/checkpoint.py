@@ -23,7 +23,7 @@ _REFUSED = {
     "LiLiCorr": r"lilicorr",
     "DMTP": r"mtp_prefix_conditioner\.",
     "DFly": r"dfly",
-    "MTP (NEXTN)": r"eh_proj\.|nextn",
+    "MTP (NEXTN) in DeepSeek's layout": r"eh_proj\.|nextn",
     "Medusa": r"medusa",
     "P-EAGLE": r"peagle|mask_hidden",
     "DSpark with a gated Markov head": r"\bgated\b|markov_head\.gate_proj",
@@ -126,9 +126,14 @@ class DraftCheckpoint:
 
 
 def open_checkpoint(
-    model: str, revision: str | None, name: str, weights: bool, speculators_types: Collection[str]
+    model: str,
+    revision: str | None,
+    name: str,
+    weights: bool,
+    speculators_types: Collection[str] = (),
+    prefix: str = "",
 ) -> DraftCheckpoint:
-    """Open a folder or a name on the Hub, with its tensors if `weights` is true."""
+    """Open a folder or a name on the Hub, and if `weights` is true its tensors under `prefix`."""
     folder = locate(model, revision)
     raw = _section({"config": read_config(folder)}, "config", name)
     layer = _section(raw, "transformer_layer_config", name) or raw
@@ -138,7 +143,7 @@ def open_checkpoint(
     checkpoint = DraftCheckpoint(name, folder, raw, layer, merged, validate(Settings, merged, name))
     _refuse_variants(checkpoint, speculators_types)  # Before any weights are downloaded.
     if weights:
-        tensors = open_tensors(model, revision)
+        tensors = open_tensors(model, revision, prefix)
         has_midlayer = any(key.startswith("midlayer.") for key in tensors)
         for old, new in _RENAMED.items():
             tensors = {re.sub(old, new, key): value for key, value in tensors.items()}

@@ -48,19 +48,21 @@ class Eagle(HeadDrafter, AutoregressiveDrafter):
     method = "eagle"
     takes_token_map = True
     token_shift = 1
-    model: EagleModel
 
     @classmethod
     def detect(cls, checkpoint: DraftCheckpoint) -> bool:
         """The first EAGLE heads call themselves plain Llamas, so only `fc` tells them apart."""
         return checkpoint.has("fc.weight") or "eagle" in checkpoint.architecture
 
-    def build(self, model_config: ModelConfig) -> EagleModel:
-        bias = self.checkpoint.mentions("fc.bias", self.checkpoint.validate(EagleSettings).bias)
+    def build(self, model_config: ModelConfig) -> DraftHead:
         if location := self.config.speculative_token_map:  # Only these tokens are drafted.
             self._token_map = read_token_map(location, self.target.vocab_size).int()
         with torch.device("meta"):
-            return EagleModel(model_config, self.target.num_layers, bias, self.linear_method)
+            return self.build_head(model_config)
+
+    def build_head(self, model_config: ModelConfig) -> DraftHead:
+        bias = self.checkpoint.mentions("fc.bias", self.checkpoint.validate(EagleSettings).bias)
+        return EagleModel(model_config, self.target.num_layers, bias, self.linear_method)
 
     @property
     def vocab_size(self) -> int:

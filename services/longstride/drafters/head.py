@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from longstride.drafters.base import Drafter, TargetTables
+from longstride.drafters.copied_settings import without_copied_settings
 from longstride.errors import SetupError
 from longstride.hub import CONFIG_FILE_PATTERNS, locate
 from longstride.layers.attention.gqa import GQAConfig
@@ -23,7 +24,7 @@ from longstride.models.loader import checkpoint_views
 from longstride.models.registry import read_model_config
 from longstride.models.vocabularies import check_tokens
 from longstride.weights.checkpoint import EMBEDDING, LM_HEAD
-from longstride.weights.quantization.base import LinearMethod
+from longstride.weights.quantization.base import LinearMethod, QuantizationConfig
 from longstride.weights.quantization.fp8 import empty_fp8
 from longstride.weights.settings import Unsupported, refuse_unsupported
 from longstride_kernels.gemm.linear import linear
@@ -109,7 +110,7 @@ class HeadDrafter(Drafter):
         """A head's config often starts as a copy of its target's, so the tensors overrule it."""
         self._refuse_unsupported()
         checkpoint, settings = self.checkpoint, self.checkpoint.settings
-        layer = {"model_type": self.default_model_type} | checkpoint.layer | self.layer_overrides
+        layer = checkpoint.layer | self.layer_overrides
         if checkpoint.has_midlayer:
             layer |= {"num_hidden_layers": 1, "layer_types": settings.layer_types[:1] or None}
         window = settings.window or 0
@@ -120,7 +121,12 @@ class HeadDrafter(Drafter):
                     "swa_window_size in config.json"
                 )
             layer |= {"use_sliding_window": True, "sliding_window": window}
-        config = read_model_config(layer, checkpoint.name)
+        layer = without_copied_settings(layer, self.target, checkpoint.name)
+        config = read_model_config({"model_type": self.default_model_type} | layer, checkpoint.name)
+        if config.zero_centered_norms:
+            raise SetupError(
+                f"{checkpoint.name} has layers of {config.model_type}, which only an MTP head may"
+            )
 
         def as_stored(spec: LayerSpec) -> LayerSpec:
             attention, mlp = as_gqa(spec), spec.mlp
@@ -136,13 +142,14 @@ class HeadDrafter(Drafter):
                 mlp = MLPConfig(config.intermediate_size)
             return LayerSpec(attention, mlp)
 
-        has_scales = checkpoint.mentions("weight_scale", if_random=True)
+        layers = tuple(map(as_stored, config.layers))
+        return replace(config, layers=layers, quantization=self.stored_quantization(config))
+
+    def stored_quantization(self, config: ModelConfig) -> QuantizationConfig | None:
+        """A head may be stored in 16 bits, wholly or in part, under a quantized model's config."""
+        has_scales = self.checkpoint.mentions("_scale", if_random=True)
         quantization = config.quantization if has_scales else None
-        return replace(
-            config,
-            layers=tuple(map(as_stored, config.layers)),
-            quantization=quantization and replace(quantization, on_load=True),
-        )
+        return quantization and replace(quantization, on_load=True)
 
     def _refuse_unsupported(self) -> None:
         name, config = self.checkpoint.name, self.config
@@ -257,6 +264,12 @@ def as_gqa(spec: LayerSpec) -> GQAConfig:
     if not isinstance(spec.attention, GQAConfig):
         raise SetupError("a draft head's layers must have full or sliding attention")
     return spec.attention
+
+
+def rotary_attention(config: ModelConfig) -> GQAConfig:
+    """Return the attention of the first layer that has RoPE, which a head's layers resemble."""
+    attentions = (layer.attention for layer in config.layers)
+    return next(each for each in attentions if isinstance(each, GQAConfig) and each.rope)
 
 
 def offsets_to_tokens(d2t: Tensor) -> Tensor:

@@ -3,9 +3,11 @@
 Suffix matching is not listed: it has no model, and runs beside whichever drafter is chosen.
 """
 
+import logging
+
 import torch
 
-from longstride.config import Config
+from longstride.config import MTP_PREFIX, Config
 from longstride.drafters.base import Drafter, TrainableDrafter
 from longstride.drafters.checkpoint import DraftCheckpoint, open_checkpoint
 from longstride.drafters.dflash import DFlash
@@ -13,6 +15,7 @@ from longstride.drafters.dflash2 import DFlash2
 from longstride.drafters.dspark import DSpark
 from longstride.drafters.eagle import Eagle
 from longstride.drafters.eagle3 import Eagle3
+from longstride.drafters.mtp import MTP_FAMILIES, Mtp, declared_layers, has_head
 from longstride.drafters.standalone import Standalone
 from longstride.errors import SetupError
 from longstride.hub import locate
@@ -20,8 +23,10 @@ from longstride.models.config import ModelConfig
 from longstride.models.registry import open_model_config, with_fp8_on_load
 from longstride.settings_file import read_config
 
+log = logging.getLogger(__name__)
+
 # In order of detection: a variant comes before the method that it extends.
-DRAFTERS: list[type[Drafter]] = [DSpark, DFlash2, DFlash, Eagle3, Eagle, Standalone]
+DRAFTERS: list[type[Drafter]] = [Mtp, DSpark, DFlash2, DFlash, Eagle3, Eagle, Standalone]
 
 _CPU = torch.device("cpu")
 
@@ -29,20 +34,52 @@ _CPU = torch.device("cpu")
 def open_drafter(
     config: Config, target: ModelConfig, device: torch.device = _CPU
 ) -> Drafter | None:
-    """Build --draft on the meta device, as it would be served on `device`."""
-    if config.draft is None or not config.speculates:
+    """Build --draft, or else MODEL's own head, on the meta device, as `device` would serve it."""
+    asked, weights = config.speculative_algorithm, not config.random_weights
+    if not config.speculates or asked == "ngram":
         return None
-    name = f"drafter {config.draft!r}"
-    drafter, checkpoint = _detect(
-        config.draft, config.draft_revision, name, not config.random_weights
-    )
-    found, asked = f"{name} is {drafter.method.upper()}", config.speculative_algorithm
+    if not config.names_drafter:
+        return _default_drafter(config, target, device)
+    name = config.draft_name
+    if asked != "mtp":
+        drafter, checkpoint = _detect(*config.draft_source, name, weights)
+    if asked == "mtp" or (asked == "eagle" and has_head(checkpoint)):  # SGLang calls MTP EAGLE too.
+        drafter, checkpoint, asked = Mtp, open_mtp_head(config), "mtp"
+        if weights and not has_head(checkpoint):
+            raise SetupError(
+                f"{name} has no MTP head, which would be tensors named {MTP_PREFIX}* in a model of "
+                f"type {', '.join(MTP_FAMILIES)}; give another drafter with --draft"
+            )
+    found = f"{name} is {drafter.method.upper()}"
     if asked not in ("auto", drafter.method, *drafter.other_names):
         raise SetupError(f"--speculative-algorithm is {asked.upper()}, but {found}")
     if config.speculative_dflash_block_size and not drafter.takes_block_size:
         takers = ", ".join(sorted(d.method.upper() for d in DRAFTERS if d.takes_block_size))
         raise SetupError(f"--speculative-dflash-block-size is for {takers}, but {found}")
     return drafter(checkpoint, target, config, device)
+
+
+def open_mtp_head(config: Config) -> DraftCheckpoint:
+    """Open the `mtp.*` tensors of --draft, or else of MODEL. There may be none."""
+    weights = not config.random_weights
+    return open_checkpoint(*config.draft_source, config.draft_name, weights, prefix=MTP_PREFIX)
+
+
+def _default_drafter(config: Config, target: ModelConfig, device: torch.device) -> Drafter | None:
+    """Build MODEL's own head if it has a usable one. Nobody asked for it, so it stops no start."""
+    if target.model_type not in MTP_FAMILIES:
+        return None
+    try:
+        checkpoint = open_mtp_head(config)
+        if has_head(checkpoint) or (config.random_weights and declared_layers(checkpoint)):
+            return Mtp(checkpoint, target, config, device)
+        if declared_layers(checkpoint):
+            log.warning("serving without MTP: config.json names a head, but its tensors are gone")
+    except SetupError as error:
+        if config.speculative_token_map:  # That is a request for the head.
+            raise
+        log.warning("serving without MTP: %s", error)
+    return None
 
 
 def trainable_drafters() -> dict[str, type[TrainableDrafter]]:

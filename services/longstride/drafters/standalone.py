@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from longstride.drafters.autoregressive import AutoregressiveDrafter
 from longstride.drafters.checkpoint import DraftCheckpoint
 from longstride.drafters.runner import DraftRunner
+from longstride.errors import SetupError
 from longstride.hub import locate
 from longstride.layers.forward_batch import ForwardBatch
 from longstride.models.config import ModelConfig
@@ -28,6 +29,11 @@ class Standalone(AutoregressiveDrafter):
         config, checkpoint = self.config, self.checkpoint
         assert config.draft
         model_config = open_model_config(config.draft, config.draft_revision, checkpoint.name)
+        if model_config.is_hybrid:  # Each node of its frontier would need a state of its own.
+            raise SetupError(
+                f"{checkpoint.name} is a hybrid model ({model_config.model_type}), whose recurrent "
+                "layers cannot draft a tree; for its MTP head, pass --speculative-algorithm NEXTN"
+            )
         return with_stored_head(model_config, checkpoint.tensors)
 
     def build(self, model_config: ModelConfig) -> Decoder:

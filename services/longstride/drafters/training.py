@@ -7,8 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from longstride.drafters.base import TargetTables, TrainableDrafter
-from longstride.drafters.head import HeadDrafter
-from longstride.layers.attention.gqa import GQAConfig
+from longstride.drafters.head import HeadDrafter, rotary_attention
 from longstride.models.config import ModelConfig
 from longstride.models.decoder import Decoder
 
@@ -31,8 +30,7 @@ class TrainableHeadDrafter(HeadDrafter, TrainableDrafter):
 
 def layer_settings(target: ModelConfig) -> dict[str, Any]:
     """Return the config.json keys of decoder layers that are as wide as the target's."""
-    attentions = (layer.attention for layer in target.layers)
-    attention = next(each for each in attentions if isinstance(each, GQAConfig) and each.rope)
+    attention = rotary_attention(target)
     assert attention.rope
     first, second = attention.rope.inv_freq[:2]
     theta = (first / second) ** len(attention.rope.inv_freq)  # without any scaling

@@ -37,5 +37,9 @@ class ModelConfig:
         return len(self.layers)
 
     @property
+    def is_hybrid(self) -> bool:
+        return any(layer.attention.is_recurrent for layer in self.layers)
+
+    @property
     def has_experts(self) -> bool:
         return any(isinstance(layer.mlp, MoEConfig) for layer in self.layers)

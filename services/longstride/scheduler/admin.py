@@ -11,6 +11,7 @@ from google.protobuf.message import DecodeError
 
 from longstride.errors import SetupError
 from longstride.scheduler.loop import POLL_SECONDS, SchedulerLoop
+from longstride.scheduler.updates import OwnHead, send_step
 from longstride.scheduler.workers import Workers
 from longstride.v1 import admin_pb2_grpc
 from longstride.v1.admin_pb2 import UpdateWeightsRequest, UpdateWeightsResponse
@@ -64,15 +65,16 @@ class AdminService(admin_pb2_grpc.AdminServicer):
         if request.drafter and not has_draft_model:
             raise SetupError("this server has no draft model running")
         call = open_call(updated)
-        await _upload(request, context, call)
         # A draft model uses the target's embedding and LM head, so it joins the target's update.
         drafter_call = open_call("drafter") if has_draft_model and not request.drafter else None
-        reply = await _send_step(call, WeightStep(end=Done()))
+        own_head = OwnHead() if request.drafter else self._workers.own_head
+        head_tensors = await _upload(request, context, call, own_head, drafter_call)
+        reply = await send_step(call, WeightStep(end=Done()))
         while reply.HasField("target_table"):
             if drafter_call:
-                await _send_step(drafter_call, WeightStep(target_table=reply.target_table))
+                await send_step(drafter_call, WeightStep(target_table=reply.target_table))
             reply = await call.read()
-        if not reply.tensors:
+        if not (tensors := reply.tensors + head_tensors):
             raise SetupError("the update holds none of the model's tensors")
 
         loop.scheduler.admitting = False
@@ -85,12 +87,14 @@ class AdminService(admin_pb2_grpc.AdminServicer):
             await asyncio.shield(commit)
         finally:
             # It is too late to cancel: no round may see half of the new weights.
-            committed = await commit
+            committed, reached_drafter = await commit
+            if own_head.is_served and request.folder:
+                own_head.missed_folder = "" if reached_drafter else request.folder
             if not request.drafter:
                 loop.set_weights(committed.weights_fingerprint)
                 self._announce()
-            log.info("replaced %d of the %s's tensors", reply.tensors, updated)
-        return UpdateWeightsResponse(tensors=reply.tensors)
+            log.info("replaced %d of the %s's tensors", tensors, updated)
+        return UpdateWeightsResponse(tensors=tensors)
 
 
 async def _read_request(context: grpc.aio.ServicerContext) -> UpdateWeightsRequest:
@@ -106,32 +110,41 @@ async def _read_request(context: grpc.aio.ServicerContext) -> UpdateWeightsReque
 
 
 async def _upload(
-    request: UpdateWeightsRequest, context: grpc.aio.ServicerContext, call: Any
-) -> None:
-    """Relay a folder's name, or the tensors up to `end`, to the worker that stages them."""
+    request: UpdateWeightsRequest,
+    context: grpc.aio.ServicerContext,
+    call: Any,
+    own_head: OwnHead,
+    drafter_call: Any,
+) -> int:
+    """Relay a folder's name, or the tensors up to `end`, to the workers that stage them.
+
+    What belongs to `own_head` goes to `drafter_call`. Return the number of those tensors.
+    """
+    updates_head = False
     if request.HasField("folder"):
-        await _send_step(call, WeightStep(folder=request.folder))
-        return
+        await send_step(call, WeightStep(folder=request.folder))
+        if updates_head := bool(own_head.is_served and drafter_call):
+            await send_step(drafter_call, WeightStep(folder=request.folder))
     while request.HasField("tensor"):
-        await _send_step(call, WeightStep(tensor=request.tensor))
+        is_head = own_head.holds(request.tensor)
+        if is_head and not drafter_call:
+            raise SetupError("the draft worker is not running, so the MTP head cannot be updated")
+        updates_head |= is_head
+        await send_step(drafter_call if is_head else call, WeightStep(tensor=request.tensor))
         request = await _read_request(context)
-    if request.HasField("folder"):
-        raise SetupError("an update is a folder or tensors, not both")
+        if request.HasField("folder"):
+            raise SetupError("an update is a folder or tensors, not both")
+    return (await send_step(drafter_call, WeightStep(end=Done()))).tensors if updates_head else 0
 
 
-async def _send_step(call: Any, step: WeightStep) -> WeightReply:
-    """Send one step of an update to a worker, and return its first reply."""
-    with suppress(asyncio.InvalidStateError):  # The call has ended, and reading says why.
-        await call.write(step)
-    return await call.read()
-
-
-async def _commit(call: Any, drafter_call: Any) -> WeightReply:
-    reply = await _send_step(call, WeightStep(commit=Done()))
+async def _commit(call: Any, drafter_call: Any) -> tuple[WeightReply, bool]:
+    """Return the reply of `call`, and whether `drafter_call` has committed too."""
+    reply = await send_step(call, WeightStep(commit=Done()))
     if drafter_call:
         with suppress(grpc.aio.AioRpcError):  # Decoding goes on without a drafter that has died.
-            await _send_step(drafter_call, WeightStep(commit=Done()))
-    return reply
+            await send_step(drafter_call, WeightStep(commit=Done()))
+            return reply, True
+    return reply, False
 
 
 def _resume_admission(loop: SchedulerLoop) -> None:

@@ -166,6 +166,7 @@ class SchedulerLoop:
             if ready.weights_fingerprint not in ("", self.scheduler.replica.weights_fingerprint):
                 log.warning("the new draft worker missed a weight update, and must start again")
                 return stream.drop("is outdated")
+            await self._workers.own_head.catch_up(self._workers.weights_stubs["drafter"])
             self._paused = True
             while self._dispatch_times:
                 await asyncio.sleep(POLL_SECONDS)

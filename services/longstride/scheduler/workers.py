@@ -13,6 +13,7 @@ from longstride.errors import SetupError
 from longstride.hub import locate, tokenizer_fingerprint
 from longstride.rpc.auth import with_service_secret
 from longstride.rpc.channels import CHANNEL_OPTIONS, PROTOCOL_VERSION
+from longstride.scheduler.updates import OwnHead
 from longstride.v1.job_pb2 import Replica
 from longstride.v1.worker_pb2 import (
     DescribeRequest,
@@ -83,6 +84,9 @@ class Workers:
     _link_id = 0
     weights_stubs: dict[str, WeightsStub]  # under "target" and "drafter"
 
+    def __init__(self) -> None:
+        self.own_head = OwnHead()
+
     async def connect(self, config: Config, channels: AsyncExitStack) -> None:
         """Return once both workers take plans. Closing `channels` ends the streams."""
 
@@ -102,7 +106,8 @@ class Workers:
             self.replica.tokenizer_fingerprint = tokenizer_fingerprint(folder)
             self.target = PlanStream("target worker", self._target_stub.Verify)
             await self.target.receive()
-            if config.speculates:
+            self.own_head.is_served = bool(self.replica.drafter and not config.draft)
+            if config.can_draft(bool(self.replica.drafter)):
                 draft = channel(config.draft_address)
                 self._draft_stub = with_service_secret(DraftWorkerStub(draft), config)
                 self.weights_stubs["drafter"] = with_service_secret(WeightsStub(draft), config)

@@ -46,7 +46,14 @@ class TargetEngine:
         drafter = open_drafter(config, model_config, self.device)
         reports = launcher.receive_memory_reports() if launcher else []
         other_ranks = list(zip(shards, reports, strict=True))
-        self.replica = plan_memory(config, model, drafter, self.device, dtype, other_ranks)
+        try:
+            self.replica = plan_memory(config, model, drafter, self.device, dtype, other_ranks)
+        except SetupError as error:
+            if not drafter or config.names_drafter:
+                raise
+            drafter = None  # The model's own head, which no flag asked for, stops no start.
+            self.replica = plan_memory(config, model, drafter, self.device, dtype, other_ranks)
+            log.warning("serving without MTP: %s", error)
         self._load(model, source, dtype)
 
         folder = locate(config.model, config.revision)

@@ -220,7 +220,8 @@ def _limits(
     on_gpu = device.type == "cuda"
     running = config.max_running_requests or (256 if on_gpu else 32) // divisor
     default_nodes = 64 if drafter and on_gpu else MAX_RUN  # A suffix match alone is a chain.
-    nodes = (config.speculative_num_draft_tokens or default_nodes) if config.speculates else 1
+    drafts = config.can_draft(drafter is not None)
+    nodes = (config.speculative_num_draft_tokens or default_nodes) if drafts else 1
     tokens = max(config.max_batch_tokens or (4096 if on_gpu else 512) // divisor, running, nodes)
     depth = drafter.limits(on_gpu).depth if drafter and config.no_suffix else MAX_RUN - 1
     return Replica(

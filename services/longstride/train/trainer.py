@@ -94,7 +94,8 @@ class Trainer:
             dtype="bfloat16" if on_gpu else "float32",
             speculation="off",
             max_model_len=min(CONTEXT, target.max_positions),
-            max_running_requests=1024 if on_gpu else 32,
+            # Each request of a hybrid holds a state, so the memory plan says how many fit.
+            max_running_requests=None if target.is_hybrid else 1024 if on_gpu else 32,
             max_batch_tokens=8192 if on_gpu else None,
             gpu_memory_utilization=training.gpu_memory_utilization,
         )

@@ -14,14 +14,20 @@ from longstride.errors import SetupError
 from longstride.hub import CONFIG_FILE_PATTERNS, locate
 
 
-def open_tensors(name: str, revision: str | None) -> dict[str, Tensor]:
-    """Map a model's tensors from disk, under their names without any `model.` prefix."""
-    files = _weight_files(name, revision, "model", "safetensors")
-    files = files or _weight_files(name, revision, "pytorch_model", "bin")
-    if not files:
-        raise SetupError(f"model {name!r} has no model.safetensors or pytorch_model.bin")
-    tensors = {key: tensor for file in files for key, tensor in _read_shard(file).items()}
-    return {key.removeprefix("model."): value for key, value in tensors.items()}
+def open_tensors(name: str, revision: str | None, prefix: str = "") -> dict[str, Tensor]:
+    """Map a model's tensors from disk, under their names without any `model.` prefix.
+
+    Only those that then start with `prefix` are returned, and only their shards are downloaded.
+    """
+    for whole in "model.safetensors", "pytorch_model.bin":
+        if (files := _weight_files(name, revision, whole, prefix)) is not None:
+            return {
+                key.removeprefix("model."): tensor
+                for file in files
+                for key, tensor in _read_shard(file).items()
+                if _is_under(prefix, key)
+            }
+    raise SetupError(f"model {name!r} has no model.safetensors or pytorch_model.bin")
 
 
 def load_pickled(file: Path) -> Any:
@@ -46,19 +52,23 @@ def _read_shard(file: Path) -> dict[str, Tensor]:
     return tensors
 
 
-def _weight_files(name: str, revision: str | None, stem: str, suffix: str) -> list[Path]:
-    patterns = [*CONFIG_FILE_PATTERNS, f"{stem}*.{suffix}"]
-    folder = locate(name, revision, patterns)
-    whole, index = folder / f"{stem}.{suffix}", folder / f"{stem}.{suffix}.index.json"
-    if whole.is_file():
-        return [whole]
-    if not index.is_file():
-        return []
+def _is_under(prefix: str, key: str) -> bool:
+    return key.removeprefix("model.").startswith(prefix)
+
+
+def _weight_files(name: str, revision: str | None, whole: str, prefix: str) -> list[Path] | None:
+    """Return the file `whole`, or else the shards that its index lists. None if neither exists."""
+    folder = locate(name, revision, [*CONFIG_FILE_PATTERNS, whole])
+    if (folder / whole).is_file():
+        return [folder / whole]
+    if not (index := folder / f"{whole}.index.json").is_file():
+        return None
     try:
-        shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-        missing = [shard for shard in shards if not (folder / shard).exists()]
+        weight_map = json.loads(index.read_bytes())["weight_map"]
+        shards = sorted({shard for key, shard in weight_map.items() if _is_under(prefix, key)})
+        is_complete = all((folder / shard).exists() for shard in shards)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise SetupError(f"{index} is not a valid index of shards: {error}") from error
-    if missing:  # Shards may have any names, such as layers-0.safetensors.
-        folder = locate(name, revision, [*patterns, *missing])
+    if not is_complete:  # Shards may have any names, such as layers-0.safetensors.
+        folder = locate(name, revision, [*CONFIG_FILE_PATTERNS, *shards])
     return [folder / shard for shard in shards]

@@ -45,6 +45,7 @@ class AttentionConfig(abc.ABC):
     """One layer's settings, before sharding. A subclass is a frozen dataclass."""
 
     module_name: ClassVar[str] = "self_attn"  # in a checkpoint's layer
+    is_recurrent: ClassVar[bool] = False  # whether it keeps a state in place of K and V
 
     @abc.abstractmethod
     def build(self, args: LayerArgs) -> Attention: ...

@@ -30,6 +30,7 @@ _SIZES = {
 @dataclass(frozen=True)
 class GatedDeltaNetConfig(AttentionConfig):
     module_name = "linear_attn"
+    is_recurrent = True
 
     num_key_heads: int
     num_value_heads: int  # Adjacent ones share a key head.
