@@ -87,14 +87,16 @@ def test_bfloat16_is_as_near_to_float32_as_transformers_is(tmp_path, family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_fp8_stays_near_float32(tmp_path, device, family):
     """A CPU quantizes on load. A GPU reads blocks, and quantizes the activations too."""
-    model = write_hybrid(tmp_path, family, fp8=device == "cuda", num_experts_per_tok=6)
+    # A deeper random model amplifies rounding, and so does a choice of experts.
+    calm = {"num_hidden_layers": 2, "full_attention_interval": 2, "num_experts_per_tok": 6}
+    model = write_hybrid(tmp_path, family, fp8=device == "cuda", **calm)
     options = {"speculative_num_draft_tokens": 8, "max_batch_tokens": 16, "quantization": "fp8"}
     rig = Rig(tmp_path, device=device, **options)
     assert len(quantized_weights(rig.verifier.model.layers[0].attention)) == 2
     _, seen = tree_logits(rig, list(range(10, 50)))
     exact = torch.stack([model(torch.tensor([path])).logits[0, -1] for path, _ in seen[::3]])
     errors = torch.stack([logits for _, logits in seen[::3]]) - exact
-    assert 0.01 < errors.norm() / exact.norm() < 0.5
+    assert 0.01 < errors.norm() / exact.norm() < 0.3
 
 
 def test_decay_rates_are_not_rounded_to_16_bits(tmp_path):

@@ -3,6 +3,7 @@
 They have the vocabulary, hidden size and depth of `tiny_models`, so its heads and tokenizer fit.
 """
 
+import copy
 import json
 import math
 import re
@@ -43,11 +44,12 @@ def hybrid_settings(family="qwen3_5", **settings):
     """The language model's settings. `family` may also be qwen3_5_text or qwen3_5_moe_text."""
     family = family.removesuffix("_text")
     if family == "qwen3_next":
-        return HYBRID_CONFIG | _EXPERTS | {"model_type": family, "rope_theta": 100.0} | settings
-    text = HYBRID_CONFIG | _QWEN3_5 | {"model_type": f"{family}_text"}
+        text = HYBRID_CONFIG | _EXPERTS | {"model_type": family, "rope_theta": 100.0}
+    else:
+        text = HYBRID_CONFIG | _QWEN3_5 | {"model_type": f"{family}_text"}
     if family == "qwen3_5_moe":
         text = {key: value for key, value in text.items() if key != "intermediate_size"} | _EXPERTS
-    return text | settings
+    return copy.deepcopy(text | settings)  # transformers edits it.
 
 
 def hybrid_config(family="qwen3_5", **settings):
@@ -62,8 +64,8 @@ def hybrid_config(family="qwen3_5", **settings):
 
 def hybrid_model(family="qwen3_5", seed=0, noise=0.0, **settings):
     """The language model in transformers. `noise` blurs its weights."""
-    text = json.loads(json.dumps(hybrid_settings(family, **settings)))  # transformers edits it.
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**text), dtype=torch.float32)
+    config = AutoConfig.for_model(**hybrid_settings(family, **settings))
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     generator, blur = (torch.Generator().manual_seed(each) for each in (seed, seed + 1))
     for name, parameter in model.named_parameters():
         values = _random_values(name, parameter.shape, generator)

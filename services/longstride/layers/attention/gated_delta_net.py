@@ -70,13 +70,13 @@ class GatedDeltaNet(Attention):
         super().__init__()
         self.config, self.index, self.eps = config, args.index, args.rms_norm_eps
         self.key_heads = split_key_heads(config.num_key_heads, args.tp.rank, args.tp.size)
-        self.group = config.num_value_heads // config.num_key_heads
+        self.group = config.num_value_heads // config.num_key_heads  # value heads a key head
         self.value_heads = scale_span(self.key_heads, self.group)
         values = scale_span(self.value_heads, config.value_dim)
         check_whole_groups(values, args.group_size, args.tp.size)
         num_channels, num_heads = self._conv_channels().size, len(self.value_heads)
         self.activation_size = 8 * max(args.hidden_size, num_channels)
-        self._qkvz_sizes = [num_channels, len(values)]
+        self._qkv_and_z_ends = [num_channels, num_channels + len(values)]
 
         qkvz, ba = self._projections()
         method = args.linear_method(f"linear_attn.{part}" for part in qkvz)
@@ -108,8 +108,7 @@ class GatedDeltaNet(Attention):
     def _project(self, x: Matrix) -> DeltaInputs:
         ba = self.ba_proj(x) if self.ba_proj else None
         projected = reduce_split_k(self.in_proj.forward_split_k(x, "qkv"))
-        num_channels, num_values = self._qkvz_sizes
-        qkv, z, rest = projected.tensor_split([num_channels, num_channels + num_values], dim=-1)
+        qkv, z, rest = projected.tensor_split(self._qkv_and_z_ends, dim=-1)
         return DeltaInputs(qkv, z, *(rest if ba is None else ba).chunk(2, dim=-1))
 
     def _projections(self) -> tuple[dict[str, Shard], dict[str, Shard]]:
