@@ -7,8 +7,7 @@ where M holds and otherwise 0. For one head, with the tokens as rows:
     U = inverse(I + A) @ (beta * (V - exp(G) * K @ S.T))
     O = exp(G) * Q @ S.T + (D * (Q @ K.T)) @ U
 
-Row i of U is the recurrence's u for token i. The kernels compute U and O transposed, so that S is
-the left operand of every product, and can stay in registers.
+Row i of U is the recurrence's u for token i.
 """
 
 import torch
@@ -123,16 +122,6 @@ def solve_block(operands, rows, is_row, head, q, k, mask, depths, SHAPE: tl.cons
     # The inverse's entries are small, so float16 suits it better than bfloat16 does.
     inverse = _invert(a, depths, tl.float32 if k.dtype == tl.float32 else tl.float16)
     return log_decay, (inverse * beta[None, :]).to(k.dtype), scores
-
-
-@triton.jit
-def apply_block(state, q, k, v, log_decay, solver, scores):
-    """Return U.T and O.T, both [block_v, n], given `state` in the type of k and `solve_block`'s."""
-    decay = tl.exp(log_decay)[None, :]
-    errors = v.T - decay * tl.dot(state, k.T, input_precision=PRECISION)
-    out = decay * tl.dot(state, q.T, input_precision=PRECISION)
-    u = tl.dot(errors.to(k.dtype), solver.T, input_precision=PRECISION)
-    return u, tl.dot(u.to(k.dtype), scores.T, out, input_precision=PRECISION)
 
 
 @triton.jit

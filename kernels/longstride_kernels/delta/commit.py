@@ -62,10 +62,12 @@ def _replay_kernel(
     if tl.load(state.has_stepped):
         return
     head, layer = tl.program_id(1), tl.program_id(2).to(tl.int64)
-    offs_k, offs_v = tl.arange(0, SHAPE.block_k), tl.program_id(0) * BLOCK_V + tl.arange(0, BLOCK_V)
+    offs_k, offs_v = tl.arange(0, SHAPE.block_k), tl.arange(0, BLOCK_V)
+    start_v = tl.program_id(0) * BLOCK_V
+    mask_k, mask_v = offs_k < SHAPE.key_dim, start_v + offs_v < SHAPE.value_dim
     k_channels = SHAPE.k_start + head // SHAPE.group * SHAPE.key_dim + offs_k
-    v_channels = SHAPE.v_start + head * SHAPE.value_dim + offs_v
-    for index in range(count_entries(batch, B)):
+    v_channels = SHAPE.v_start + head * SHAPE.value_dim + start_v + offs_v
+    for index in tl.range(count_entries(batch, B), disable_licm=True):
         entry = load_entry(batch, index, scratch_start)
         path_len = tl.load(accepted.num_committed + index) - entry.prefix_len
         if (entry.num_nodes > 0) & (path_len > 0):
@@ -73,7 +75,7 @@ def _replay_kernel(
                 layer * num_states + entry.future_index,
                 layer * num_states + entry.snapshot,
             )
-            ptrs, mask = state_tile(state.recurrent, own, head, offs_v, SHAPE)
+            ptrs, mask = state_tile(state.recurrent, own, head, offs_v, SHAPE, start_v)
             recurrent = tl.load(ptrs, mask, other=0)
             for step in range(path_len):
                 node = layer * max_nodes + _load_node(entry, paths_ptr + index * MAX_RUN, step)
@@ -81,15 +83,17 @@ def _replay_kernel(
                     state.nodes.qkv + node * SHAPE.channels,
                     node * SHAPE.num_value_heads,
                 )
-                k = tl.load(qkv_ptr + k_channels, offs_k < SHAPE.key_dim, other=0)
-                v = tl.load(qkv_ptr + v_channels, offs_v < SHAPE.value_dim, other=0)
+                k = tl.load(qkv_ptr + k_channels, mask_k, other=0)
+                v = tl.load(qkv_ptr + v_channels, mask_v, other=0)
                 g, beta = (
                     tl.load(state.nodes.g + gate + head),
                     tl.load(state.nodes.beta + gate + head),
                 )
                 recurrent = update_state(recurrent, k.to(tl.float32), v.to(tl.float32), g, beta)
                 if entry.snapshot_offset == entry.prefix_len + step + 1:
-                    snapshot_ptrs, _ = state_tile(state.recurrent, snapshot, head, offs_v, SHAPE)
+                    snapshot_ptrs, _ = state_tile(
+                        state.recurrent, snapshot, head, offs_v, SHAPE, start_v
+                    )
                     tl.store(snapshot_ptrs, recurrent, mask)
             tl.store(ptrs, recurrent, mask)
 
@@ -101,7 +105,7 @@ def _store_inputs_after(
 ):  # fmt: skip
     """Store the convolution's state after the first `path_len` nodes of the path."""
     mask, window = channels < SHAPE.channels, ()
-    for back in tl.static_range(SHAPE.conv_width - 1, 0, -1):
+    for back in tl.static_range(tl.constexpr(SHAPE.conv_width - 1), 0, -1):
         step = path_len - back
         before_root = (entry.future_index + 1) * (SHAPE.conv_width - 1) + step
         node_ptr = node_inputs_ptr + _load_node(entry, path_ptr, step) * SHAPE.channels
@@ -142,7 +146,7 @@ def _launch(
     options = {"SHAPE": shape, "B": len(paths), "MAX_RUN": paths.shape[1]}
     block_v, block_c = 32, 2048
     _replay_kernel[(triton.cdiv(shape.value_dim, block_v), shape.num_value_heads, num_layers)](
-        *args, max_nodes, BLOCK_V=block_v, num_warps=2, **options
+        *args, max_nodes, BLOCK_V=block_v, num_warps=4, maxnreg=80, **options
     )
     _commit_conv_kernel[(triton.cdiv(shape.channels, block_c), num_layers, 4)](
         *args, num_requests, max_nodes, BLOCK_C=block_c, **options

@@ -26,6 +26,7 @@ from longstride_kernels.delta.tables import (
     DeltaWeights,
     list_entries,
     load_entry,
+    read_strides,
 )
 from longstride_kernels.operation import Operation
 from longstride_kernels.pdl import pdl_options
@@ -94,11 +95,12 @@ def _empty_rows(inputs: DeltaInputs) -> DeltaRows:
 
 
 @triton.jit
-def load_taps(weights, channels, mask, SHAPE: tl.constexpr):
+def load_taps(weights, strides, channels, mask, SHAPE: tl.constexpr):
     """Return the convolution's weights for `channels`, as a tuple with one tensor for each tap."""
+    WIDTH: tl.constexpr = SHAPE.conv_width
     taps = ()
-    for tap in tl.static_range(SHAPE.conv_width):
-        ptrs = weights.conv + channels * SHAPE.conv_width + tap
+    for tap in tl.static_range(WIDTH):
+        ptrs = weights.conv + channels * strides.conv_channel + tap * strides.conv_tap
         taps += (tl.load(ptrs, mask, other=0).to(tl.float32),)
     return taps
 
@@ -116,14 +118,14 @@ def convolve(row_ptrs, taps, channels, mask):
 @triton.jit
 def store_past_inputs(conv_ptr, index, window, channels, mask, SHAPE: tl.constexpr):
     """Store the first conv_width - 1 rows of `window` as the convolution's state `index`."""
-    for tap in tl.static_range(SHAPE.conv_width - 1):
+    for tap in tl.static_range(tl.constexpr(SHAPE.conv_width - 1)):
         row = index * (SHAPE.conv_width - 1) + tap
         tl.store(conv_ptr + row * SHAPE.channels + channels, window[tap], mask)
 
 
 @triton.jit
 def l2_normalize(x):
-    return x * tl.rsqrt(tl.sum(x * x) + _L2_EPS)
+    return x * tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) + _L2_EPS)
 
 
 @triton.jit
@@ -163,7 +165,7 @@ def _delta_conv_kernel(
     depth = tl.where(node > 0, tl.sum((distances > 0).to(tl.int32)), offset)
     past_end = state.conv + (entry.future_index + 1) * ((SHAPE.conv_width - 1) * SHAPE.channels)
     row_ptrs = ()
-    for back in tl.static_range(SHAPE.conv_width - 1, -1, -1):
+    for back in tl.static_range(tl.constexpr(SHAPE.conv_width - 1), -1, -1):
         ancestor = tl.sum(tl.where(distances == back + 1, drafts, 0))
         source = tl.where(ancestor > 0, ancestor, depth - back)
         in_pass = inputs.qkv + (entry.first_row + source).to(tl.int64) * strides.qkv
@@ -177,7 +179,7 @@ def _delta_conv_kernel(
     heads = key_head * SHAPE.group + tl.minimum(tl.arange(0, BLOCK_H), SHAPE.group - 1)
     taps = ()
     for part in tl.static_range(3):
-        taps += (load_taps(weights, channels[part], masks[part], SHAPE),)
+        taps += (load_taps(weights, strides, channels[part], masks[part], SHAPE),)
     if USE_PDL:  # The batch was ready before the pass began.
         gdc_wait()
 
@@ -214,7 +216,7 @@ def _launch(
 ) -> DeltaRows:
     shape, out = state.shape, _empty_rows(inputs)
     _delta_conv_kernel[(shape.num_key_heads, len(inputs.qkv))](
-        inputs, inputs.row_strides, weights, state, batch, out, scratch_start,
+        inputs, read_strides(inputs, weights), weights, state, batch, out, scratch_start,
         batch.mask.stride(0), batch.mask.stride(1),
         SHAPE=shape, B=len(batch.query_lens), N=triton.next_power_of_2(batch.mask.shape[1]),
         BLOCK_H=triton.next_power_of_2(shape.group), num_warps=1, **pdl_options(out.qkv.device),

@@ -16,7 +16,6 @@ from torch import Tensor
 from longstride_kernels.delta.block import (
     MAX_BLOCK,
     PRECISION,
-    apply_block,
     gated_norm,
     load_qk,
     load_v,
@@ -72,7 +71,9 @@ def _solve_blocks_kernel(
     entries = load_entry(batch, tl.arange(0, B), 0)
     cuts = _rows_before_snapshot(entries)
     block_counts = tl.cdiv(cuts, BLOCK) + tl.cdiv(entries.prefix_len - cuts, BLOCK)
-    for item in tl.range(tl.program_id(1), tl.sum(block_counts), tl.num_programs(1), num_stages=1):
+    for item in tl.range(
+        tl.program_id(1), tl.sum(block_counts), tl.num_programs(1), disable_licm=True
+    ):
         index, block = find_segment(block_counts, item)
         entry = load_entry(batch, index, 0)
         start, end = block * BLOCK, _rows_before_snapshot(entry)
@@ -102,7 +103,9 @@ def _delta_prefill_kernel(
     has_prefix = load_entry(batch, tl.arange(0, B), 0).prefix_len > 0
     item_counts = tl.where(has_prefix, SHAPE.num_value_heads, 0)
     offs, offs_v = tl.arange(0, BLOCK), tl.arange(0, SHAPE.block_v)
-    for item in tl.range(tl.program_id(0), tl.sum(item_counts), tl.num_programs(0), num_stages=1):
+    for item in tl.range(
+        tl.program_id(0), tl.sum(item_counts), tl.num_programs(0), disable_licm=True
+    ):
         index, head = find_segment(item_counts, item)
         entry = load_entry(batch, index, 0)
         ptrs, in_state = state_tile(recurrent_ptr, entry.future_index, head, offs_v, SHAPE)
@@ -123,7 +126,12 @@ def _delta_prefill_kernel(
                 pairs = heads[:, None] * BLOCK + offs[None, :]
                 solver = tl.load(solvers_ptr + pairs, is_row[:, None], other=0)
                 scores = tl.load(scores_ptr + pairs, is_row[:, None], other=0)
-                u, out = apply_block(state.to(k.dtype), q, k, v, log_decay, solver, scores)
+                # U and O are transposed, so that the state stays in registers as the left operand.
+                decay, rounded = tl.exp(log_decay)[None, :], state.to(k.dtype)
+                errors = v.T - decay * tl.dot(rounded, k.T, input_precision=PRECISION)
+                out = decay * tl.dot(rounded, q.T, input_precision=PRECISION)
+                u = tl.dot(errors.to(k.dtype), solver.T, input_precision=PRECISION)
+                out = tl.dot(u.to(k.dtype), scores.T, out, input_precision=PRECISION)
                 u *= tl.exp(last_log_decay - log_decay)[None, :]
                 state *= tl.exp(last_log_decay)
                 state = tl.dot(u.to(k.dtype), k, state, input_precision=PRECISION)

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from longstride_kernels.delta.block import gated_norm, run_chain, store_gated_norm
+from longstride_kernels.delta.block import gated_norm, load_z, run_chain, store_gated_norm
 from longstride_kernels.delta.conv import (
     convolve,
     delta_conv,
@@ -28,6 +28,7 @@ from longstride_kernels.delta.tables import (
     DeltaWeights,
     list_entries,
     load_entry,
+    read_strides,
     state_tile,
 )
 from longstride_kernels.operation import Operation
@@ -74,42 +75,39 @@ def _delta_step_kernel(
     offs_k, offs_v = tl.arange(0, SHAPE.block_k), tl.arange(0, SHAPE.block_v)
     ptrs, in_state = state_tile(state.recurrent, entry.future_index, head, offs_v, SHAPE)
     recurrent = tl.load(ptrs, in_state, other=0)
-    q_channels = head // SHAPE.group * SHAPE.key_dim + offs_k
-    v_channels = SHAPE.v_start + head * SHAPE.value_dim + offs_v
-    channels = q_channels, SHAPE.k_start + q_channels, v_channels
-    masks = offs_k < SHAPE.key_dim, offs_k < SHAPE.key_dim, offs_v < SHAPE.value_dim
-    row, row_ptrs, taps = entry.first_row.to(tl.int64), (), ()
-    for tap in tl.static_range(SHAPE.conv_width - 1):
+    # q, k and v are convolved as the rows of one tile, so that no two threads do the same work.
+    BLOCK_D: tl.constexpr = max(SHAPE.block_k, SHAPE.block_v)
+    parts, offs_d = tl.arange(0, 4)[:, None], tl.arange(0, BLOCK_D)[None, :]
+    qk_starts = parts * SHAPE.k_start + head // SHAPE.group * SHAPE.key_dim
+    channels = tl.where(parts < 2, qk_starts, SHAPE.v_start + head * SHAPE.value_dim) + offs_d
+    mask = (offs_d < tl.where(parts < 2, SHAPE.key_dim, SHAPE.value_dim)) & (parts < 3)
+    row, row_ptrs = entry.first_row.to(tl.int64), ()
+    for tap in tl.static_range(tl.constexpr(SHAPE.conv_width - 1)):
         past_row = entry.future_index * (SHAPE.conv_width - 1) + tap
         row_ptrs += (state.conv + past_row * SHAPE.channels,)
     row_ptrs += (inputs.qkv + row * strides.qkv,)
-    for part in tl.static_range(3):
-        taps += (load_taps(weights, channels[part], masks[part], SHAPE),)
+    taps = load_taps(weights, strides, channels, mask, SHAPE)
     if USE_PDL:  # So far it has read only what was ready before the pass began.
         gdc_wait()
 
-    z = tl.load(inputs.z + row * strides.z + head * SHAPE.value_dim + offs_v, masks[2], other=0)
-    q, q_window = convolve(row_ptrs, taps[0], channels[0], masks[0])
-    k, k_window = convolve(row_ptrs, taps[1], channels[1], masks[1])
-    v, v_window = convolve(row_ptrs, taps[2], channels[2], masks[2])
+    rows = row + tl.arange(0, 1)
+    z = load_z(inputs.z, strides.z, rows, rows >= 0, head, SHAPE)
     g, beta = load_gates(inputs, strides, weights, row, head)
-    # They are rounded as in `delta_conv`, so that the state is the same as after a replay.
-    q = (l2_normalize(q) * SHAPE.key_dim**-0.5).to(z.dtype).to(tl.float32)
-    k, v = l2_normalize(k).to(z.dtype).to(tl.float32), v.to(z.dtype).to(tl.float32)
-    recurrent = update_state(recurrent, k, v, g, beta)
+    qkv, window = convolve(row_ptrs, taps, channels, mask)
+    qkv = tl.where(parts < 2, l2_normalize(qkv), qkv) * tl.where(parts == 0, SHAPE.key_dim**-0.5, 1)
+    qkv = qkv.to(z.dtype).to(tl.float32).ravel()  # Rounded as for a replay.
+    q, k = tl.gather(qkv, offs_k, 0), tl.gather(qkv, BLOCK_D + offs_k, 0)
+    recurrent = update_state(recurrent, k, tl.gather(qkv, 2 * BLOCK_D + offs_v, 0), g, beta)
     tl.store(ptrs, recurrent, in_state)
-    out, rows = tl.sum(recurrent * q[None, :], 1), row + tl.arange(0, 1)
-    store_gated_norm(out_ptr, out[None, :], z[None, :], weights, rows, rows >= 0, head, SHAPE)
+    out = tl.sum(recurrent * q[None, :], 1)
+    store_gated_norm(out_ptr, out[None, :], z, weights, rows, rows >= 0, head, SHAPE)
 
     if entry.snapshot_offset == 1:
         snapshot_ptrs, _ = state_tile(state.recurrent, entry.snapshot, head, offs_v, SHAPE)
         tl.store(snapshot_ptrs, recurrent, in_state)
-    windows = q_window, k_window, v_window
-    for part in tl.static_range(3):
-        cols, mask, window = channels[part], masks[part], windows[part]
-        own_input = window[SHAPE.conv_width - 1]
-        tl.store(state.node_inputs + entry.first_node * SHAPE.channels + cols, own_input, mask)
-        store_past_inputs(state.root_conv, entry.future_index, window, cols, mask, SHAPE)
+    own_input = window[SHAPE.conv_width - 1]
+    tl.store(state.node_inputs + entry.first_node * SHAPE.channels + channels, own_input, mask)
+    store_past_inputs(state.root_conv, entry.future_index, window, channels, mask, SHAPE)
     tl.store(state.has_stepped, 1)
 
 
@@ -118,8 +116,8 @@ def _launch(
 ) -> Tensor:
     shape, out = state.shape, inputs.z.new_empty(inputs.z.shape)
     _delta_step_kernel[(shape.num_value_heads, min(len(out), len(batch.query_lens)))](
-        out, inputs, inputs.row_strides, weights, state, batch, scratch_start,
-        SHAPE=shape, num_warps=8, **pdl_options(out.device),
+        out, inputs, read_strides(inputs, weights), weights, state, batch, scratch_start,
+        SHAPE=shape, num_warps=8, maxnreg=128, **pdl_options(out.device),
     )  # fmt: skip
     return out
 

@@ -22,24 +22,28 @@ class DeltaInputs(NamedTuple):
     b: Tensor  # [T, num_value_heads] gives beta
     a: Tensor  # [T, num_value_heads] gives g
 
-    @property
-    def row_strides(self) -> "RowStrides":
-        return RowStrides(*(tensor.stride(0) for tensor in self))
-
-
-class RowStrides(NamedTuple):
-    qkv: int
-    z: int
-    b: int
-    a: int
-
 
 class DeltaWeights(NamedTuple):
-    conv: Tensor  # [channels, conv_width] the last tap is for the token itself
+    conv: Tensor  # [channels, conv_width], best stored transposed; the last tap is the token's
     A_log: Tensor  # [num_value_heads]
     dt_bias: Tensor  # [num_value_heads]
     norm: Tensor  # [value_dim]
     eps: float
+
+
+class Strides(NamedTuple):
+    """The row strides of `DeltaInputs`, and both strides of the convolution's weight."""
+
+    qkv: int
+    z: int
+    b: int
+    a: int
+    conv_channel: int
+    conv_tap: int
+
+
+def read_strides(inputs: DeltaInputs, weights: DeltaWeights) -> Strides:
+    return Strides(*(tensor.stride(0) for tensor in inputs), *weights.conv.stride())
 
 
 class DeltaRows(NamedTuple):
@@ -173,11 +177,10 @@ def count_entries(batch, B: tl.constexpr):
 
 
 @triton.jit
-def state_tile(recurrent_ptr, index, head, offs_v, SHAPE: tl.constexpr):
-    """Return pointers to rows `offs_v` of one head of a state, [rows, block_k], and their mask."""
+def state_tile(recurrent_ptr, index, head, offs_v, SHAPE: tl.constexpr, start_v=0):
+    """Return pointers to a head's rows `start_v + offs_v`, [rows, block_k], and their mask."""
     offs_k = tl.arange(0, SHAPE.block_k)[None, :]
-    head_ptr = recurrent_ptr + (index * SHAPE.num_value_heads + head) * (
-        SHAPE.value_dim * SHAPE.key_dim
-    )
-    mask = (offs_v < SHAPE.value_dim)[:, None] & (offs_k < SHAPE.key_dim)
-    return head_ptr + (offs_v[:, None] * SHAPE.key_dim + offs_k), mask
+    first_row = (index * SHAPE.num_value_heads + head) * SHAPE.value_dim + start_v
+    mask = (start_v + offs_v < SHAPE.value_dim)[:, None] & (offs_k < SHAPE.key_dim)
+    offsets = offs_v[:, None] * SHAPE.key_dim + offs_k
+    return recurrent_ptr + first_row * SHAPE.key_dim + offsets, mask

@@ -15,7 +15,7 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from longstride_kernels.delta.block import (
-    apply_block,
+    PRECISION,
     gated_norm,
     load_qk,
     load_v,
@@ -65,7 +65,7 @@ def _delta_tree_kernel(
         if AFTER_PREFILL:
             gdc_wait()
     num_items, nodes = count_entries(batch, B) * SHAPE.num_value_heads, tl.arange(0, N)
-    for item in tl.range(tl.program_id(0), num_items, tl.num_programs(0), num_stages=1):
+    for item in tl.range(tl.program_id(0), num_items, tl.num_programs(0), disable_licm=True):
         index, head = item // SHAPE.num_value_heads, item % SHAPE.num_value_heads
         entry = load_entry(batch, index, scratch_start)
         if entry.num_nodes > 0:
@@ -85,30 +85,36 @@ def _delta_tree_kernel(
             rows = (entry.first_row + entry.prefix_len + nodes).to(tl.int64)
             q, k = load_qk(state.nodes, saved, is_node, head, SHAPE)
             v = load_v(state.nodes, saved, is_node, head, SHAPE)
+            log_decay, solver, scores = solve_block(
+                state.nodes, saved, is_node, head, q, k, mask, depths, SHAPE
+            )
             z = load_z(z_ptr, z_stride, rows, is_node, head, SHAPE)
-            solved = solve_block(state.nodes, saved, is_node, head, q, k, mask, depths, SHAPE)
-            _, out = apply_block(recurrent, q, k, v, *solved)
-            store_gated_norm(out_ptr, out.T, z, weights, rows, is_node, head, SHAPE)
+            decay = tl.exp(log_decay)[:, None]
+            errors = v - decay * tl.dot(k, recurrent.T, input_precision=PRECISION)
+            u = tl.dot(solver, errors.to(k.dtype), input_precision=PRECISION).to(k.dtype)
+            out = decay * tl.dot(q, recurrent.T, input_precision=PRECISION)
+            out = tl.dot(scores, u, out, input_precision=PRECISION)
+            store_gated_norm(out_ptr, out, z, weights, rows, is_node, head, SHAPE)
     if USE_PDL:
         gdc_wait()
 
 
-def _launch_config(max_nodes: int) -> tuple[int, int]:
-    """Return the warps of a program, and the programs that one SM holds."""
-    return (4, 3) if max_nodes <= 16 else (8, 1)
+def _launch_config(max_nodes: int) -> tuple[int, int, int]:
+    """Return a program's warps, the registers of each thread, and the programs that an SM holds."""
+    return (4, 168, 3) if max_nodes <= 16 else (4, 255, 2)
 
 
 def _launch(
     out: Tensor, z: Tensor, weights: DeltaWeights, state: DeltaState, batch: Batch,
     scratch_start: int, max_nodes: int, after_prefill: bool,
 ) -> None:  # fmt: skip
-    shape, (num_warps, programs_per_sm) = state.shape, _launch_config(max_nodes)
+    shape, (num_warps, max_registers, programs_per_sm) = state.shape, _launch_config(max_nodes)
     num_programs = min(len(out) * shape.num_value_heads, programs_per_sm * NUM_SMS)
     _delta_tree_kernel[(num_programs,)](
         out, z, z.stride(0), weights, state, batch, scratch_start,
         batch.mask.stride(0), batch.mask.stride(1),
         SHAPE=shape, B=len(batch.query_lens), N=max_nodes, AFTER_PREFILL=after_prefill,
-        num_warps=num_warps, **pdl_options(out.device),
+        num_warps=num_warps, maxnreg=max_registers, **pdl_options(out.device),
     )  # fmt: skip
 
 

@@ -126,16 +126,15 @@ def _launch(
         return silu_mul.kernel(out) if gated else out
 
     tiling, use_tma = choice
-    options = launch_options(weight, tiling, tiling.num_programs(M, N))
-    block_k, split_k = options["BLOCK_K"], tiling.split_k
     max_early_rows = {"qkv": 128, "silu_mul": 16}.get(epilogue, 0)
+    options = {"PREFETCH": 4 if M <= 256 else 0, "LAUNCH_EARLY": max_early_rows >= M}
+    options |= launch_options(weight, tiling, tiling.num_programs(M, N))
+    block_k, split_k = options["BLOCK_K"], tiling.split_k
     options |= {
         "N_OUT": n_out,
         "K": K,
         "K_PER_SPLIT": triton.cdiv(K, split_k * block_k) * block_k,
         "GATED": gated,
-        "PREFETCH": M <= 256,
-        "LAUNCH_EARLY": max_early_rows >= M,
     }
     reduce_here = epilogue == "none" and split_k > 1
     x_values, x_scales = values_and_scales(x)

@@ -38,12 +38,12 @@ def prefetch_and_wait(
 ):
     """Wait for the previous kernel under PDL.
 
-    Memory is idle meanwhile, so PREFETCH first brings the start of each weight row into L2.
+    Memory is idle meanwhile, so it first brings PREFETCH cache lines of each weight row into L2.
     LAUNCH_EARLY lets the next kernel start right after the wait, and not after the main loop.
     """
     if PREFETCH:
         PER_CACHE_LINE: tl.constexpr = 1024 // weight_ptr.dtype.element_ty.primitive_bitwidth
-        offs_k = tl.minimum(start_k + PER_CACHE_LINE * tl.arange(0, 4), K - 1)
+        offs_k = tl.minimum(start_k + PER_CACHE_LINE * tl.arange(0, PREFETCH), K - 1)
         ptrs = weight_ptr + offs_n[:, None] * K + offs_k[None, :]
         tl.inline_asm_elementwise(
             "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [ptrs], tl.int32, False, 1

@@ -17,7 +17,7 @@ def random_weights(spec, device="cpu"):
     """Heads go from one that hardly forgets to one that forgets within a few tokens."""
     heads = spec.num_value_heads
     conv, norm = (
-        torch.randn(spec.channels, spec.conv_width) / 2,
+        torch.randn(spec.conv_width, spec.channels).T / 2,
         1 + torch.randn(spec.value_dim) / 4,
     )
     tensors = (

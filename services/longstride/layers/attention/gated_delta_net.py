@@ -85,7 +85,8 @@ class GatedDeltaNet(Attention):
         self.ba_proj = ColumnParallelLinear(args.hidden_size, ba) if method else None
         method = args.linear_method(["linear_attn.out_proj"])
         self.out_proj = RowParallelLinear(values, args.hidden_size, method=method)
-        self.conv1d = nn.ParameterDict({"weight": torch.empty(num_channels, 1, config.conv_width)})
+        taps = torch.empty(config.conv_width, num_channels)  # The kernels read a tap at a time.
+        self.conv1d = nn.ParameterDict({"weight": taps.T[:, None]})
         self.A_log = nn.Parameter(torch.empty(num_heads))
         self.dt_bias = nn.Parameter(torch.empty(num_heads))
         self.norm = nn.ParameterDict({"weight": torch.empty(config.value_dim)})
