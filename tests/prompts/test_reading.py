@@ -7,6 +7,7 @@ from longstride import SetupError
 from longstride.prompts.reading import ChatPrompt, read_prompts, user_prompt
 from longstride.rpc.messages import build_request
 
+VIDEO_RESULT = '{"role": "tool", "content": [{"type": "video"}]}'
 HELLO = json.dumps({"messages": [{"role": "user", "content": "Hello"}], "category": "chat"})
 
 
@@ -141,6 +142,8 @@ def test_everything_skipped_or_changed_is_logged_with_a_count(tmp_path, caplog):
         ('{"messages": [{"role": "narrator", "content": "x"}]}', "not 'narrator'"),
         ('{"messages": [{"role": "system", "content": "x"}]}', "no turn is the user's"),
         ('{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', "only text"),
+        ('{"messages": [{"role": "user", "content": "x", "images": ["a"]}]}', "is image input"),
+        (f'[{{"role": "user", "content": "x"}}, {VIDEO_RESULT}]', "is video input"),
     ],
     ids=lambda value: value[:20],
 )

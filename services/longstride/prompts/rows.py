@@ -8,7 +8,7 @@ from decimal import Decimal
 from typing import Any
 
 from longstride.router.limits import ROLES
-from longstride.rpc.conversation import FieldError, read_messages
+from longstride.rpc.conversation import FieldError, is_media_part, read_messages
 from longstride.rpc.json_text import dumps, replace_surrogates
 from longstride.rpc.messages import build_request
 
@@ -164,9 +164,10 @@ def _is_pair(value: Any) -> bool:
 
 
 def _is_content(value: Any) -> bool:
-    """Whether `value` is a message's content already: a string, or a list of text parts."""
+    """Whether `value` is a message's content already: a string, or a list of parts."""
     if isinstance(value, list) and value:
-        return all(isinstance(part, dict) and {"type", "text"} <= part.keys() for part in value)
+        has_text = (isinstance(part, dict) and {"type", "text"} <= part.keys() for part in value)
+        return all(has_text) or any(map(is_media_part, value))
     return isinstance(value, str)
 
 

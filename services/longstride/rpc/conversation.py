@@ -27,6 +27,12 @@ _REASONING_PARTS = ("thinking", "reasoning", "reasoning_content", "reasoning_tex
 # The fields of a reasoning block: those with text, and those that only its provider can read.
 _BLOCK_TEXT = ("text", "content", "think", *_REASONING_FIELDS, "reasoningText", "summary")
 _BLOCK_OPAQUE = ("format", "data", "closed", "redactedContent")
+# The types of content parts that hold media, and the fields in which parts and messages hold it.
+_MEDIA_NAMES = {
+    name: medium
+    for medium in ("image", "video", "audio")
+    for name in (medium, f"{medium}s", f"{medium}_url", f"{medium}_embeds", f"input_{medium}")
+}
 
 
 class FieldError(ValueError):
@@ -70,6 +76,15 @@ class _Fields:
         function = self.take("function")
         return self if function is None else _Fields(function, f"{self.path}.function")
 
+    def reject_media(self) -> None:
+        kind = self._unread.get("type")
+        found = [("type", kind)] if isinstance(kind, str) else []
+        found += [(name, name) for name in _MEDIA_NAMES if self._unread.get(name)]
+        for field, name in found:
+            if name in _MEDIA_NAMES:
+                rule = f"is {_MEDIA_NAMES[name]} input, which is not supported: only text is"
+                raise FieldError(f"{self.path}.{field}", rule)
+
     def reject_unread(self) -> None:
         for name, value in self._unread.items():
             if value and name not in _IGNORED_FIELDS and not str(name).startswith("_"):
@@ -105,6 +120,7 @@ def _read_message(value: Any, path: str) -> Message:
     fields = _Fields(value, path)
     if len(value) == 2 and isinstance(value.get("content"), str):  # A fast path for most messages.
         return Message(role=fields.text("role", required=True), content=fields.text("content"))
+    fields.reject_media()
     content, reasoning_parts = read_content(fields.take("content"), f"{path}.content")
     names = (name for name in _REASONING_FIELDS if name in value)
     variants = [_read_reasoning(fields.take(name), f"{path}.{name}") for name in names]
@@ -133,6 +149,7 @@ def read_content(content: Any, path: str) -> tuple[list[str], list[str]]:
     reasoning_parts: list[str] = []
     for index, value in enumerate(content):
         part = _Fields(value, f"{path}.{index}")
+        part.reject_media()
         kind = part.text("type")
         if kind in (*_REASONING_PARTS, "redacted_thinking"):
             reasoning_parts += filter(None, [_read_reasoning(value, part.path)])
@@ -143,6 +160,11 @@ def read_content(content: Any, path: str) -> tuple[list[str], list[str]]:
         (reasoning_parts if part.take("thought") else texts).append(text)
         part.reject_unread()
     return texts, reasoning_parts
+
+
+def is_media_part(value: Any) -> bool:
+    """Return whether `value` is a content part whose type is an image, a video or audio."""
+    return isinstance(value, Mapping) and str(value.get("type")) in _MEDIA_NAMES
 
 
 def _read_call(value: Any, path: str) -> ToolCall:

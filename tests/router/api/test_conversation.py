@@ -100,6 +100,24 @@ def test_what_a_message_cannot_keep_is_refused_by_name(read, fields, path):
 
 
 @http_and_python
+@pytest.mark.parametrize("role", ["system", "user", "assistant", "tool"])
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"content": [ANSWER, {"type": "image_url", "image_url": {}}]}, "content.1.type is image"),
+        ({"content": [{"type": "video", "video": "a.mp4"}]}, "content.0.type is video"),
+        ({"content": [{"type": "input_audio"}]}, "content.0.type is audio"),
+        ({"content": [{"image": "a.png"}]}, "content.0.image is image"),
+        ({"content": [ANSWER | {"video": "a.mp4"}]}, "content.0.video is video"),
+        ({"content": "Hi", "audio": {"id": "a"}}, "audio is audio"),
+    ],
+)
+def test_media_are_refused_by_name(read, role, fields, message):
+    with pytest.raises((ApiError, FieldError), match=rf"^messages\.1\.{message} input"):
+        read([*HI, {"role": role, **fields}])
+
+
+@http_and_python
 def test_a_tool_loses_no_field(read):
     tool = {"type": "function", "function": {"name": "f"}, "cache_control": {"type": "ephemeral"}}
     assert read(tools=[tool | {"strict": True}]).tools[0].strict

@@ -11,6 +11,7 @@ import pytest
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from tokenizers.trainers import BpeTrainer
 from transformers import AutoTokenizer
+from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX
 
 from longstride.config import Config
 from longstride.errors import SetupError
@@ -20,24 +21,25 @@ from longstride.tokenizer import tokenizer_json
 from longstride.v1.inference_pb2 import GenerateRequest
 
 TEXT = "Why is the sky blue? It isn't, in 2024 (or 1234567).\n\n1. Café  </s> naïve\n"
+HINDI = "नमस्ते दुनिया"
 TEMPLATE = "{% for m in messages %}{{ m.content }}</s>{% endfor %}"
 LLAMA3_SPLIT = r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+"
 
 
-def train(backend, alphabet=(), special=("<s>", "</s>")):
+def train(backend, alphabet=(), special=("<s>", "</s>"), text=TEXT):
     trainer = BpeTrainer(special_tokens=[*special], initial_alphabet=alphabet, show_progress=False)
-    backend.train_from_iterator([TEXT], trainer)
+    backend.train_from_iterator([text], trainer)
     backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
     return backend
 
 
-def byte_level_tokenizer(split=LLAMA3_SPLIT):
+def byte_level_tokenizer(split=LLAMA3_SPLIT, text=TEXT):
     backend = Tokenizer(models.BPE())
     first = [pre_tokenizers.Split(Regex(split), "isolated")] if split else []
     last = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not split)
     backend.pre_tokenizer = pre_tokenizers.Sequence([*first, last])
     backend.decoder = decoders.ByteLevel()
-    return train(backend, pre_tokenizers.ByteLevel.alphabet())
+    return train(backend, pre_tokenizers.ByteLevel.alphabet(), text=text)
 
 
 def llama2_tokenizer():
@@ -170,6 +172,29 @@ def test_chat_templates_are_found_wherever_tools_save_them(tmp_path):
     (tmp_path / "additional_chat_templates" / "tool_use.jinja").write_bytes(for_tools)
     assert render(tmp_path) == "new a</s>"
     assert render(tmp_path, tools=[{"name": "add"}]) == "<tool_call>add"
+
+
+@pytest.mark.parametrize("class_name", ["Qwen2Tokenizer", "Qwen3_5Tokenizer", "TokenizersBackend"])
+def test_a_multimodal_wrapper_loads_as_text(tmp_path, class_name):
+    """Qwen3.5 keeps combining marks in their word. Qwen2Tokenizer, which it may name, does not."""
+    saved = byte_level_tokenizer(PRETOKENIZE_REGEX, text=HINDI)
+    saved.add_special_tokens(["<|image_pad|>"])
+    media_tokens = {"image_token": "<|image_pad|>"}
+    settings = {"chat_template": None, "bos_token": None, "extra_special_tokens": media_tokens}
+    write_model_folder(tmp_path, saved, class_name, **settings)
+    for name, content in {
+        "config": {
+            "model_type": "qwen3_5",
+            "text_config": {"eos_token_id": 700, "vocab_size": 800},
+        },
+        "chat_template": {"chat_template": TEMPLATE},
+        "preprocessor_config": {"processor_class": "Qwen3VLProcessor"},
+        "video_preprocessor_config": {"video_processor_type": "Qwen3VLVideoProcessor"},
+    }.items():
+        (tmp_path / f"{name}.json").write_text(json.dumps(content))
+    files = load(tmp_path)
+    assert files.vocabulary.backend.encode(HINDI).ids == saved.encode(HINDI).ids
+    assert files.eos_ids == {1, 700} and render(tmp_path) == "a</s>"
 
 
 def test_a_chat_template_that_is_not_text_is_refused(tmp_path):
