@@ -9,6 +9,7 @@ from itertools import dropwhile, product
 from typing import Any, NamedTuple
 
 from longstride.router.errors import ApiError, json_object, refused
+from longstride.router.text.template import AbsentText
 from longstride.rpc.json_text import DecimalPlaceholders
 from longstride.v1.inference_pb2 import Message, Tool, ToolCall
 
@@ -167,4 +168,4 @@ class _FunctionDict(dict[str, Any]):
     def __missing__(self, key: str) -> str:
         if key != "description":
             raise KeyError(key)
-        return ""
+        return AbsentText()

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Sized
 from typing import Any
 
-from jinja2 import nodes, pass_context
+from jinja2 import Undefined, nodes, pass_context
 from jinja2.runtime import Context
 from jinja2.visitor import NodeTransformer
 
@@ -22,6 +22,10 @@ class RenderTooSlow(Exception):
 
 class RenderTooLarge(Exception):
     """The template has written more characters than it may."""
+
+
+class AbsentText(str):
+    """An empty string for a template that uses it, and undefined for one that asks."""
 
 
 class RenderBudget:
@@ -82,6 +86,10 @@ class Template:
         )
         filters = {method.__name__: method for method in checks} | {"tojson": _tojson}
         environment.filters = environment.filters | filters
+        environment.tests = environment.tests | {
+            "defined": lambda value: not isinstance(value, Undefined | AbsentText),
+            "undefined": lambda value: isinstance(value, Undefined | AbsentText),
+        }
         prefixes = {token[:end] for token in joined_tokens for end in range(1, len(token))}
 
         def mark(text: str) -> str:
