@@ -4,7 +4,7 @@ import hashlib
 import random
 from array import array
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from longstride.config import MAX_STOP_TOKENS
@@ -169,7 +169,8 @@ def _encode_conversation(
     vocabulary = _require_vocabulary(files, "prompt")
     if files.template is None:
         raise refused("messages", "need a chat template; this model has none: see --chat-template")
-    return files.template.encode(request, vocabulary, max_model_len)
+    ids, layout = files.template.encode(request, vocabulary, max_model_len)
+    return ids, replace(layout, has_grammar=needs_grammar(request))
 
 
 def _resolve_max_tokens(

@@ -54,13 +54,18 @@ def _tokenizer(kind):
     return PreTrainedTokenizerFast(tokenizer_object=_backend(kind), bos_token=bos, eos_token=eos)
 
 
+def template_folder():
+    """Return the folder of the real templates that trl ships."""
+    trl = importlib.util.find_spec("trl") or pytest.skip("needs tests/oracles.txt")
+    return Path(trl.origin).parent / "chat_templates"
+
+
 class Chat:
     """A chat template on a tokenizer. `template` is Jinja, or the name of one that trl ships."""
 
     def __init__(self, template, kind="metaspace"):
         if "{" not in template:
-            trl = importlib.util.find_spec("trl") or pytest.skip("needs tests/oracles.txt")
-            template = (Path(trl.origin).parent / f"chat_templates/{template}.jinja").read_text()
+            template = (template_folder() / f"{template}.jinja").read_text()
         self.source, self.tokenizer, self.vocabulary = template, _tokenizer(kind), vocabulary(kind)
         self.tokenizer.chat_template = template
         self.template = ChatTemplate(self.tokenizer, {})

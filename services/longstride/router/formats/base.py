@@ -5,13 +5,14 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from longstride.router.structured.lark import ANY_TEXT, literal
 
 if TYPE_CHECKING:
     from longstride.router.formats.stream import Parsing, TextStream
     from longstride.router.formats.writer import ReplyWriter
+    from longstride.router.structured.argument_types import ArgumentTypes
     from longstride.router.structured.call_grammar import CallGrammar
     from longstride.v1.inference_pb2 import Tool
 
@@ -36,6 +37,9 @@ class ReplyFormat(ABC):
     # The marker that announces a call. If it is empty, only the start of an answer can hold calls,
     # and the format overrides `calls_rule` and `answer_alternatives`.
     call_start: ClassVar[str]
+    # How a call begins if the model leaves out `call_start`. It counts only in the answer and for
+    # a known tool, and not under a grammar, which would not hold it to its schema.
+    unmarked_call_start: ClassVar[str] = ""
     # What the grammar puts between one call and the next one's `call_start`.
     call_separator: ClassVar[str]
     # A regex for text that cannot begin a call. After it, reasoning has only named `call_start`.
@@ -48,6 +52,10 @@ class ReplyFormat(ABC):
     @abstractmethod
     def detect(self, template_source: str) -> bool:
         """Return whether a chat template writes tool calls in this format."""
+
+    def argument_types(self, schema: dict[str, Any]) -> ArgumentTypes | None:
+        """Return what `parse_calls` must know of a tool's schema. This runs off the event loop."""
+        return None
 
     @abstractmethod
     def parse_calls(self, stream: TextStream, writer: ReplyWriter) -> Parsing[bool]:
@@ -87,3 +95,5 @@ class ReplyLayout:
     starts_in_reasoning: bool = False  # The prompt ends with the reasoning's start marker.
     tool_format: ReplyFormat | None = None  # None if the model is shown no tools.
     tools: Mapping[str, Tool] = field(default_factory=dict)  # by name
+    argument_types: Mapping[str, ArgumentTypes | None] = field(default_factory=dict)  # by tool
+    has_grammar: bool = False

@@ -17,6 +17,9 @@ class ReplyParser:
     def __init__(self, layout: ReplyLayout) -> None:
         self.chars_before_answer = 0  # How much of the reply is known to precede the answer.
         self._tool_format = layout.tool_format
+        self._unmarked_call_start = ""
+        if layout.tool_format and not layout.has_grammar:
+            self._unmarked_call_start = layout.tool_format.unmarked_call_start
         self._stream, self._writer = TextStream(), ReplyWriter(layout)
         self._parsing = self._parse_reply(layout.reasoning)
 
@@ -88,7 +91,8 @@ class ReplyParser:
         Newlines just before a call or `end_marker` are dropped, so trailing ones are held back.
         """
         stream, writer, tool_format = self._stream, self._writer, self._tool_format
-        markers = tuple(filter(None, (end_marker, tool_format.call_start if tool_format else "")))
+        call_start = tool_format.call_start if tool_format else ""
+        markers = tuple(filter(None, (end_marker or self._unmarked_call_start, call_start)))
         newlines: list[str] = []
         while True:
             text, marker = stream.take_until(*markers)
@@ -106,16 +110,20 @@ class ReplyParser:
                 return True
             else:
                 assert tool_format
-                if not (yield from self._try_calls(tool_format)):
+                if not (yield from self._try_calls(tool_format, marker)):
                     writer.add_text("".join(newlines) + marker)
                 newlines.clear()
 
-    def _try_calls(self, tool_format: ReplyFormat) -> Parsing[bool]:
-        """Let the format parse from here. Put back text that is no call: it may hold a marker."""
-        stream = self._stream
+    def _try_calls(self, tool_format: ReplyFormat, marker: str = "") -> Parsing[bool]:
+        """Let the format parse after `marker`. Put back text that is no call: it may hold one."""
+        stream, writer = self._stream, self._writer
+        call_head = "" if marker == tool_format.call_start else marker
+        writer.call_has_marker = bool(marker) and not call_head
+        stream.put_back(call_head)
         stream.set_checkpoint()
-        if not (yield from tool_format.parse_calls(stream, self._writer)):
+        if not (yield from tool_format.parse_calls(stream, writer)):
             stream.rewind()
+            stream.cursor += len(call_head)
             return False
         stream.drop_checkpoint()
         yield from stream.skip(WHITESPACE)

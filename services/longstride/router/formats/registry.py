@@ -3,9 +3,10 @@
 from longstride.router.formats.base import ReasoningMarkers, ReplyFormat
 from longstride.router.formats.hermes import Hermes
 from longstride.router.formats.llama3 import Llama3
+from longstride.router.formats.qwen_xml import QwenXml
 
 # The first that matches a template is used.
-REPLY_FORMATS: tuple[ReplyFormat, ...] = (Hermes(), Llama3())
+REPLY_FORMATS: tuple[ReplyFormat, ...] = (Hermes(), QwenXml(), Llama3())
 
 
 def detect_tool_format(template_source: str) -> ReplyFormat | None:

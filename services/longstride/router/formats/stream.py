@@ -99,6 +99,26 @@ class TextStream:
             yield
         return True
 
+    def continues_with(self, text: str) -> Parsing[bool]:
+        """Act as `starts_with`, but also return True if the reply ends before all of `text`."""
+        return (yield from self.starts_with(text)) or text.startswith(self._peek(len(text)))
+
+    def peek(self, run: re.Pattern[str], offset: int) -> Parsing[str]:
+        """Wait for the end of a run `offset` characters ahead, and return it without consuming it.
+
+        The run is scanned again for each new piece, so its pattern must bound its length.
+        """
+        while True:
+            found = run.match(self.buffer, self.cursor + offset)
+            assert found
+            if found.end() < len(self.buffer) or self.is_complete:
+                return found[0]
+            yield
+
+    def put_back(self, marker: str) -> None:
+        """Move the cursor back over a marker that was consumed since the last wait."""
+        self.cursor -= len(marker)
+
     def take(self, marker: str) -> Parsing[bool]:
         """Consume `marker` if it comes next, and return whether it did."""
         if found := (yield from self.starts_with(marker)):
@@ -108,8 +128,8 @@ class TextStream:
     def skip_end_marker(self, marker: str) -> Parsing[None]:
         """Consume whitespace, then `marker` if it is there, even if the reply ends inside it."""
         yield from self.skip(WHITESPACE)
-        if not (yield from self.take(marker)) and marker.startswith(self._peek(len(marker))):
-            self.cursor = len(self.buffer)
+        if (yield from self.continues_with(marker)):
+            self.cursor = min(self.cursor + len(marker), len(self.buffer))
 
     def _peek(self, length: int) -> str:
         return self.buffer[self.cursor : self.cursor + length]

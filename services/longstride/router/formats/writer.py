@@ -22,11 +22,11 @@ class ReplyWriter:
     response: GenerateResponse  # The parser sets this for each piece of the reply.
 
     def __init__(self, layout: ReplyLayout) -> None:
-        self.tools = layout.tools
+        self.layout, self.tools = layout, layout.tools
         self.num_calls = 0
         self.in_reasoning = layout.starts_in_reasoning  # The reasoning's end marker is still due.
         self.answer_started = layout.reasoning is None  # The answer's text or a call has begun.
-        self._calls_have_marker = bool(layout.tool_format and layout.tool_format.call_start)
+        self.call_has_marker = False  # The parser sets this before the format reads a call.
         self._new_reasoning: list[str] = []
         self._new_text: list[str] = []
         # Text after a call inside the reasoning. It is reasoning if the end marker follows.
@@ -52,7 +52,7 @@ class ReplyWriter:
 
         Without a marker, or inside the reasoning, only a known name tells a call from other text.
         """
-        any_name_counts = self._calls_have_marker and not self.in_reasoning
+        any_name_counts = self.call_has_marker and not self.in_reasoning
         if not (name if any_name_counts else name in self.tools):
             return False
         self._call_name, self._call_arguments = name, []

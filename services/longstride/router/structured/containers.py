@@ -41,13 +41,17 @@ def json_rules(added_ids: Mapping[str, int] | None = None) -> Rules:
 
 @dataclass
 class UnionRule:
+    """One of `options`, and then the terminal `suffix` if there is one."""
+
     options: list[str]
+    suffix: str = ""
 
     def required_symbols(self) -> list[list[str]]:
         return [[option] for option in self.options]
 
     def write(self, name: str, rules: Rules, is_satisfiable: IsSatisfiable) -> None:
-        rules.define(name, *filter(is_satisfiable, self.options))
+        options = filter(is_satisfiable, self.options)
+        rules.define(name, *(f"{each} {self.suffix}" for each in options))
 
 
 @dataclass
@@ -91,6 +95,19 @@ class Member(NamedTuple):
     value: str
 
 
+class Punctuation(NamedTuple):
+    """The symbols around and between an object's members. The defaults are JSON's."""
+
+    open: str = OPEN_OBJECT
+    colon: str = COLON
+    comma: str = COMMA
+    close: str = CLOSE_OBJECT
+    close_empty: str = '"}"'  # right after `open`
+
+    def pair(self, member: Member) -> str:
+        return f"{member.key} {self.colon} {member.value}"
+
+
 @dataclass
 class ObjectRule:
     """An object whose members may come in any order, each listed one at most once.
@@ -100,6 +117,7 @@ class ObjectRule:
     come only after the required ones, which also keep their order if there are no optional ones.
     """
 
+    punctuation: Punctuation
     required: list[Member] = field(default_factory=list)
     optional: list[Member] = field(default_factory=list)
     unlisted: list[Member] = field(default_factory=list)
@@ -120,10 +138,10 @@ class ObjectRule:
         unlisted = [member for member in self.unlisted if all(map(is_satisfiable, member))]
         if self.max_count == 0:
             optional, unlisted = [], []
-        options = [] if self.required or self.min_count else ['"}"']
+        options = [] if self.required or self.min_count else [self.punctuation.close_empty]
         if self.required or optional or unlisted:
             options.append(_MemberRules(self, optional, unlisted).write(name, rules))
-        rules.define(name, f"{OPEN_OBJECT} ({' | '.join(options)})")
+        rules.define(name, f"{self.punctuation.open} ({' | '.join(options)})")
 
 
 class _MemberRules:
@@ -138,7 +156,7 @@ class _MemberRules:
     """
 
     def __init__(self, rule: ObjectRule, optional: list[Member], unlisted: list[Member]) -> None:
-        required, self._unlisted = rule.required, unlisted
+        required, self._unlisted, self._punctuation = rule.required, unlisted, rule.punctuation
         min_count, max_count = rule.min_count, rule.max_count
         count_width = max(min_count, max_count or 0).bit_length() if optional or unlisted else 0
         num_flags = PARAMETER_BITS - count_width
@@ -170,10 +188,11 @@ class _MemberRules:
 
     def write(self, name: str, rules: Rules) -> str:
         """Define the rules, and return the symbols that follow the opening brace."""
-        untracked = _group_by_value(self._untracked, rules)
-        all_untracked = untracked + [_pair(member) for member in self._unlisted]
+        pair, comma, end = self._punctuation.pair, self._punctuation.comma, self._punctuation.close
+        untracked = list(map(pair, _group_by_value(self._untracked, rules)))
+        all_untracked = untracked + list(map(pair, self._unlisted))
         if not (self._required or self._ordered or self._optional or self._count_bits):
-            return f"{_repeat(all_untracked, rules)} {CLOSE_OBJECT}"
+            return f"{_repeat(all_untracked, comma, rules)} {end}"
         repeatable = [(all_untracked, self._allows_unlisted)] if all_untracked else []
         if untracked and self._allows_unlisted != _TRUE:
             repeatable.append((untracked, f"not({self._allows_unlisted})"))
@@ -194,8 +213,8 @@ class _MemberRules:
             may_add, repeatable = _TRUE if repeatable else may_add, []
         rules.define(f"{tracked}::_", *tracked_options)
         may_continue = f"or(not({self._has_required}), {_and(self._below_max, may_add)})"
-        close = _when(CLOSE_OBJECT, self._may_close)
-        tracked_or_close = _when(f"{COMMA} {tracked}::_", may_continue), close
+        close = _when(end, self._may_close)
+        tracked_or_close = _when(f"{comma} {tracked}::_", may_continue), close
         if not repeatable:
             rules.define(f"{after}::_", *tracked_or_close)
             return f"{tracked}::0"
@@ -203,46 +222,44 @@ class _MemberRules:
         # The parser's work grows with the depth of a right recursion, so repeats use a flat `*`.
         member, after_repeat = f"{name}m", f"{name}r"
         repeats = [
-            _when(f"{_repeat(pairs, rules)} {after_repeat}::_", when) for pairs, when in repeatable
+            _when(f"{_repeat(pairs, comma, rules)} {after_repeat}::_", when)
+            for pairs, when in repeatable
         ]
         rules.define(f"{member}::_", f"{tracked}::_", *repeats)
         rules.define(f"{after_repeat}::_", *tracked_or_close)
-        rules.define(f"{after}::_", f"{COMMA} {member}::_", close)
+        rules.define(f"{after}::_", f"{comma} {member}::_", close)
         return f"{member}::0"
 
     def _tracked_alternatives(self, after: str, count: str) -> list[str]:
         """Return an alternative for each tracked member. Optional ones pass the rule `count`."""
+        pair = self._punctuation.pair
         required = [
-            _when(f"{_pair(member)} {after}::set_bit({bit})", f"bit_clear({bit})")
+            _when(f"{pair(member)} {after}::set_bit({bit})", f"bit_clear({bit})")
             for bit, member in enumerate(self._required)
         ]
         order = self._order_bits
         ordered = [
-            _when(f"{_pair(member)} {after}::incr({order})", f"eq({order}, {index})")
+            _when(f"{pair(member)} {after}::incr({order})", f"eq({order}, {index})")
             for index, member in enumerate(self._ordered)
         ]
         optional = [
-            _when(f"{_pair(member)} {count}::set_bit({bit})", f"bit_clear({bit})", self._below_max)
+            _when(f"{pair(member)} {count}::set_bit({bit})", f"bit_clear({bit})", self._below_max)
             for bit, member in enumerate(self._optional, len(self._required))
         ]
         return required + ordered + optional
 
 
-def _pair(member: Member) -> str:
-    return f"{member.key} {COLON} {member.value}"
-
-
-def _group_by_value(members: list[Member], rules: Rules) -> list[str]:
+def _group_by_value(members: list[Member], rules: Rules) -> list[Member]:
     """Merge the keys that take the same values into one terminal, which is one parser item."""
     keys = defaultdict(list)
     for member in members:
         keys[member.value].append(member.key)
-    return [_pair(Member(rules.terminal(*group), value)) for value, group in keys.items()]
+    return [Member(rules.terminal(*group), value) for value, group in keys.items()]
 
 
-def _repeat(pairs: list[str], rules: Rules) -> str:
+def _repeat(pairs: list[str], comma: str, rules: Rules) -> str:
     pair = rules.rule(*pairs)
-    return f"{pair} ({COMMA} {pair})*"
+    return f"{pair} ({comma} {pair})*"
 
 
 def _and(*conditions: str) -> str:

@@ -4,10 +4,18 @@ llguidance can do that too, but its rules fix the order of keys and round every 
 Only strings with a pattern or a format, and some cases of multipleOf, are delegated to it.
 """
 
-from collections.abc import Hashable, Iterable
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
-from longstride.router.structured.containers import ArrayRule, Member, ObjectRule, UnionRule
+from longstride.router.structured.containers import (
+    ArrayRule,
+    Member,
+    ObjectRule,
+    Punctuation,
+    UnionRule,
+)
 from longstride.router.structured.lark import Rules, literal, productive_rules
 from longstride.router.structured.one_of import one_of_may_overlap
 from longstride.router.structured.scalars import ScalarRules, count_range, quoted
@@ -29,38 +37,66 @@ ANY_OBJECT, _STRING_SCHEMA = {"type": "object"}, {"type": "string"}
 def answer_rule(schema: Schema, rules: Rules) -> str:
     """Return the symbol for an answer that fits `schema`, which the model has not seen."""
     document = SchemaDocument(schema, strict=True)
-    return _SchemaCompiler(document, rules, model_sees_schema=False).write(document.cases([schema]))
+    compiler = SchemaCompiler(document, rules, model_sees_schema=False)
+    return compiler.write(compiler.symbol(document.cases([schema])))
 
 
 def arguments_rule(schema: Schema, rules: Rules, strict: bool, closed: bool) -> str:
     """Return the symbol for a tool's arguments. If `closed`, only listed properties are allowed."""
     document = SchemaDocument(schema, strict)
+    compiler = SchemaCompiler(document, rules, model_sees_schema=True)
+    return compiler.write(compiler.symbol(argument_cases(document, schema, closed)))
+
+
+def argument_cases(document: SchemaDocument, schema: Schema, closed: bool) -> list[Case]:
     cases = document.cases([ANY_OBJECT, schema])
     if closed and len(cases) == 1 and isinstance(schema, dict) and "properties" in schema:
         (case,) = cases
         if not (case.values("additionalProperties") or case.values("patternProperties")):
             listed = dict.fromkeys(case.names("properties") | case.names("required"), True)
             cases = [Case((*case.parts, {"properties": listed, "additionalProperties": False}))]
-    return _SchemaCompiler(document, rules, model_sees_schema=True).write(cases)
+    return cases
 
 
-class _SchemaCompiler:
+class MemberSyntax:
+    """Gives the symbols for an object's keys and values, as JSON writes them."""
+
+    punctuation = Punctuation()
+
+    def __init__(self, compiler: SchemaCompiler) -> None:
+        self._compiler = compiler
+
+    def listed_key(self, name: str) -> str:
+        return quoted(name)
+
+    def unlisted_key(self, names: list[str], patterns: list[str], matching: str | None) -> str:
+        """Return the symbol for the keys that are not in `names` and match only `matching`."""
+        return self._compiler.scalars.key(names, patterns, matching)
+
+    def key_that_fits(self, cases: list[Case]) -> str:
+        return self._compiler.symbol(cases)
+
+    def value(self, name: str | None, cases: list[Case]) -> str:
+        """Return the symbol for the value of the property `name`, or of an unlisted one."""
+        return self._compiler.symbol(cases)
+
+
+class SchemaCompiler:
     """Collects a schema's arrays, objects and unions, then writes those that some value can fit.
 
     Unless `model_sees_schema`, the rules also lead the model to the keys and numbers that fit.
     """
 
     def __init__(self, document: SchemaDocument, rules: Rules, model_sees_schema: bool) -> None:
-        self._document, self._rules, self._model_sees_schema = document, rules, model_sees_schema
-        self._scalars = ScalarRules(document, rules, model_sees_schema)
+        self.document, self.rules, self._model_sees_schema = document, rules, model_sees_schema
+        self.scalars = ScalarRules(document, rules, model_sees_schema)
         self._containers: dict[str, ArrayRule | ObjectRule | UnionRule] = {}
         # By the ids of the cases' parts. The cases are kept, so that the ids are not reused.
         self._symbols: dict[Hashable, tuple[list[Case], str]] = {}
         self._depth = 0
 
-    def write(self, cases: list[Case]) -> str:
-        """Define the rules for a value that fits one of `cases`, and return its symbol."""
-        root = self._symbol_for_cases(cases)
+    def write(self, root: str) -> str:
+        """Define the rules that have been collected for the symbol `root`, and return it."""
         satisfiable = productive_rules(
             {name: each.required_symbols() for name, each in self._containers.items()}
         )
@@ -72,42 +108,47 @@ class _SchemaCompiler:
             raise GrammarError(MATCHES_NOTHING)
         for name, container in self._containers.items():
             if name in satisfiable:
-                container.write(name, self._rules, is_satisfiable)
+                container.write(name, self.rules, is_satisfiable)
         return root
 
     def _symbol_for_schemas(self, schemas: Iterable[Schema]) -> str:
-        return self._symbol_for_cases(self._document.cases(schemas))
+        return self.symbol(self.document.cases(schemas))
 
-    def _symbol_for_cases(self, cases: list[Case]) -> str:
-        key = tuple((*map(id, case.parts), case.one_of_choices) for case in cases)
+    def add(self, container: ArrayRule | ObjectRule | UnionRule) -> str:
+        """Collect a rule, and return its symbol."""
+        self._containers[name := self.rules.new_name("c")] = container
+        return name
+
+    def symbol(self, cases: list[Case], values: Callable[[Case], list[str]] | None = None) -> str:
+        """Return the symbol for a value that fits one of `cases`, in JSON or as `values` has it."""
+        values = values or self.json_values
+        key = values, *((*map(id, case.parts), case.one_of_choices) for case in cases)
         if key in self._symbols:
             return self._symbols[key][1]
         if self._depth > MAX_DEPTH:
             raise GrammarError(TOO_DEEP)
-        name = self._rules.new_name("v")
+        name = self.rules.new_name("v")
         self._symbols[key] = cases, name  # Before the options, which may refer to it.
-        if self._document.strict and one_of_may_overlap(self._document, cases):
+        if self.document.strict and one_of_may_overlap(self.document, cases):
             raise GrammarError('"oneOf" cannot be enforced: its options overlap; use "anyOf"')
         self._depth += 1
-        options = list(
-            dict.fromkeys(option for case in cases for option in self._alternatives(case))
-        )
-        if cases and not options and not self._document.strict:
+        options = list(dict.fromkeys(option for case in cases for option in values(case)))
+        if cases and not options and not self.document.strict:
             # A tool's schema that contradicts itself allows any value, so no argument is lost.
-            options = [self._symbol_for_schemas([])]
+            options = [self.symbol([Case()], values)]
         self._depth -= 1
         if options and not any(option in self._containers for option in options):
-            name = options[0] if len(options) == 1 else self._rules.rule(*options)
+            name = options[0] if len(options) == 1 else self.rules.rule(*options)
             self._symbols[key] = cases, name
         else:
             self._containers[name] = UnionRule(options)
         return name
 
-    def _alternatives(self, case: Case) -> list[str]:
+    def json_values(self, case: Case) -> list[str]:
         """Return the symbols for the values of each type that `case` allows."""
         types, constants = case.types(), case.constants()
         values = None if constants is None else list(constants.values())
-        self._document.count_steps(len(values or ()))
+        self.document.count_steps(len(values or ()))
 
         def constants_of(*names: str) -> list[Any] | None:
             return None if values is None else [v for v in values if json_type(v) in names]
@@ -118,16 +159,14 @@ class _SchemaCompiler:
             if json_type(value) in types and (values is None or any(v is value for v in values))
         ]
         if "integer" in types:
-            options += self._scalars.numbers(case, constants_of("integer", "number"))
+            options += self.scalars.numbers(case, constants_of("integer", "number"))
         if "string" in types:
-            options += self._scalars.strings(case, constants_of("string"))
-        for name, build in ("array", self._array_rule), ("object", self._object_rule):
+            options += self.scalars.strings(case, constants_of("string"))
+        for name, build in ("array", self._array_rule), ("object", self.object_rule):
             if name in types:
                 fixed = constants_of(name)
-                cases = [case] if fixed is None else [_restrict_to_value(case, v) for v in fixed]
-                for each in cases:
-                    self._containers[symbol := self._rules.new_name(name)] = build(each)
-                    options.append(symbol)
+                cases = [case] if fixed is None else [restrict_to_value(case, v) for v in fixed]
+                options += [self.add(build(each)) for each in cases]
         return options
 
     def _array_rule(self, case: Case) -> ArrayRule:
@@ -141,53 +180,56 @@ class _SchemaCompiler:
         prefix = [item(index) for index in range(length)]
         return ArrayRule(prefix, item(length), min_count, max_count)
 
-    def _object_rule(self, case: Case) -> ObjectRule:
+    def object_rule(self, case: Case, syntax: MemberSyntax | None = None) -> ObjectRule:
+        syntax = syntax or MemberSyntax(self)
         patterns = list(case.names("patternProperties"))
-        if not all(map(self._scalars.can_match_keys, patterns)):
+        if not all(map(self.scalars.can_match_keys, patterns)):
             case, patterns = _without_patterns(case), []
         required = case.names("required")
         names = list(case.names("properties") | required)
-        permitted, any_key = self._permitted_keys(case, bool(names or patterns))
-        rule = ObjectRule(required_first=not self._model_sees_schema)
+        permitted, key_cases = self._permitted_keys(case, bool(names or patterns))
+        any_key = syntax.key_that_fits(key_cases) if key_cases else ""
+        rule = ObjectRule(syntax.punctuation, required_first=not self._model_sees_schema)
         for name in dict.fromkeys([*names, *(permitted or ())]):
-            self._document.count_steps(len(patterns))
+            self.document.count_steps(len(patterns))
             is_permitted = permitted is None or name in permitted
-            value = self._symbol_for_schemas(
-                case.property_schemas(name) if is_permitted else [False]
-            )
+            schemas = case.property_schemas(name) if is_permitted else [False]
+            value = syntax.value(name, self.document.cases(schemas))
             if name in required:
-                rule.required.append(Member(quoted(name), value))
+                rule.required.append(Member(syntax.listed_key(name), value))
             elif self._containers.get(value) != UnionRule([]):
-                rule.optional.append(Member(quoted(name), value))
+                rule.optional.append(Member(syntax.listed_key(name), value))
         for pattern in [*patterns, None] if permitted is None else ():
-            self._document.count_steps(len(patterns))
-            if cases := self._document.cases(_unlisted_schemas(case, pattern)):
-                key = any_key or self._scalars.key(names, patterns, pattern)
-                rule.unlisted.append(Member(key, self._symbol_for_cases(cases)))
+            self.document.count_steps(len(patterns))
+            if cases := self.document.cases(_unlisted_schemas(case, pattern)):
+                key = any_key or syntax.unlisted_key(names, patterns, pattern)
+                rule.unlisted.append(Member(key, syntax.value(None, cases)))
         min_count, max_count = count_range(case, "Properties")
         rule.min_count = max(min_count - len(required), 0)
         rule.max_count = None if max_count is None else max_count - len(required)
         return rule
 
-    def _permitted_keys(self, case: Case, has_keys: bool) -> tuple[dict[str, None] | None, str]:
-        """Return what propertyNames allows: a set of names, or a symbol for keys, or neither."""
+    def _permitted_keys(
+        self, case: Case, has_keys: bool
+    ) -> tuple[dict[str, None] | None, list[Case]]:
+        """Return what propertyNames allows: a set of names, or the cases of a key, or neither."""
         if not (schemas := case.values("propertyNames")):
-            return None, ""
-        cases = self._document.cases([_STRING_SCHEMA, *schemas])
+            return None, []
+        cases = self.document.cases([_STRING_SCHEMA, *schemas])
         keywords = {keyword for each in cases for part in each.parts for keyword in part}
         if not cases or (
             keywords <= {"type", "enum", "const"} and all(c.values("enum") for c in cases)
         ):
             values = (value for each in cases for value in (each.constants() or {}).values())
-            return dict.fromkeys(value for value in values if isinstance(value, str)), ""
+            return dict.fromkeys(value for value in values if isinstance(value, str)), []
         if not has_keys:
-            return None, self._symbol_for_cases(cases)
+            return None, cases
         if keywords != {"type"}:
-            self._document.reject_if_strict("propertyNames", schemas[0], "other keys are listed")
-        return None, ""
+            self.document.reject_if_strict("propertyNames", schemas[0], "other keys are listed")
+        return None, []
 
 
-def _restrict_to_value(case: Case, value: list[Any] | dict[str, Any]) -> Case:
+def restrict_to_value(case: Case, value: list[Any] | dict[str, Any]) -> Case:
     """Return `case` with a further part that allows only this array or object."""
     part: Constraints
     if isinstance(value, list):

@@ -84,9 +84,7 @@ class ScalarRules:
         if not (names or patterns):
             return self._rules.terminal(ANY_STRING)
         if patterns:
-            tests = [
-                f"{'' if each == matching else '~'}({_search_terminal(each)})" for each in patterns
-            ]
+            tests = key_tests(patterns, matching)
             key = f'"\\"" (/{_UNESCAPED}*/ & {" & ".join(tests)}) "\\""'
         else:  # An escaped letter would get a name past its own schema.
             key = rf"{ANY_STRING} & ~/(?s:.*)\\u00[2-7](?s:.*)/"
@@ -99,7 +97,7 @@ class ScalarRules:
         self._rules.limit_forcing(pattern)
         try:
             re.compile(pattern, re.ASCII)
-            problem = grammar_problem(f"start: KEY\nKEY: {_search_terminal(pattern)}")
+            problem = grammar_problem(f"start: KEY\nKEY: {search_terminal(pattern)}")
         except (re.error, OverflowError) as error:
             problem = str(error)
         if problem:
@@ -173,7 +171,12 @@ def _number_range(case: Case) -> NumberRange:
     return NumberRange(max(lows, default=None), high, step, integer)
 
 
-def _search_terminal(pattern: str) -> str:
+def key_tests(patterns: list[str], matching: str | None) -> list[str]:
+    """Return the terminals to intersect for keys that match only `matching` of `patterns`."""
+    return [f"{'' if each == matching else '~'}({search_terminal(each)})" for each in patterns]
+
+
+def search_terminal(pattern: str) -> str:
     """Return a terminal for texts that hold a match. llguidance's patterns match a whole text."""
     bare = re.sub(r"\\.|\[\^", "", pattern)
     before, after = ("" if anchor in bare else ANY_TEXT for anchor in "^$")

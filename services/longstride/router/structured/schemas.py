@@ -270,14 +270,19 @@ class SchemaDocument:
             return self._schemas_by_uri[uri]
         resource, _, pointer = uri.partition("#")
         try:
-            target = self._schemas_by_uri[uri if pointer[:1] not in ("", "/") else resource]
-            for step in unquote(pointer).split("/")[1:]:
-                key = step.replace("~1", "/").replace("~0", "~")
-                target = target[int(key) if isinstance(target, list) else key]
+            root = self._schemas_by_uri[uri if pointer[:1] not in ("", "/") else resource]
+            return follow_pointer(root, pointer)
         except (LookupError, TypeError, ValueError):
             self.reject_if_strict("$ref", reference, "the schema has no such part")
             return True
-        return target
+
+
+def follow_pointer(target: Any, pointer: str) -> Any:
+    """Return the part that a JSON pointer names, or raise LookupError, TypeError or ValueError."""
+    for step in unquote(pointer).split("/")[1:]:
+        key = step.replace("~1", "/").replace("~0", "~")
+        target = target[int(key) if isinstance(target, list) else key]
+    return target
 
 
 def _join_uri(base: str, reference: str) -> str:

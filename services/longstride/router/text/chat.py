@@ -14,6 +14,7 @@ from longstride.errors import SetupError
 from longstride.router.errors import ApiError, invalid, json_object, refused, too_long
 from longstride.router.formats import registry
 from longstride.router.formats.base import ReasoningMarkers, ReplyLayout
+from longstride.router.structured.argument_types import ArgumentTypes
 from longstride.router.text.control_tokens import ControlTokens, TokenMarker, remove_marks
 from longstride.router.text.history import CALL_STYLES, CallStyle, History, ToolUse
 from longstride.router.text.template import (
@@ -77,8 +78,8 @@ class ChatTemplate:
     ) -> tuple[str, ReplyLayout]:
         tools = [] if request.tool_choice == "none" else request.tools
         if tools and self._tool_format is None:
-            names = " or ".join(registry.format_names())
-            problem = f"need a chat template in the {names} format; see --chat-template"
+            names = ", ".join(registry.format_names())
+            problem = f"need a chat template in a known format ({names}); see --chat-template"
             raise refused("tools", problem)
         template = self._select_template(bool(tools))
         history = History(request.messages, tools, self._mark_model_text)
@@ -104,8 +105,15 @@ class ChatTemplate:
             starts_in_reasoning=reasoning is not None and last_marker == reasoning.start,
             tool_format=self._tool_format if tools else None,
             tools={tool.name: tool for tool in tools},
+            argument_types=self._argument_types(variables["tools"] or []),
         )
         return history.long_numbers.restore(marked), layout
+
+    def _argument_types(self, tools: list[dict[str, Any]]) -> dict[str, ArgumentTypes | None]:
+        if not self._tool_format:
+            return {}
+        read, functions = self._tool_format.argument_types, (tool["function"] for tool in tools)
+        return {function["name"]: read(function["parameters"]) for function in functions}
 
     def _select_template(self, has_tools: bool) -> Template:
         """Pick among a tokenizer's named templates as transformers does."""
