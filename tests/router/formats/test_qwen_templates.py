@@ -81,7 +81,8 @@ def test_transformers_parser_agrees_except_that_it_strips_strings():
     template, prefix = get_response_template(model.tokenizer, config), model.text(HI, tools=TOOLS)
     theirs = parse_response(reply, template, prefix=prefix, tools=TOOLS)
     reasoning, text, calls = parse(model.encode(HI, tools=TOOLS)[1], [reply])
-    assert (reasoning, text) == (theirs["reasoning_content"], theirs["content"])
+    assert reasoning == theirs.get("reasoning_content", theirs.get("thinking"))
+    assert text == theirs["content"]
     ours = [{"name": name, "arguments": json.loads(arguments)} for name, arguments in calls]
     ours[0]["arguments"]["code"] = ours[0]["arguments"]["code"].strip()
     assert ours == [each["function"] for each in theirs["tool_calls"]]
