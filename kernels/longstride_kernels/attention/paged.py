@@ -4,7 +4,7 @@
     kv_cache   [2, num_slots, num_kv_heads, head_dim] one layer of the KV pool
     window     a row sees only keys at distances below this; 0 for no sliding window
     causal     False also shows a row the scratch keys that `Batch.mask` marks as later
-    gate       shaped like q, or None; the output is multiplied by its sigmoid
+    gate       shaped like q, or None; multiplies the output
     returns    [T, num_heads, head_dim], undefined for padding rows
 
 One FlashAttention kernel serves prefill, decoding and trees. A *tile* is BLOCK_M queries of one
@@ -29,10 +29,9 @@ from longstride_kernels.operation import Operation, PassCache
 from longstride_kernels.pdl import pdl_launch_and_wait, pdl_options
 from longstride_kernels.tables import MAX_RUN, Batch, Requests, find_segment, positive_counts
 
-_MAX_SPLITS = tl.constexpr(32)
 _MIN_KEYS_PER_SPLIT = tl.constexpr(64)
 # An index and a number of splits share one integer: index * _PACK + num_splits.
-_PACK = tl.constexpr(64)
+_PACK = tl.constexpr(128)
 _LOG2_E = 1.4426950408889634
 
 
@@ -97,7 +96,7 @@ def _reference(
         result = F.scaled_dot_product_attention(query, k, v, attn_mask, enable_gqa=True)
         result = result.view(-1, query_len, packed_heads, head_dim).transpose(0, 1)
         out.view(packed_shape).narrow(0, query_start, query_len).copy_(result)
-    return out if gate is None else out * gate.sigmoid()
+    return out if gate is None else out * gate
 
 
 @triton.jit
@@ -149,7 +148,7 @@ def _paged_attention_kernel(
     PAGE_SIZE: tl.constexpr, WINDOW: tl.constexpr, CAUSAL: tl.constexpr, QK_SCALE: tl.constexpr,
     B: tl.constexpr, NUM_KV_HEADS: tl.constexpr, QUERIES_PER_KV: tl.constexpr,
     HEAD_DIM: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
-    UNMASKED_LOOP: tl.constexpr, USE_PDL: tl.constexpr,
+    UNMASKED_LOOP: tl.constexpr, MAX_SPLITS: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
     """The programs of one KV head loop over its work items. An item is one split of one tile.
 
@@ -167,7 +166,7 @@ def _paged_attention_kernel(
     kv_lens += tl.load(scratch_lens_ptr + offs_b)
     useful_splits = tl.cdiv(tl.minimum(kv_lens, WINDOW) if WINDOW else kv_lens, _MIN_KEYS_PER_SPLIT)
     fair_splits = split_budget * useful_splits // tl.maximum(tl.sum(tile_counts * useful_splits), 1)
-    split_counts = tl.maximum(tl.minimum(tl.minimum(fair_splits, useful_splits), _MAX_SPLITS), 1)
+    split_counts = tl.maximum(tl.minimum(tl.minimum(fair_splits, useful_splits), MAX_SPLITS), 1)
     item_counts = tile_counts * split_counts
     num_items = tl.sum(item_counts)
     offs_d = tl.arange(0, BLOCK_D)[None, :]
@@ -268,8 +267,7 @@ def _paged_attention_kernel(
         dst_offsets, dst_mask = dst_rows[:, None] * HEAD_DIM + offs_d, mask_m[:, None] & mask_d
         out = acc.to(out_ptr.dtype.element_ty)
         if gate_ptr is not None and num_splits == 1:  # Otherwise the merge applies the gate.
-            gate = tl.load(gate_ptr + dst_offsets, dst_mask, other=0).to(tl.float32)
-            out = (out * tl.sigmoid(gate)).to(out.dtype)
+            out *= tl.load(gate_ptr + dst_offsets, dst_mask)
         tl.store(dst_ptr + dst_offsets, out, dst_mask)
 
     if USE_PDL:
@@ -313,7 +311,7 @@ def _merge_attention_splits_kernel(
             acc = acc * alpha + tl.sum(partial_out.to(tl.float32) * p, 0)
             m_i, l_i = m_ij, l_i * alpha + tl.sum(p)
         if gate_ptr is not None:
-            acc *= tl.sigmoid(gate.to(tl.float32))
+            acc *= gate.to(tl.float32)
         tl.store(out_ptr + query * HEAD_DIM + offs_d, acc / l_i, offs_d < HEAD_DIM)
 
 
@@ -330,10 +328,28 @@ class _KernelConfig(NamedTuple):
     num_warps: int
     num_stages: int
     unmasked_loop: bool = True  # whether the blocks that need no mask get a loop of their own
+    programs_per_sm: int = 2  # as many as its registers and shared memory hold at once
+    max_splits: int = 32  # of one tile; less than _PACK
 
 
-def _choose_config(num_tokens: int, head_bytes: int, is_hopper: bool) -> _KernelConfig:
-    if head_bytes > 256:
+def _hopper_config_for_heads_of_256(num_tokens: int) -> _KernelConfig:
+    """Choose within the limits that such heads set.
+
+    A tile of 64 queries fills half the registers of 4 warps with its output alone. Two programs
+    fit in an SM's shared memory only with two blocks of 32 keys each. These models have as few as
+    two KV heads, so one long context needs 64 splits to reach every SM.
+    """
+    if num_tokens <= 4:
+        return _KernelConfig(16, 32, 4, 5, unmasked_loop=False, max_splits=64)
+    if num_tokens <= 512:
+        return _KernelConfig(64, 32, 4, 3, unmasked_loop=num_tokens > 32, max_splits=64)
+    return _KernelConfig(128, 64, 8, 3, programs_per_sm=1)
+
+
+def _choose_config(num_tokens: int, block_d: int, itemsize: int, is_hopper: bool) -> _KernelConfig:
+    if is_hopper and (block_d, itemsize) == (256, 2):
+        return _hopper_config_for_heads_of_256(num_tokens)
+    if block_d * itemsize > 256:
         return _KernelConfig(32, 32, 4, 3)
     if not is_hopper:  # sm89 has 99 KB of shared memory.
         return _KernelConfig(64, 64, 4, 3)
@@ -353,9 +369,9 @@ def _launch(
     queries_per_kv = num_heads // num_kv_heads
     block_d = max(triton.next_power_of_2(head_dim), 16)
     pdl = pdl_options(q.device)
-    config = _choose_config(num_tokens, block_d * q.element_size(), pdl["USE_PDL"])
-    # The programs of one KV head that the GPU runs at once, at two for each SM.
-    num_resident = max(2 * _num_sms(q.device) // num_kv_heads, 1)
+    config = _choose_config(num_tokens, block_d, q.element_size(), pdl["USE_PDL"])
+    # The programs of one KV head that the GPU runs at once.
+    num_resident = max(config.programs_per_sm * _num_sms(q.device) // num_kv_heads, 1)
     num_tiles = triton.cdiv(num_tokens * queries_per_kv, config.block_m)
     split_budget = num_resident if 2 * num_tiles <= num_resident else 1
 
@@ -377,14 +393,15 @@ def _launch(
         QK_SCALE=head_dim**-0.5 * _LOG2_E, B=len(batch.query_lens), NUM_KV_HEADS=num_kv_heads,
         QUERIES_PER_KV=queries_per_kv, HEAD_DIM=head_dim,
         BLOCK_M=config.block_m, BLOCK_N=config.block_n, BLOCK_D=block_d,
-        UNMASKED_LOOP=config.unmasked_loop,
+        UNMASKED_LOOP=config.unmasked_loop, MAX_SPLITS=config.max_splits,
         num_warps=config.num_warps, num_stages=config.num_stages, **pdl,
     )  # fmt: skip
     if split_budget > 1:
-        block_s = min(triton.next_power_of_2(split_budget // num_tiles), 16)
+        num_warps = max(block_d // 128, 1)
+        block_s = min(triton.next_power_of_2(split_budget // num_tiles), 16 * num_warps)
         _merge_attention_splits_kernel[(num_heads, num_tokens)](
             gate, out, partial_out, partial_lse, split_info,
-            HEAD_DIM=head_dim, BLOCK_D=block_d, BLOCK_S=block_s, num_warps=1, **pdl,
+            HEAD_DIM=head_dim, BLOCK_D=block_d, BLOCK_S=block_s, num_warps=num_warps, **pdl,
         )  # fmt: skip
     return out
 

@@ -4,11 +4,12 @@
     kv_cache        [2, num_slots, num_kv_heads, head_dim] one layer of the KV pool
     cos_sin_cache   [max_positions, rotary_dim] each position's cosines, then its sines
     qk_norm         None for a model without per-head norms
-    gated           `qkv` is wider: each head of Q is followed by its output gate, of the same size
+    gated           `qkv` is wider: each head of Q is followed by as many logits of its gate
     returns         (Q, the gate or None), [T, num_heads, head_dim] and undefined for padding rows
 
 `num_heads` may be 0, to store K and V alone. RoPE rotates the first `rotary_dim` dimensions of a
-head. It pairs their two halves, as GPT-NeoX does.
+head. It pairs their two halves, as GPT-NeoX does. The gate is the sigmoid of its logits, by which
+`paged_attention` multiplies its output.
 
 In attention, a V that is not finite would reach even the rows that mask it, since 0 * NaN is NaN.
 So the kernel stores such a V as zero and puts NaN in its K, which reaches only rows that see it.
@@ -76,7 +77,7 @@ def split_and_rotate(
     qk, v = heads.split_with_sizes((heads.shape[-2] - num_kv_heads, num_kv_heads), -2)
     gate = None
     if gated:
-        gate = qk[..., 1:-num_kv_heads:2, :]
+        gate = qk[..., 1:-num_kv_heads:2, :].sigmoid()
         qk = torch.cat([qk[..., :-num_kv_heads:2, :], qk[..., -num_kv_heads:, :]], -2)
     num_heads = qk.shape[-2] - num_kv_heads
     if qk_norm is not None:
@@ -173,7 +174,8 @@ def _rope_and_store_kernel(
     q_offsets = (row * NUM_HEADS + heads) * HEAD_DIM
     _store_halves(q_ptr + q_offsets, dims1, dims2, x1, x2, qk_mask & is_q)
     if gate_ptr is not None:
-        _store_halves(gate_ptr + q_offsets, dims1, dims2, v1, v2, qk_mask & is_q)
+        gate1, gate2 = tl.sigmoid(v1.to(tl.float32)), tl.sigmoid(v2.to(tl.float32))
+        _store_halves(gate_ptr + q_offsets, dims1, dims2, gate1, gate2, qk_mask & is_q)
     kv_offsets = (slot * NUM_KV_HEADS + heads - NUM_HEADS) * HEAD_DIM
     _store_halves(k_ptr + kv_offsets, dims1, dims2, x1 + nan_or_zero, x2, kv_mask)
     v1, v2 = tl.where(nan_or_zero == 0, v1, 0), tl.where(nan_or_zero == 0, v2, 0)

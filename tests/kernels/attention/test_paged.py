@@ -66,7 +66,7 @@ def check_attention(compare, round, rows, shape, dtype, causal=True):
     q = 3 * torch.randn(round.num_tokens, shape.num_kv_heads * shape.queries_per_kv, shape.head_dim)
     q[len(rows) :] = torch.nan
     q, kv_cache = q.to(dtype), kv_cache.to(dtype)
-    gate = torch.randn_like(q) if shape.gated else None
+    gate = torch.rand_like(q) if shape.gated else None
     out = compare(
         paged_attention, q, kv_cache, round.batch, round.requests, shape.window, causal, gate,
         defined=lambda out, *args: (out[: len(rows)], args),
@@ -83,7 +83,7 @@ def check_attention(compare, round, rows, shape, dtype, causal=True):
         weights = (torch.einsum("hd,khd->hk", q[row].double(), k) * shape.head_dim**-0.5).softmax(1)
         expected = torch.einsum("hk,khd->hd", weights, v)
         if shape.gated:
-            expected *= gate[row].double().sigmoid()
+            expected *= gate[row].double()
         assert (out[row] - expected).abs().max() < tolerance, f"row {row}"
 
 
@@ -122,12 +122,22 @@ def test_each_request_is_split_by_the_length_of_its_context(compare):
     [(20, 600, []), (20, 1100, []), (4000, 1, chain(range(15)))],
     ids=["unsplit", "prefill", "split"],
 )
-def test_at_sizes_that_fill_a_gpu(compare, specs):
+@pytest.mark.parametrize(
+    "shape",
+    [AttentionShape(16, 8, 4, 128), AttentionShape(16, 2, 8, 256, gated=True)],
+    ids=["128", "256"],
+)
+def test_at_sizes_that_fill_a_gpu(compare, specs, shape):
     """The other tests' passes are so small that a GPU splits them all."""
     round = Round([specs] + [(40, 1, [])] * 7, max_len=4096, padding=0).prepare()
-    check_attention(
-        compare, round, list(keys_of_rows(round)), AttentionShape(16, 8, 4, 128), torch.bfloat16
-    )
+    check_attention(compare, round, list(keys_of_rows(round)), shape, torch.bfloat16)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
+def test_one_row_with_heads_of_256_takes_the_most_splits(compare):
+    round = Round([(4090, 1, [])], max_len=4096, padding=0).prepare()
+    check_attention(compare, round, list(keys_of_rows(round)), SHAPES[4], torch.bfloat16)
 
 
 def test_more_tiles_than_the_launch_has_programs(compare):

@@ -202,4 +202,4 @@ class GQA(Attention):
             output = F.scaled_dot_product_attention(
                 q, k, v, mask, is_causal=mask is None, enable_gqa=mask is None
             ).transpose(1, 2)
-        return (output if gate is None else output * gate.sigmoid()).flatten(2)
+        return (output if gate is None else output * gate).flatten(2)
