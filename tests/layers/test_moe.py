@@ -6,7 +6,6 @@ from longstride.layers.args import LayerArgs
 from longstride.layers.moe import MoEConfig
 from longstride.layers.parallel import TensorParallel
 from longstride.models.loader import expert_stacks, held_weights, unstack_experts
-from longstride.weights.quantization.base import copy_weight
 from longstride.weights.quantization.fp8 import Fp8Config
 
 HIDDEN, WIDTH, BLOCK = 32, 64, (32, 32)
@@ -49,5 +48,5 @@ def test_a_shared_expert_matches_transformers(shared_width, quantization, is_sta
         held = held_weights(moe)
         assert held.keys() == tensors.keys()
         for key, (view, shard) in held.items():
-            copy_weight(view, shard.of(tensors[key]))
+            shard.extract(view, tensors[key])
     torch.testing.assert_close(sum(moe(x, None) for moe in ranks), theirs(x), atol=1e-4, rtol=1e-4)
