@@ -3,6 +3,9 @@
 A batch is padded to the next size up and costs as much, so the scheduler needs these sizes too.
 """
 
+# With recurrent state, a round whose trees all have at most this many nodes runs cheaper graphs.
+NARROW_NODES = 16
+
 
 def buckets(limit: int) -> list[int]:
     """Return ascending sizes that end at `limit`. From 256 on, padding adds at most a quarter."""

@@ -6,8 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from longstride.layers.forward_batch import NARROW_NODES, ForwardBatch, ForwardMode, PagedBatch
+from longstride.layers.forward_batch import ForwardBatch, ForwardMode, PagedBatch
 from longstride.layers.kv_pool import Cache, CacheSpec, PoolSize
+from longstride.rpc.buckets import NARROW_NODES
 from longstride_kernels.delta.block import MAX_BLOCK, gated_norm, run_chain
 from longstride_kernels.delta.commit import commit_state
 from longstride_kernels.delta.conv import delta_conv, make_rows

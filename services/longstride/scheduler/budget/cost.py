@@ -16,6 +16,8 @@ from longstride.v1.job_pb2 import Replica
 
 # The prior for the roofline's ridge: how many rows take as long as reading the weights once.
 RIDGE_ROWS = {"cuda": 256, "cpu": 12}
+# The prior for updating one request's recurrent state, as a share of reading the weights.
+STATE_COST = 0.005
 # The covariance relaxes to the prior's with this time constant, in rounds. It starts short and
 # grows with each round, so that early mistakes are soon forgotten.
 MIN_MEMORY_ROUNDS, MEMORY_GROWTH, MAX_MEMORY_ROUNDS = 200, 20, 100_000
@@ -38,6 +40,7 @@ class RoundLoad(NamedTuple):
     tree_context: np.ndarray  # tokens of context, summed over the trees
     num_drafts: np.ndarray
     draft_context: np.ndarray  # tokens of context, summed over the draft nodes
+    num_wide_drafts: np.ndarray  # those beyond their tree's first NARROW_NODES nodes
 
 
 class CostModel:
@@ -52,13 +55,19 @@ class CostModel:
         bucket_costs = np.diff(sizes) * row_cost * np.where(sizes[1:] * row_cost <= 0.5, 0.25, 1)
         depth_costs = 0.3 * np.diff(self._depths, prepend=0)
         depth_costs[0] += 0.08  # the handover between the workers
+        # Each root's recurrent state is updated in place, unless the round has drafts: then it is
+        # read, and the accepted tokens are replayed. On a GPU, one wide tree slows every root.
+        state_cost = STATE_COST * any(spec.bytes_per_request for spec in replica.caches)
+        wide_cost = state_cost * self._pads_rows
         # The mean and standard deviation of each weight, in the order of `_features`. The unit is
         # the time of a plain round with one request.
         priors = [
             (1, 0),  # constant
             (0, row_cost / 2),  # rows
             (0, 1),  # share of the experts that are read
-            (0.002, 0.004),  # roots
+            (0.002 + state_cost, 0.004 + state_cost / 2),  # roots
+            (state_cost / 2, state_cost / 2),  # roots, in a round with drafts
+            (wide_cost, wide_cost),  # roots, in a round with a wide tree
             (2e-5, 4e-5),  # the roots' context
             (row_cost * 1e-4, row_cost * 2e-4),  # the draft nodes' context
             (row_cost * 2, row_cost * 4),  # depth times trees
@@ -116,6 +125,8 @@ class CostModel:
                 rows,
                 rows / (rows + 12),  # how the share of a mixture's experts that are read grows
                 load.num_roots,
+                load.num_roots * (load.depth_index >= 0),
+                load.num_roots * (load.num_wide_drafts > 0),
                 load.root_context,
                 load.draft_context,
                 depth * load.num_trees,
