@@ -181,6 +181,12 @@ class Config:
         (1, 1024),
         aliases=("--max-num-seqs",),
     )
+    state_snapshots: int | None = option(
+        None,
+        "snapshots of recurrent state in the prefix cache (default: from free memory)",
+        "capacity",
+        (0, 1024),
+    )
     max_batch_tokens: int | None = option(
         None,
         "tokens in a batch, counting prompt chunks and draft tokens "

@@ -127,7 +127,8 @@ def test_every_node_has_the_logits_of_its_path_and_the_scheduler_is_told_of_the_
 
 def test_a_request_with_state_starts_afresh_after_a_repeat_or_a_retraction(hybrid):
     folder, model = hybrid
-    rig = Rig(folder, kv_tokens=96, page_size=4, max_batch_tokens=16, speculation="off")
+    sizes = {"kv_tokens": 96, "page_size": 4, "max_batch_tokens": 16, "state_snapshots": 0}
+    rig = Rig(folder, speculation="off", **sizes)
     before = counted("retractions")
     outcomes = rig.run(*(job(PROMPT, 30) for _ in range(3)))
     assert [outcome.tokens for outcome in outcomes] == [greedy(model, PROMPT, 30)] * 3

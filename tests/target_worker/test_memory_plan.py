@@ -1,6 +1,7 @@
 """The default limits fit the memory that there is."""
 
 import json
+import logging
 
 import pytest
 import torch
@@ -11,9 +12,11 @@ from longstride.errors import SetupError
 from longstride.layers.parallel import TensorParallel
 from longstride.models.registry import build_model
 from longstride.target_worker import memory_plan
+from longstride.target_worker.buffer_sizes import target_buffer_bytes
 from longstride.target_worker.memory_plan import GIB, plan_memory
 from longstride.v1.rank_pb2 import DeviceMemory
 from longstride.worker import memory
+from tests.support.hybrid_models import hybrid_config
 from tests.support.paths import SHAPES
 
 
@@ -25,7 +28,7 @@ def size_8b(monkeypatch):
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (total - GIB // 2, total))
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "card")
         monkeypatch.setattr(memory_plan, "free_host_memory", lambda: total)
-        draft = draft and str(SHAPES / f"qwen3-8b-{draft}")
+        draft = draft and str(SHAPES / f"qwen3-8b-{draft}" if isinstance(draft, str) else draft)
         tp = 1 + len(others)
         config = Config(str(SHAPES / model), draft=draft, random_weights=True, tp=tp, **options)
         shape = target_config(config)
@@ -107,6 +110,70 @@ def rewritten(folder, model, **settings):
     config = json.loads((SHAPES / model / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | settings))
     return folder
+
+
+@pytest.fixture
+def size_27b(size_8b, tmp_path):
+    """Sizes Qwen3.8-27B with a DFlash head."""
+    widths = {"vocab_size": 248320, "hidden_size": 5120, "intermediate_size": 17408}
+    widths["max_position_embeddings"] = 262144
+    heads = {"num_attention_heads": 24, "num_key_value_heads": 4, "head_dim": 256}
+    heads |= {"linear_num_key_heads": 16, "linear_num_value_heads": 48}
+    heads |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    config = hybrid_config(num_hidden_layers=64, **widths, **heads)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "head").mkdir()
+    head = rewritten(
+        tmp_path / "head", "qwen3-8b-dflash", num_target_layers=64, block_size=8, **widths
+    )
+    return lambda gib, **options: size_8b(gib, head, tmp_path, **options)
+
+
+@pytest.mark.parametrize(
+    ("gib", "options", "running", "snapshots", "tokens"),
+    [
+        (139.8, {}, 64, 64, 300_000),
+        (139.8, {"kv_tokens": 262144, "max_running_requests": 128}, 128, 100, 262144),
+        (79.6, {}, 16, 16, 65536),
+        (79.6, {"max_model_len": 131072}, 8, 8, 131072),
+        (79.6, {"others": [(79, "card")]}, 64, 64, 262144),
+        (44.4, {"quantization": "fp8"}, 8, 8, 32768),
+        (256, {"device": "cpu"}, 32, 16, 262144),
+    ],
+)
+def test_a_hybrid_gets_states_snapshots_and_pages(
+    size_27b, gib, options, running, snapshots, tokens
+):
+    replica = size_27b(gib, **options)
+    assert replica.max_trees >= running and replica.max_logit_rows >= 8 * running
+    assert replica.snapshots >= snapshots and replica.pages * replica.page_size >= tokens
+    if not options:
+        (state,) = (spec.bytes_per_request for spec in replica.caches)
+        states = (replica.max_running_requests + replica.snapshots) * state
+        pages = replica.pages * replica.page_size * replica.caches[0].bytes_per_token
+        assert states <= pages < 0.9 * gib * GIB - states - 55 * GIB
+
+
+def test_the_log_and_errors_name_states_and_snapshots(size_27b, caplog):
+    with caplog.at_level(logging.INFO):
+        size_27b(139.8, max_running_requests=64, state_snapshots=0)
+    assert "64 running requests in 9.4 GiB, and 0 snapshots" in caplog.text
+    assert "the prefix cache is off" in caplog.text
+    with pytest.raises(SetupError, match=r"states 18\.7 GiB \(--max-running-requests 128\)"):
+        size_27b(79.6, max_running_requests=128)
+    with pytest.raises(SetupError, match=r"snapshots 29\.\d GiB \(--state-snapshots 200\)"):
+        size_27b(79.6, state_snapshots=200)
+
+
+def test_a_hybrids_trees_have_a_limit_and_no_state_for_each_node(size_27b, tmp_path):
+    with pytest.raises(SetupError, match=r"tokens 65 is too large.* at most 64 nodes"):
+        size_27b(139.8, speculative_num_draft_tokens=65)
+    model = build_model(target_config(Config(str(tmp_path))))
+    chain, tree = (
+        size_27b(139.8, max_running_requests=1, speculative_num_draft_tokens=n) for n in (2, 64)
+    )
+    narrow, wide = (target_buffer_bytes(each, model, torch.bfloat16) for each in (chain, tree))
+    assert 0 < wide - narrow < 3 * tree.caches[0].bytes_per_request  # with 62 more rows of logits
 
 
 def test_yarn_as_qwen3s_card_gives_it_reaches_131072_tokens(size_8b, tmp_path):
