@@ -26,8 +26,8 @@ from longstride_kernels.elementwise.combine import (
     reduce_split_k,
     unpack_split_k,
 )
-from longstride_kernels.elementwise.norm import add_rms_norm
-from longstride_kernels.gemm.fp8 import Matrix, empty_fp8_like, quantize, store_fp8_row
+from longstride_kernels.elementwise.norm import add_and_normalize, add_rms_norm, store_row
+from longstride_kernels.gemm.fp8 import Matrix, empty_fp8_like, quantize
 from longstride_kernels.gemm.tile import values_and_scales
 from longstride_kernels.operation import Operation
 from longstride_kernels.pdl import pdl_launch_and_wait, pdl_options
@@ -82,7 +82,6 @@ def _block_conv_kernel(
     """Each program computes one row, as [groups, channels of a group]."""
     GROUP_SIZE: tl.constexpr = HIDDEN // GROUPS
     row = tl.program_id(0).to(tl.int64)
-    dtype = x_ptr.dtype.element_ty
     groups, channels = (
         tl.arange(0, PADDED_GROUPS)[:, None],
         tl.arange(0, PADDED_GROUP_SIZE)[None, :],
@@ -109,16 +108,10 @@ def _block_conv_kernel(
 
     offsets = row * HIDDEN + cols
     if residual_ptr is not None:
-        residual = tl.load(residual_ptr + offsets, mask=mask, other=0).to(tl.float32)
-        new_residual = (out + residual).to(dtype)
-        tl.store(new_residual_ptr + offsets, new_residual, mask=mask)
-        out = new_residual.to(tl.float32)
-        out *= tl.rsqrt(tl.sum(out * out) / HIDDEN + eps)
-        out = out.to(dtype).to(tl.float32) * weight
-    if out_scales_ptr is None:
-        tl.store(out_ptr + offsets, out.to(dtype), mask=mask)
-    else:
-        store_fp8_row(out_ptr + offsets, out_scales_ptr + row, out.to(dtype).to(tl.float32), mask)
+        out = add_and_normalize(
+            out, residual_ptr, new_residual_ptr, offsets, mask, weight, eps, HIDDEN, False
+        )
+    store_row(out_ptr, out_scales_ptr, row, offsets, mask, out.to(x_ptr.dtype.element_ty))
 
 
 def _launch(x: GemmOutput, coefficients: ConvCoefficients, out: Matrix, **fused: Any) -> None:

@@ -45,6 +45,31 @@ def _reference(
 
 
 @triton.jit
+def add_and_normalize(
+    x, residual_ptr, new_residual_ptr, offsets, mask, weight, eps,
+    HIDDEN: tl.constexpr, ZERO_CENTERED: tl.constexpr,
+):  # fmt: skip
+    """Return RMSNorm(x + residual) of one float32 row, and store the sum if there is a residual."""
+    dtype = new_residual_ptr.dtype.element_ty
+    if residual_ptr is not None:
+        residual = tl.load(residual_ptr + offsets, mask=mask, other=0).to(tl.float32)
+        new_residual = (x + residual).to(dtype)
+        tl.store(new_residual_ptr + offsets, new_residual, mask=mask)
+        x = new_residual.to(tl.float32)
+    x *= tl.rsqrt(tl.sum(x * x) / HIDDEN + eps)
+    return x * (1 + weight) if ZERO_CENTERED else x.to(dtype).to(tl.float32) * weight
+
+
+@triton.jit
+def store_row(out_ptr, out_scales_ptr, row, offsets, mask, out):
+    """Store one row, and quantize it if the matrix has scales."""
+    if out_scales_ptr is None:
+        tl.store(out_ptr + offsets, out, mask=mask)
+    else:
+        store_fp8_row(out_ptr + offsets, out_scales_ptr + row, out.to(tl.float32), mask)
+
+
+@triton.jit
 def _add_rms_norm_kernel(
     x_ptr, residual_ptr, weight_ptr, out_ptr, out_scales_ptr, new_residual_ptr, eps,
     SPLIT_K: tl.constexpr, HIDDEN: tl.constexpr, ZERO_CENTERED: tl.constexpr,
@@ -52,21 +77,13 @@ def _add_rms_norm_kernel(
 ):  # fmt: skip
     row, cols = tl.program_id(0), tl.arange(0, BLOCK_SIZE)
     mask, offsets = cols < HIDDEN, row * HIDDEN + cols
-    dtype = x_ptr.dtype.element_ty
     weight = tl.load(weight_ptr + cols, mask=mask, other=0).to(tl.float32)
     pdl_launch_and_wait(USE_PDL)
     x = load_split_k(x_ptr, row, cols, mask, SPLIT_K, HIDDEN)
-    if residual_ptr is not None:
-        residual = tl.load(residual_ptr + offsets, mask=mask, other=0).to(tl.float32)
-        new_residual = (x + residual).to(dtype)
-        tl.store(new_residual_ptr + offsets, new_residual, mask=mask)
-        x = new_residual.to(tl.float32)
-    x *= tl.rsqrt(tl.sum(x * x) / HIDDEN + eps)
-    out = (x * (1 + weight) if ZERO_CENTERED else x.to(dtype).to(tl.float32) * weight).to(dtype)
-    if out_scales_ptr is None:
-        tl.store(out_ptr + offsets, out, mask=mask)
-    else:
-        store_fp8_row(out_ptr + offsets, out_scales_ptr + row, out.to(tl.float32), mask)
+    out = add_and_normalize(
+        x, residual_ptr, new_residual_ptr, offsets, mask, weight, eps, HIDDEN, ZERO_CENTERED
+    )
+    store_row(out_ptr, out_scales_ptr, row, offsets, mask, out.to(x_ptr.dtype.element_ty))
 
 
 def _launch(
