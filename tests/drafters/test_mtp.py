@@ -10,6 +10,7 @@ from tests.support.hybrid_models import write_hybrid
 from tests.support.lattice_probe import (
     PROMPT,
     assert_offers_follow,
+    assert_same_offers,
     drafting_rig,
     record,
 )
@@ -68,6 +69,22 @@ def test_a_token_map_cuts_the_lm_head(tmp_path):
     compare(tmp_path, model, lambda *at: widen(head.logits(*at)[HOT]), speculative_token_map=hot)
 
 
+def test_a_prefix_cache_hit_changes_no_draft(tmp_path):
+    """The head's KV at a position depends on the next token, so prompts part at a page's end."""
+    write_hybrid(tmp_path, mtp=True)
+    warm, cold = (drafting_rig(tmp_path, None, page_size=4, dtype="float32") for _ in range(2))
+    first, second, third = (PROMPT * 4 + [ending] * 16 for ending in (5, 6, 7))
+    for prompt in first, second:
+        warm.run(job(prompt, 2))
+    (hit, offers), (miss, expected) = (record(rig, third, 6) for rig in (warm, cold))
+    assert (hit.request.num_cached_tokens, miss.request.num_cached_tokens) == (
+        4 * len(PROMPT) - 4,
+        0,
+    )
+    assert hit.tokens == miss.tokens
+    assert_same_offers(offers, expected)
+
+
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     """The folder, the target's answer, and the tokens a round before training."""
@@ -78,11 +95,12 @@ def trained(tmp_path_factory):
     return folder, greedy(model, PROMPT, 24), before.tokens_per_round
 
 
-def test_a_trained_head_is_accepted(trained, device):
+def test_a_trained_head_is_accepted_also_after_a_prefix_cache_hit(trained, device):
     folder, answer, untrained = trained
     rig = Rig(folder, device=device, dtype="float32", page_size=4, **CHAIN)
     (first,), (again,) = rig.run(job(PROMPT, 24)), rig.run(job(PROMPT, 24))
     assert first.tokens == again.tokens == answer
+    assert again.request.num_cached_tokens and not first.request.num_cached_tokens
     assert again.tokens_per_round == first.tokens_per_round > 3.5 > 2 * untrained
 
 

@@ -57,7 +57,7 @@ class _Predictor(nn.Module):
 
 
 class MtpModel(DraftHead):
-    """Its tensors keep their `mtp.`, so that an update cannot take the target's layer 0 for its."""
+    """Its tensors keep their `mtp.`, so that an update cannot mistake the target's for them."""
 
     checkpoint_prefix = MTP_PREFIX
 
@@ -71,8 +71,8 @@ class MtpModel(DraftHead):
 
 class Mtp(Eagle):
     method = "mtp"
-    # Each depth reads the whole LM head, which in the 27B model is three times the head's layer.
-    # That read costs the same for a frontier of one node or eight, so only the depth is less.
+    # Less than EAGLE's, since each depth reads the whole LM head: in the 27B model, three quarters
+    # of its bytes. A frontier shares that read, so it is as wide as EAGLE's.
     default_depth = 6
 
     @classmethod
