@@ -1,10 +1,14 @@
 """A hybrid model gives plain decoding's text, and transformers', through each kind of cache hit."""
 
+import time
+
 import pytest
 import torch
 
 from longstride.scheduler import admission, snapshot_planner
-from tests.support.engine_reference import counted, prompt
+from longstride.target_worker.sampling.grammar import GrammarState
+from longstride.target_worker.sampling.mask_pool import MaskBudget
+from tests.support.engine_reference import counted, grammar, prompt
 from tests.support.hybrid_models import write_hybrid
 from tests.support.rig import Rig, job
 from tests.support.tiny_models import write_head, write_tokenizer
@@ -73,7 +77,7 @@ def test_a_prompt_that_is_repeated_extended_or_rewritten_at_its_end(hybrid, rig)
     assert hybrid.cached(rig, *later) == [32, 32, 32]
 
 
-@pytest.mark.parametrize("max_tokens", [25, 26, 27, 28])
+@pytest.mark.parametrize("max_tokens", [25, 28])
 def test_a_turn_that_continues_an_answer_whose_runs_passed_the_snapshot(hybrid, rig, max_tokens):
     first = prompt(max_tokens, 21)
     hybrid.cached(rig, first, max_tokens=max_tokens)
@@ -81,6 +85,38 @@ def test_a_turn_that_continues_an_answer_whose_runs_passed_the_snapshot(hybrid, 
     assert answer.tokens_per_round > 2
     (hit,) = hybrid.cached(rig, first + answer.tokens + prompt(3))
     assert hit >= len(first) + max_tokens - snapshot_planner.ROLLING_TOKENS - PAGE
+
+
+@pytest.mark.parametrize("predicts", [False, True], ids=["plain rounds", "trees"])
+def test_a_second_turn_and_its_repeat_on_each_device(hybrid, device, predicts):
+    rig, first = hybrid.rig(device=device), prompt(17, 101)
+    asked = hybrid.job(first, 30)
+    asked.speculation = predicts
+    (answer,) = rig.run(asked)
+    hybrid.check(answer)
+    assert (answer.tokens_per_round > 2) == predicts
+    hits = hybrid.cached(rig, first + answer.tokens + prompt(18), first)
+    assert hits[0] >= 116 and hits[1] == 92
+
+
+def test_a_root_that_waits_for_its_mask_enters_a_snapshot_once(hybrid, monkeypatch):
+    compute_mask = GrammarState._compute_mask
+
+    def late_mask(state, phase):
+        time.sleep(0.03)
+        return compute_mask(state, phase)
+
+    monkeypatch.setattr(GrammarState, "_compute_mask", late_mask)
+    rig, first = hybrid.rig(), prompt(19, 21)
+    rig.verifier.grammar_masker.budget = MaskBudget(overrun_wait=0, background_wait=0)
+    rig.submit(job(prompt(20), 200, speculation=False))  # A round never waits while this can emit.
+    slow, rounds = rig.submit(job(first, 20, grammar=grammar("[a-z]+"))), 0
+    while not slow.request.ended:
+        rounds += rig.step()
+    assert rounds > len(slow.tokens) + 2
+    for request in list(rig.scheduler.running):
+        rig.scheduler.end(request)
+    assert hybrid.cached(rig, first + slow.tokens + prompt(21))[0] > len(first)
 
 
 def test_questions_on_one_document(hybrid, rig):

@@ -61,7 +61,7 @@ class Prompt:
         # KVCacheManager writes these.
         self.page_keys: list[bytes] = []  # of the pages that depend on no output, as far as needed
         self.num_hit_pages = 0  # the length of the cache hit at the last lookup
-        self.num_matched_pages = 0  # the pages found then; more than the hit if a snapshot lacks
+        self.num_matched_pages = 0  # the pages found then, which may reach beyond any snapshot
 
 
 class Request:
