@@ -2,6 +2,7 @@
 
 import json
 import logging
+from functools import partial
 
 import pytest
 import torch
@@ -16,7 +17,6 @@ from longstride.target_worker.buffer_sizes import target_buffer_bytes
 from longstride.target_worker.memory_plan import GIB, plan_memory
 from longstride.v1.rank_pb2 import DeviceMemory
 from longstride.worker import memory
-from tests.support.hybrid_models import hybrid_config
 from tests.support.paths import SHAPES
 
 
@@ -113,20 +113,8 @@ def rewritten(folder, model, **settings):
 
 
 @pytest.fixture
-def size_27b(size_8b, tmp_path):
-    """Sizes Qwen3.8-27B with a DFlash head."""
-    widths = {"vocab_size": 248320, "hidden_size": 5120, "intermediate_size": 17408}
-    widths["max_position_embeddings"] = 262144
-    heads = {"num_attention_heads": 24, "num_key_value_heads": 4, "head_dim": 256}
-    heads |= {"linear_num_key_heads": 16, "linear_num_value_heads": 48}
-    heads |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
-    config = hybrid_config(num_hidden_layers=64, **widths, **heads)
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    (tmp_path / "head").mkdir()
-    head = rewritten(
-        tmp_path / "head", "qwen3-8b-dflash", num_target_layers=64, block_size=8, **widths
-    )
-    return lambda gib, **options: size_8b(gib, head, tmp_path, **options)
+def size_27b(size_8b):
+    return partial(size_8b, draft=SHAPES / "qwen3.8-27b-dflash2", model="qwen3.8-27b")
 
 
 @pytest.mark.parametrize(
@@ -148,9 +136,9 @@ def test_a_hybrid_gets_states_snapshots_and_pages(
     assert replica.max_trees >= running and replica.max_logit_rows >= 8 * running
     assert replica.snapshots >= snapshots and replica.pages * replica.page_size >= tokens
     if not options:
-        (state,) = (spec.bytes_per_request for spec in replica.caches)
+        state = sum(spec.bytes_per_request for spec in replica.caches)
         states = (replica.max_running_requests + replica.snapshots) * state
-        pages = replica.pages * replica.page_size * replica.caches[0].bytes_per_token
+        pages = replica.pages * replica.page_size * sum(s.bytes_per_token for s in replica.caches)
         assert states <= pages < 0.9 * gib * GIB - states - 55 * GIB
 
 
@@ -165,10 +153,10 @@ def test_the_log_and_errors_name_states_and_snapshots(size_27b, caplog):
         size_27b(79.6, state_snapshots=200)
 
 
-def test_a_hybrids_trees_have_a_limit_and_no_state_for_each_node(size_27b, tmp_path):
+def test_a_hybrids_trees_have_a_limit_and_no_state_for_each_node(size_27b):
     with pytest.raises(SetupError, match=r"tokens 65 is too large.* at most 64 nodes"):
         size_27b(139.8, speculative_num_draft_tokens=65)
-    model = build_model(target_config(Config(str(tmp_path))))
+    model = build_model(target_config(Config(str(SHAPES / "qwen3.8-27b"))))
     chain, tree = (
         size_27b(139.8, max_running_requests=1, speculative_num_draft_tokens=n) for n in (2, 64)
     )
