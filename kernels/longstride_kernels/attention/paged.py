@@ -1,11 +1,12 @@
 """`paged_attention` attends over each request's pages and then its scratch, as `Batch` describes.
 
-    q          [T, num_heads, head_dim] contiguous
-    kv_cache   [2, num_slots, num_kv_heads, head_dim] one layer of the KV pool
-    window     a row sees only keys at distances below this; 0 for no sliding window
-    causal     False also shows a row the scratch keys that `Batch.mask` marks as later
-    gate       shaped like q, or None; multiplies the output
-    returns    [T, num_heads, head_dim], undefined for padding rows
+    q              [T, num_heads, head_dim] contiguous
+    kv_cache       [2, num_slots, num_kv_heads, head_dim] one layer of the KV pool
+    window         a row sees only keys at distances below this; 0 for no sliding window
+    causal         False also shows a row the scratch keys that `Batch.mask` marks as later
+    gate           shaped like q, or None; multiplies the output
+    max_query_len  the most rows that an entry has, if the host knows; it only picks the tiles
+    returns        [T, num_heads, head_dim], undefined for padding rows
 
 One FlashAttention kernel serves prefill, decoding and trees. A *tile* is BLOCK_M queries of one
 entry, in which the query heads that share a KV head are packed together. When there are too few
@@ -74,7 +75,7 @@ def _entry_metadata(
 
 def _reference(
     q: Tensor, kv_cache: Tensor, batch: Batch, requests: Requests, window: int, causal: bool,
-    gate: Tensor | None = None, memo: PassCache | None = None,
+    gate: Tensor | None = None, max_query_len: int | None = None, memo: PassCache | None = None,
 ) -> Tensor:  # fmt: skip
     num_tokens, num_heads, head_dim = q.shape
     memo = {} if memo is None else memo
@@ -332,23 +333,24 @@ class _KernelConfig(NamedTuple):
     max_splits: int = 32  # of one tile; less than _PACK
 
 
-def _hopper_config_for_heads_of_256(num_tokens: int) -> _KernelConfig:
-    """Choose within the limits that such heads set.
+def _hopper_config_for_heads_of_256(max_query_len: int) -> _KernelConfig:
+    """Choose a tile that one entry can fill, since entries do not share tiles.
 
-    A tile of 64 queries fills half the registers of 4 warps with its output alone. Two programs
-    fit in an SM's shared memory only with two blocks of 32 keys each. These models have as few as
-    two KV heads, so one long context needs 64 splits to reach every SM.
+    A tile of 64 queries fills half the registers of 4 warps with its output alone. These models
+    have as few as two KV heads, so one long context needs 64 splits to reach every SM.
     """
-    if num_tokens <= 4:
+    if max_query_len == 1:
         return _KernelConfig(16, 32, 4, 5, unmasked_loop=False, max_splits=64)
-    if num_tokens <= 512:
-        return _KernelConfig(64, 32, 4, 3, unmasked_loop=num_tokens > 32, max_splits=64)
-    return _KernelConfig(128, 64, 8, 3, programs_per_sm=1)
+    if max_query_len <= 16:
+        return _KernelConfig(64, 32, 4, 7, programs_per_sm=1, max_splits=64)
+    return _KernelConfig(128, 32, 8, 5, programs_per_sm=1, max_splits=64)
 
 
-def _choose_config(num_tokens: int, block_d: int, itemsize: int, is_hopper: bool) -> _KernelConfig:
+def _choose_config(
+    num_tokens: int, max_query_len: int, block_d: int, itemsize: int, is_hopper: bool
+) -> _KernelConfig:
     if is_hopper and (block_d, itemsize) == (256, 2):
-        return _hopper_config_for_heads_of_256(num_tokens)
+        return _hopper_config_for_heads_of_256(max_query_len)
     if block_d * itemsize > 256:
         return _KernelConfig(32, 32, 4, 3)
     if not is_hopper:  # sm89 has 99 KB of shared memory.
@@ -362,14 +364,15 @@ def _choose_config(num_tokens: int, block_d: int, itemsize: int, is_hopper: bool
 
 def _launch(
     q: Tensor, kv_cache: Tensor, batch: Batch, requests: Requests, window: int, causal: bool,
-    gate: Tensor | None = None, memo: PassCache | None = None,
+    gate: Tensor | None = None, max_query_len: int | None = None, memo: PassCache | None = None,
 ) -> Tensor:  # fmt: skip
     num_tokens, num_heads, head_dim = q.shape
     num_kv_heads = kv_cache.shape[2]
     queries_per_kv = num_heads // num_kv_heads
     block_d = max(triton.next_power_of_2(head_dim), 16)
     pdl = pdl_options(q.device)
-    config = _choose_config(num_tokens, block_d, q.element_size(), pdl["USE_PDL"])
+    max_query_len = min(max_query_len or num_tokens, num_tokens)
+    config = _choose_config(num_tokens, max_query_len, block_d, q.element_size(), pdl["USE_PDL"])
     # The programs of one KV head that the GPU runs at once.
     num_resident = max(config.programs_per_sm * _num_sms(q.device) // num_kv_heads, 1)
     num_tiles = triton.cdiv(num_tokens * queries_per_kv, config.block_m)

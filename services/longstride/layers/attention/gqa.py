@@ -10,10 +10,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from longstride.layers.args import LayerArgs
 from longstride.layers.attention.base import Attention, AttentionConfig
-from longstride.layers.forward_batch import DenseBatch, ForwardBatch, PagedBatch
+from longstride.layers.forward_batch import DenseBatch, ForwardBatch, ForwardMode, PagedBatch
 from longstride.layers.kv_pool import Cache, CacheSpec, PoolSize
 from longstride.layers.linear import ColumnParallelLinear, RowParallelLinear
 from longstride.layers.rotary import RopeConfig
+from longstride.rpc.buckets import NARROW_NODES
 from longstride.weights.sharding import check_whole_groups, scale_span, split_heads
 from longstride_kernels.attention.commit_kv import commit_kv
 from longstride_kernels.attention.paged import paged_attention
@@ -29,6 +30,8 @@ from longstride_kernels.tables import Accepted, Batch, Requests
 
 # For training. cuDNN is left out, because it builds a new plan for every shape.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+# The most rows of one entry, in the modes that limit them.
+_MAX_QUERY_LENS = {ForwardMode.DECODE: 1, ForwardMode.VERIFY_NARROW: NARROW_NODES}
 
 
 @dataclass(frozen=True)
@@ -166,8 +169,9 @@ class GQA(Attention):
         config, layout, requests = self.config, batch.layout, batch.pool.requests
         if batch.window_ends is not None:
             layout = layout._replace(positions=batch.window_ends)
+        max_query_len, pass_cache = _MAX_QUERY_LENS.get(batch.mode), batch.pass_caches[config]
         return paged_attention(
-            q, kv, layout, requests, config.window, config.causal, gate, batch.pass_caches[config]
+            q, kv, layout, requests, config.window, config.causal, gate, max_query_len, pass_cache
         ).flatten(1)
 
     def _store_dense(
