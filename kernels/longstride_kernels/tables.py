@@ -162,6 +162,8 @@ class Batch(NamedTuple):
     tokens: Tensor  # [T] filled only by `prepare_inputs`; 0 for padding
     positions: Tensor  # [T] a draft's is the root's position plus its depth; 0 for padding
     slot_mapping: Tensor  # [T] the slot for the row's K and V; -1 for padding
+    # Only recurrent layers read the rest, and no drafter has such layers.
+    parents: Tensor  # [B, N] as in `Trees`
     # [B] from the plan. If the round commits the token before this position, the entry's recurrent
     # state at that point is copied to the state `snapshots`. 0 stores none.
     snapshot_positions: Tensor

@@ -106,6 +106,7 @@ def empty_batch(future_indices, num_tokens, mask):
         *(full(len(future_indices)) for _ in range(5)),
         mask,
         *(full(num_tokens) for _ in range(3)),
+        full(len(future_indices), MAX_NODES),
         *(full(len(future_indices), value=0) for _ in range(2)),
     )
 
@@ -167,7 +168,7 @@ class Round:
         self.trees = empty_trees(self.num_tokens)
         self.batch = empty_batch(
             self.entries.future_indices, self.num_tokens, self.trees.ancestry[:, :, 1:]
-        )
+        )._replace(parents=self.trees.parents)
         self.accepted, self.paths = empty_accepted(), full(NUM_ENTRIES, MAX_RUN)
 
     def prepare(self):

@@ -132,17 +132,13 @@ def calls():
     delta_inputs = split_projection(delta, random_projection(delta, NUM_TOKENS))
     delta_weights = random_weights(delta)
     delta_state, z = delta_layers.layer(0), delta_inputs.z
-    delta_batch = batch._replace(mask=empty(NUM_ENTRIES, 64, 64, dtype=torch.int8)[:, :, 1:])
 
     return {
-        "commit_state": [(delta_layers, delta_batch, accepted, paths, 48)],
-        "delta_conv": [(delta_inputs, delta_weights, delta_state, delta_batch, 48)],
-        "delta_prefill": [(z, z, delta_state.nodes, delta_weights, delta_state, delta_batch)],
-        "delta_step": [(delta_inputs, delta_weights, delta_state, delta_batch, 48)],
-        "delta_tree": [
-            (z, z, delta_weights, delta_state, delta_batch, 48, max_nodes, max_nodes == 16)
-            for max_nodes in (16, 64)
-        ],
+        "commit_state": [(delta_layers, batch, accepted, paths, 48)],
+        "delta_conv": [(delta_inputs, delta_weights, delta_state, batch, 48)],
+        "delta_prefill": [(z, delta_state.nodes, delta_weights, delta_state, batch)],
+        "delta_step": [(delta_inputs, delta_weights, delta_state, batch, 48)],
+        "delta_tree": [(z, z, delta_weights, delta_state, batch, 48, False)],
         "accept": [
             (requests, entries, trees, per_row, accepted, paths, simulated_len, lossy_flags)
             for simulated_len, lossy_flags in [(0, None), (0, per_row), (1, None), (3, None)]

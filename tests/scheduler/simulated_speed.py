@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from longstride.config import Config
-from longstride.rpc.buckets import NARROW_NODES, buckets
+from longstride.rpc.buckets import buckets
 from longstride.scheduler.request import Request
 from longstride.scheduler.scheduler import Scheduler
 from longstride.v1.job_pb2 import FINISH_LENGTH, Run
@@ -38,10 +38,9 @@ class Machine:
     draft_row: float  # for each depth and tree
     handover: float = 0.35
     block_pass: float = 0  # a draft model's pass that any depth needs
-    # For each recurrent state: in a round without drafts, with some, and with a wide tree.
-    state_times: tuple = (0, 0, 0)
+    state_times: tuple = (0, 0)  # for each recurrent state, in a round without and with drafts
 
-    def time(self, rows, context, pairs, depth, trees, roots, widest):
+    def time(self, rows, context, pairs, depth, trees, roots):
         rows = BUCKETS[bisect.bisect_left(BUCKETS, rows)] if self.device == "cuda" else rows
         drafting = self.handover + depth * (self.draft_pass + self.draft_row * trees)
         drafting += self.block_pass * (depth > 0)
@@ -50,7 +49,7 @@ class Machine:
             + self.per_context_token * context
             + self.per_row_and_token * pairs
             + drafting * (trees > 0)
-            + roots * self.state_times[(widest > 1) + (widest > NARROW_NODES)]
+            + roots * self.state_times[trees > 0]
         )
 
     def extend_time(self, trees):
@@ -65,16 +64,12 @@ def moe_time(rows):
     return 2 + 13 * (1 - math.exp(-rows / 16)) + rows / 80
 
 
-def hybrid_machine(*state_times):
-    def target_time(rows):
-        return np.interp(rows, [1, 64, 128, 256, 512, 32768], [12.7, 13.5, 15, 21, 40, 2500])
-
-    return Machine("cuda", (7,), target_time, 2e-5, 5e-7, 0.2, 0.002, state_times=state_times)
+def hybrid_time(rows):
+    return np.interp(rows, [1, 64, 128, 256, 512, 32768], [12.7, 13.5, 15, 21, 40, 2500])
 
 
 MACHINES = {
-    "hybrid": hybrid_machine(0.072, 0.11, 0.22),
-    "large states": hybrid_machine(0.1, 0.6, 2),
+    "hybrid": Machine("cuda", (7,), hybrid_time, 2e-5, 5e-7, 0.2, 0.002, state_times=(0.07, 0.11)),
     "dflash": Machine("cuda", (15,), dense_time, 7e-5, 1.5e-6, 0.08, 0.005),
     "block": Machine("cuda", (4, 15), dense_time, 7e-5, 1.5e-6, 0.001, 0.002, block_pass=1.2),
     "eagle": Machine("cuda", (1, 2, 4, 8), dense_time, 7e-5, 1.5e-6, 0.32, 0.012),
@@ -133,7 +128,6 @@ class SpeedSimulation:
         """Return tokens a second while decoding, and set `expected_speed` to their expectation."""
         tokens = time = expected = context_time = 0
         self.choices, self.depths = [], []  # (depth, nodes) and (workload, depth) of each round
-        self.widths = []  # of each round's widest tree
         for _ in range(rounds):
             while len(self.scheduler.running) + len(self.scheduler.queue) < self.users:
                 job = make_job(
@@ -187,10 +181,7 @@ class SpeedSimulation:
             rows += 1 + (entry.max_drafts if self.machine.device == "cuda" else grown)
             context, pairs = context + request.num_tokens, pairs + grown * request.num_tokens
         trees = sum(entry.max_drafts > 0 for entry in plan.entries)
-        widest = 1 + max(entry.max_drafts for entry in plan.entries)
-        self.widths.append(widest)
-        depth, roots = plan.draft_depth, len(requests)
-        time = self.machine.time(rows, context, pairs, depth, trees, roots, widest)
+        time = self.machine.time(rows, context, pairs, plan.draft_depth, trees, len(requests))
         # A streak's first round waits until the drafter has extended its KV over the round before.
         num_unextended, self._last_num_trees = 0 if trees else self._last_num_trees, trees
         return result, time + (num_unextended > 0) * self.machine.extend_time(num_unextended)

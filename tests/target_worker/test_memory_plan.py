@@ -153,9 +153,7 @@ def test_the_log_and_errors_name_states_and_snapshots(size_27b, caplog):
         size_27b(79.6, state_snapshots=200)
 
 
-def test_a_hybrids_trees_have_a_limit_and_no_state_for_each_node(size_27b):
-    with pytest.raises(SetupError, match=r"tokens 65 is too large.* at most 64 nodes"):
-        size_27b(139.8, speculative_num_draft_tokens=65)
+def test_a_hybrids_trees_have_no_state_for_each_node(size_27b):
     model = build_model(target_config(Config(str(SHAPES / "qwen3.8-27b"))))
     chain, tree = (
         size_27b(139.8, max_running_requests=1, speculative_num_draft_tokens=n) for n in (2, 64)

@@ -9,7 +9,7 @@ only after the forward pass which nodes of the tree it keeps, the root included.
 
     conv      computes q, k, v, g and beta for every row, and saves those of the nodes
     prefill   takes the state through the prefix, in blocks
-    tree      gives every node's output from one read of that state, and changes nothing
+    tree      gives every node's output from that one state, and changes nothing
     commit    replays the accepted nodes on the state
     step      does the work of conv and tree in place, for lone roots that are sure to be kept
 """

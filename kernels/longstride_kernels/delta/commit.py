@@ -13,12 +13,14 @@ import triton.language as tl
 from torch import Tensor
 
 from longstride_kernels.delta.conv import store_past_inputs
-from longstride_kernels.delta.step import update_state
+from longstride_kernels.delta.step import run_token, update_state
 from longstride_kernels.delta.tables import (
+    DeltaRows,
     DeltaState,
     count_entries,
     list_entries,
     load_entry,
+    qkv_channels,
     state_tile,
 )
 from longstride_kernels.operation import Operation
@@ -28,7 +30,7 @@ from longstride_kernels.tables import Accepted, Batch
 def _reference(
     state: DeltaState, batch: Batch, accepted: Accepted, paths: Tensor, scratch_start: int
 ) -> None:
-    shape, has_stepped = state.shape, bool(state.has_stepped[0, 0])
+    shape, has_stepped = state.shape, bool(state.has_stepped)
     for index, entry in list_entries(batch, scratch_start):
         if (path_len := int(accepted.num_committed[index]) - entry.prefix_len) < 0:
             continue
@@ -38,11 +40,7 @@ def _reference(
             node = entry.first_node + (int(paths[index, step]) if step else 0)
             conv.copy_(torch.cat([conv[:, 1:], state.node_inputs[:, node, None]], 1))
             if not has_stepped:
-                qkv, g, beta = (x[:, node] for x in state.nodes)
-                _, k, v = shape.split_heads(qkv.float())
-                k = k.repeat_interleave(shape.group, 1)[..., None]  # [layers, heads, key_dim, 1]
-                recurrent *= g.exp()[..., None, None]
-                recurrent.addcmul_(beta[..., None, None] * (v[..., None] - recurrent @ k), k.mT)
+                run_token(recurrent, DeltaRows(*(x[:, node] for x in state.nodes)), shape)
             if entry.snapshot_offset == entry.prefix_len + step + 1:
                 state.recurrent[:, entry.snapshot], state.conv[:, entry.snapshot] = recurrent, conv
 
@@ -65,36 +63,26 @@ def _replay_kernel(
     offs_k, offs_v = tl.arange(0, SHAPE.block_k), tl.arange(0, BLOCK_V)
     start_v = tl.program_id(0) * BLOCK_V
     mask_k, mask_v = offs_k < SHAPE.key_dim, start_v + offs_v < SHAPE.value_dim
-    k_channels = SHAPE.k_start + head // SHAPE.group * SHAPE.key_dim + offs_k
-    v_channels = SHAPE.v_start + head * SHAPE.value_dim + start_v + offs_v
+    first_state = layer * num_states
+    k_start, v_start = qkv_channels(head, SHAPE)[1:]
     for index in tl.range(count_entries(batch, B), disable_licm=True):
         entry = load_entry(batch, index, scratch_start)
         path_len = tl.load(accepted.num_committed + index) - entry.prefix_len
         if (entry.num_nodes > 0) & (path_len > 0):
-            own, snapshot = (
-                layer * num_states + entry.future_index,
-                layer * num_states + entry.snapshot,
-            )
+            own, snapshot = first_state + entry.future_index, first_state + entry.snapshot
             ptrs, mask = state_tile(state.recurrent, own, head, offs_v, SHAPE, start_v)
+            copy_ptrs, _ = state_tile(state.recurrent, snapshot, head, offs_v, SHAPE, start_v)
             recurrent = tl.load(ptrs, mask, other=0)
             for step in range(path_len):
                 node = layer * max_nodes + _load_node(entry, paths_ptr + index * MAX_RUN, step)
-                qkv_ptr, gate = (
-                    state.nodes.qkv + node * SHAPE.channels,
-                    node * SHAPE.num_value_heads,
-                )
-                k = tl.load(qkv_ptr + k_channels, mask_k, other=0)
-                v = tl.load(qkv_ptr + v_channels, mask_v, other=0)
-                g, beta = (
-                    tl.load(state.nodes.g + gate + head),
-                    tl.load(state.nodes.beta + gate + head),
-                )
-                recurrent = update_state(recurrent, k.to(tl.float32), v.to(tl.float32), g, beta)
+                qkv_ptr = state.nodes.qkv + node * SHAPE.channels
+                k = tl.load(qkv_ptr + k_start + offs_k, mask_k, other=0).to(tl.float32)
+                v = tl.load(qkv_ptr + v_start + start_v + offs_v, mask_v, other=0).to(tl.float32)
+                g = tl.load(state.nodes.g + node * SHAPE.num_value_heads + head)
+                beta = tl.load(state.nodes.beta + node * SHAPE.num_value_heads + head)
+                recurrent = update_state(recurrent, k, v, g, beta)
                 if entry.snapshot_offset == entry.prefix_len + step + 1:
-                    snapshot_ptrs, _ = state_tile(
-                        state.recurrent, snapshot, head, offs_v, SHAPE, start_v
-                    )
-                    tl.store(snapshot_ptrs, recurrent, mask)
+                    tl.store(copy_ptrs, recurrent, mask)
             tl.store(ptrs, recurrent, mask)
 
 

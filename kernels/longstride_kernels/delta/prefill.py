@@ -1,35 +1,39 @@
 """`delta_prefill` takes each entry's state through its prefix, and computes those rows' outputs.
 
-    out        [T, num_value_heads * value_dim] receives the rows of the prefixes
     z          [T, num_value_heads * value_dim] the output's gate
     operands   from `delta_conv`
+    returns    shaped like `z`, and defined only for the rows of prefixes
 
-A prefix is cut into blocks, and also where a snapshot is due. One kernel solves all blocks at once,
-since that needs no state. A second then passes each head's state from block to block.
+A prefix is cut into blocks, and also where a snapshot is due. For one head and one block, with the
+tokens as rows, let G = cumsum(g), and D[i, j] = exp(G[i] - G[j]) for j <= i and otherwise 0:
+
+    A = beta * D * (K @ K.T), without its diagonal
+    U = inverse(I + A) @ (beta * (V - exp(G) * K @ S.T))
+    O = exp(G) * Q @ S.T + (D * (Q @ K.T)) @ U
+    S = exp(G[-1]) * S + (D[-1] * U.T) @ K
+
+One kernel computes the square matrices of all blocks at once, since they need no state. A second
+passes the state from block to block, and a third applies the gated norm.
 """
+
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from longstride_kernels.delta.block import (
-    MAX_BLOCK,
-    PRECISION,
-    gated_norm,
-    load_qk,
-    load_v,
-    load_z,
-    run_chain,
-    solve_block,
-    store_gated_norm,
-)
+from longstride_kernels.delta.gated_norm import gated_norm, gated_norm_kernel
 from longstride_kernels.delta.tables import (
+    PRECISION,
     DeltaRows,
+    DeltaShape,
     DeltaState,
     DeltaWeights,
     list_entries,
     load_entry,
+    load_rows,
+    qkv_channels,
     state_tile,
 )
 from longstride_kernels.gemm.tiling import NUM_SMS
@@ -37,20 +41,51 @@ from longstride_kernels.operation import Operation
 from longstride_kernels.pdl import pdl_launch_and_wait, pdl_options
 from longstride_kernels.tables import Batch, find_segment
 
+_BLOCK = 64  # tokens
+
+
+class _Solved(NamedTuple):
+    """The factors of each block that do not depend on the state. Each row holds its own part."""
+
+    decay: Tensor  # [T, num_value_heads] exp(G)
+    decay_to_end: Tensor  # [T, num_value_heads] D[-1]
+    solver: Tensor  # [T, num_value_heads, block] inverse(I + A), with its columns times beta
+    scores: Tensor  # [T, num_value_heads, block] D * (Q @ K.T)
+
+
+def run_sequence(state: Tensor, rows: DeltaRows, shape: DeltaShape) -> Tensor:
+    """Take `state` [..., num_value_heads, value_dim, key_dim] through `rows` [..., n, ...].
+
+    It changes in place. Return O [..., n, num_value_heads, value_dim].
+    """
+    outputs = []
+    for qkv, g, beta in zip(*(x.split(_BLOCK, -2) for x in rows), strict=True):
+        q, k, v = (x.transpose(-2, -3) for x in shape.split_heads(qkv.float()))
+        q, k = (x.repeat_interleave(shape.group, -3) for x in (q, k))
+        beta, log_decay = beta.mT[..., None], g.mT.cumsum(-1)[..., None]
+        decay, decays = log_decay.exp(), (log_decay - log_decay.mT).exp().tril()
+        errors = beta * (v - decay * k @ state.mT)
+        a = beta * decays * (k @ k.mT)
+        u = torch.linalg.solve_triangular(a, errors, upper=False, unitriangular=True)
+        outputs.append(decay * q @ state.mT + (decays * (q @ k.mT)) @ u)
+        state.mul_(decay[..., -1:, :]).add_((decays[..., -1:, :] * u.mT) @ k)
+    return torch.cat(outputs, -2).transpose(-2, -3)
+
 
 def _reference(
-    out: Tensor, z: Tensor, operands: DeltaRows, weights: DeltaWeights, state: DeltaState,
-    batch: Batch,
-) -> None:  # fmt: skip
+    z: Tensor, operands: DeltaRows, weights: DeltaWeights, state: DeltaState, batch: Batch
+) -> Tensor:
+    out = z.new_zeros(z.shape)
     for _, entry in list_entries(batch, 0):
         recurrent, start = state.recurrent[entry.future_index], entry.first_row
         for end in sorted({entry.snapshot_offset, entry.prefix_len}):
             if 0 < end <= entry.prefix_len:
                 rows, start = slice(start, entry.first_row + end), entry.first_row + end
-                result = run_chain(recurrent, DeltaRows(*(x[rows] for x in operands)), state.shape)
-                out[rows] = gated_norm(result, z[rows], weights)
+                own = DeltaRows(*(x[rows] for x in operands))
+                out[rows] = gated_norm(run_sequence(recurrent, own, state.shape), z[rows], weights)
                 if end == entry.snapshot_offset:
                     state.recurrent[entry.snapshot] = recurrent
+    return out
 
 
 @triton.jit
@@ -61,102 +96,160 @@ def _rows_before_snapshot(entry):
 
 
 @triton.jit
+def _row_ptrs(ptr, first_row, ROW_SIZE: tl.constexpr, BLOCK: tl.constexpr):
+    return ptr + tl.cast(first_row, tl.int64) * ROW_SIZE + tl.arange(0, BLOCK) * ROW_SIZE
+
+
+@triton.jit
+def _square_ptrs(ptr, first_row, head, BLOCK: tl.constexpr, SHAPE: tl.constexpr):
+    """Return pointers to one block's square matrix, in a tensor [T, num_value_heads, BLOCK]."""
+    row_ptrs = _row_ptrs(ptr + head * BLOCK, first_row, SHAPE.num_value_heads * BLOCK, BLOCK)
+    return row_ptrs[:, None] + tl.arange(0, BLOCK)[None, :]
+
+
+@triton.jit
+def _invert(minus_a):
+    """Return inverse(I + A), given -A. Only its part below the diagonal is read.
+
+    The inverses of the diagonal blocks of 2, 4, 8... rows are merged, so each step is itself an
+    inverse, with small entries. A series in powers of A would blow up when tokens repeat.
+    """
+    rows, cols = tl.arange(0, minus_a.shape[0])[:, None], tl.arange(0, minus_a.shape[0])[None, :]
+    inverse = tl.where((rows % 2 == 1) & (cols == rows - 1), minus_a, rows == cols).to(tl.float32)
+    for level in tl.static_range(1, 6):
+        if 2**level < minus_a.shape[0]:
+            is_across = ((rows >> level) % 2 == 1) & (cols >> level == (rows >> level) - 1)
+            rounded = inverse.to(minus_a.dtype)
+            left = tl.dot(rounded, tl.where(is_across, minus_a, 0), input_precision=PRECISION)
+            inverse = tl.dot(left.to(minus_a.dtype), rounded, inverse, input_precision=PRECISION)
+    return inverse
+
+
+@triton.jit
 def _solve_blocks_kernel(
-    operands, log_decay_ptr, solvers_ptr, scores_ptr, batch,
+    operands, solved, batch,
     SHAPE: tl.constexpr, B: tl.constexpr, BLOCK: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
-    """The programs of one value head loop over the blocks, and store `solve_block`'s results."""
+    """The programs of one value head loop over the blocks, and fill `solved`."""
     pdl_launch_and_wait(USE_PDL)
     head, offs = tl.program_id(0), tl.arange(0, BLOCK)
+    q_start, k_start, _ = qkv_channels(head, SHAPE)
     entries = load_entry(batch, tl.arange(0, B), 0)
     cuts = _rows_before_snapshot(entries)
     block_counts = tl.cdiv(cuts, BLOCK) + tl.cdiv(entries.prefix_len - cuts, BLOCK)
-    for item in tl.range(
-        tl.program_id(1), tl.sum(block_counts), tl.num_programs(1), disable_licm=True
-    ):
+    num_items = tl.sum(block_counts)
+    for item in tl.range(tl.program_id(1), num_items, tl.num_programs(1), disable_licm=True):
         index, block = find_segment(block_counts, item)
         entry = load_entry(batch, index, 0)
         start, end = block * BLOCK, _rows_before_snapshot(entry)
         if start >= end:
             start, end = end + start - tl.cdiv(end, BLOCK) * BLOCK, entry.prefix_len
-        rows, is_row = (entry.first_row + start + offs).to(tl.int64), start + offs < end
-        q, k = load_qk(operands, rows, is_row, head, SHAPE)
-        mask, depths = offs[:, None] >= offs[None, :], offs
-        log_decay, solver, scores = solve_block(
-            operands, rows, is_row, head, q, k, mask, depths, SHAPE
+        first_row, is_row = entry.first_row + start, offs < end - start
+        qkv_ptrs = _row_ptrs(operands.qkv, first_row, SHAPE.channels, BLOCK)
+        q = load_rows(qkv_ptrs + q_start, is_row, SHAPE.key_dim, SHAPE.block_k)
+        k = load_rows(qkv_ptrs + k_start, is_row, SHAPE.key_dim, SHAPE.block_k)
+        gates = (first_row + offs) * SHAPE.num_value_heads + head
+        beta = tl.load(operands.beta + gates, is_row, other=0)
+        g = tl.load(operands.g + gates, is_row, other=0)
+        log_decay = tl.cumsum(g)
+        tl.store(solved.decay + gates, tl.exp(log_decay), is_row)
+        tl.store(solved.decay_to_end + gates, tl.exp(tl.min(log_decay) - log_decay), is_row)
+
+        is_causal = offs[:, None] >= offs[None, :]
+        decays = tl.where(is_causal, tl.exp(log_decay[:, None] - log_decay[None, :]), 0)
+        scores = decays * tl.dot(q, k.T, input_precision=PRECISION)
+        tl.store(
+            _square_ptrs(solved.scores, first_row, head, BLOCK, SHAPE), scores, is_row[:, None]
         )
-        heads = rows * SHAPE.num_value_heads + head
-        tl.store(log_decay_ptr + heads, log_decay, is_row)
-        tl.store(solvers_ptr + heads[:, None] * BLOCK + offs[None, :], solver, is_row[:, None])
-        tl.store(scores_ptr + heads[:, None] * BLOCK + offs[None, :], scores, is_row[:, None])
+        minus_a = -beta[:, None] * decays * tl.dot(k, k.T, input_precision=PRECISION)
+        # The inverse's entries are small, so float16 suits it better than bfloat16 does.
+        inverse = _invert(minus_a if k.dtype == tl.float32 else minus_a.to(tl.float16))
+        solver = inverse * beta[None, :]
+        tl.store(
+            _square_ptrs(solved.solver, first_row, head, BLOCK, SHAPE), solver, is_row[:, None]
+        )
 
 
 @triton.jit
-def _delta_prefill_kernel(
-    out_ptr, z_ptr, z_stride, operands, log_decay_ptr, solvers_ptr, scores_ptr, weights,
-    recurrent_ptr, batch,
-    SHAPE: tl.constexpr, B: tl.constexpr, BLOCK: tl.constexpr, NUM_STAGES: tl.constexpr,
-    USE_PDL: tl.constexpr,
+def _pass_state_kernel(
+    out_ptr, qkv_ptr, solved, recurrent_ptr, batch,
+    SHAPE: tl.constexpr, B: tl.constexpr, BLOCK: tl.constexpr, BLOCK_V: tl.constexpr,
+    NUM_STAGES: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
-    """The programs loop over work items. An item is one value head of one prefix."""
+    """The programs of BLOCK_V rows of the states loop over the value heads of all prefixes.
+
+    U and O are transposed, so that the state stays in registers as each product's left operand.
+    """
     pdl_launch_and_wait(USE_PDL)
     has_prefix = load_entry(batch, tl.arange(0, B), 0).prefix_len > 0
     item_counts = tl.where(has_prefix, SHAPE.num_value_heads, 0)
-    offs, offs_v = tl.arange(0, BLOCK), tl.arange(0, SHAPE.block_v)
-    for item in tl.range(
-        tl.program_id(0), tl.sum(item_counts), tl.num_programs(0), disable_licm=True
-    ):
+    num_items, offs = tl.sum(item_counts), tl.arange(0, BLOCK)
+    start_v, offs_v = tl.program_id(0) * BLOCK_V, tl.arange(0, BLOCK_V)
+    cols = start_v + offs_v[None, :]
+    in_v = cols < SHAPE.value_dim
+    for item in tl.range(tl.program_id(1), num_items, tl.num_programs(1), disable_licm=True):
         index, head = find_segment(item_counts, item)
         entry = load_entry(batch, index, 0)
-        ptrs, in_state = state_tile(recurrent_ptr, entry.future_index, head, offs_v, SHAPE)
+        q_start, k_start, v_start = qkv_channels(head, SHAPE)
+        ptrs, in_state = state_tile(recurrent_ptr, entry.future_index, head, offs_v, SHAPE, start_v)
         state, cut = tl.load(ptrs, in_state, other=0), _rows_before_snapshot(entry)
         # Part 0 ends at the snapshot, if there is one, and part 1 at the root.
-        for part in tl.range((cut == 0).to(tl.int32), 2, num_stages=1):
+        for part in tl.range((cut == 0).to(tl.int32), 2, disable_licm=True):
             end = entry.first_row + tl.where(part == 0, cut, entry.prefix_len)
-            for start in tl.range(entry.first_row + part * cut, end, BLOCK, num_stages=NUM_STAGES):
-                rows, is_row = (start + offs).to(tl.int64), start + offs < end
-                q, k = load_qk(operands, rows, is_row, head, SHAPE)
-                v = load_v(operands, rows, is_row, head, SHAPE)
-                z = load_z(z_ptr, z_stride, rows, is_row, head, SHAPE)
-                # Padding repeats the last row's decay.
-                heads = tl.minimum(rows, end - 1) * SHAPE.num_value_heads + head
-                log_decay = tl.load(log_decay_ptr + heads)
-                last_row = tl.minimum(start + BLOCK, end) - 1
-                last_log_decay = tl.load(log_decay_ptr + last_row * SHAPE.num_value_heads + head)
-                pairs = heads[:, None] * BLOCK + offs[None, :]
-                solver = tl.load(solvers_ptr + pairs, is_row[:, None], other=0)
-                scores = tl.load(scores_ptr + pairs, is_row[:, None], other=0)
-                # U and O are transposed, so that the state stays in registers as the left operand.
-                decay, rounded = tl.exp(log_decay)[None, :], state.to(k.dtype)
-                errors = v.T - decay * tl.dot(rounded, k.T, input_precision=PRECISION)
-                out = decay * tl.dot(rounded, q.T, input_precision=PRECISION)
-                u = tl.dot(errors.to(k.dtype), solver.T, input_precision=PRECISION)
-                out = tl.dot(u.to(k.dtype), scores.T, out, input_precision=PRECISION)
-                u *= tl.exp(last_log_decay - log_decay)[None, :]
-                state *= tl.exp(last_log_decay)
-                state = tl.dot(u.to(k.dtype), k, state, input_precision=PRECISION)
-                store_gated_norm(out_ptr, out.T, z, weights, rows, is_row, head, SHAPE)
+            for row in tl.range(entry.first_row + part * cut, end, BLOCK, num_stages=NUM_STAGES):
+                is_row, qkv_ptrs = offs < end - row, _row_ptrs(qkv_ptr, row, SHAPE.channels, BLOCK)
+                q = load_rows(qkv_ptrs + q_start, is_row, SHAPE.key_dim, SHAPE.block_k)
+                k = load_rows(qkv_ptrs + k_start, is_row, SHAPE.key_dim, SHAPE.block_k)
+                v = tl.load(qkv_ptrs[:, None] + v_start + cols, is_row[:, None] & in_v, other=0)
+                solver_ptrs = _square_ptrs(solved.solver, row, head, BLOCK, SHAPE)
+                solver = tl.load(solver_ptrs, is_row[:, None], other=0)
+                scores_ptrs = _square_ptrs(solved.scores, row, head, BLOCK, SHAPE)
+                scores = tl.load(scores_ptrs, is_row[:, None], other=0)
+                gates = row * SHAPE.num_value_heads + head + offs * SHAPE.num_value_heads
+                decay = tl.load(solved.decay + gates, is_row, other=0)[None, :]
+                decay_to_end = tl.load(solved.decay_to_end + gates, is_row, other=0)[None, :]
+                last_row = tl.minimum(row + BLOCK, end) - 1
+                last_decay = tl.load(solved.decay + last_row * SHAPE.num_value_heads + head)
+
+                rounded = state.to(k.dtype)
+                recalled = tl.dot(rounded, k.T, input_precision=PRECISION)
+                out = tl.dot(rounded, q.T, input_precision=PRECISION)
+                u = tl.dot(v.T, solver.T, input_precision=PRECISION)
+                u = tl.dot((recalled * -decay).to(k.dtype), solver.T, u, input_precision=PRECISION)
+                out = tl.dot(u.to(k.dtype), scores.T, out * decay, input_precision=PRECISION)
+                u *= decay_to_end
+                state = tl.dot(u.to(k.dtype), k, state * last_decay, input_precision=PRECISION)
+                out_ptrs = _row_ptrs(out_ptr + head * SHAPE.value_dim, row, SHAPE.v_size, BLOCK)
+                tl.store(out_ptrs[:, None] + cols, out.T, is_row[:, None] & in_v)
             destination = tl.where(part == 0, entry.snapshot, entry.future_index)
-            tl.store(
-                state_tile(recurrent_ptr, destination, head, offs_v, SHAPE)[0], state, in_state
-            )
+            ptrs, _ = state_tile(recurrent_ptr, destination, head, offs_v, SHAPE, start_v)
+            tl.store(ptrs, state, in_state)
 
 
 def _launch(
-    out: Tensor, z: Tensor, operands: DeltaRows, weights: DeltaWeights, state: DeltaState,
-    batch: Batch,
-) -> None:  # fmt: skip
-    shape, pdl = state.shape, pdl_options(out.device)
-    block = MAX_BLOCK if out.element_size() == 2 else MAX_BLOCK // 4  # To fit in shared memory.
+    z: Tensor, operands: DeltaRows, weights: DeltaWeights, state: DeltaState, batch: Batch
+) -> Tensor:
+    shape, pdl, out = state.shape, pdl_options(z.device), z.new_empty(z.shape)
+    num_tokens, num_heads = operands.g.shape
+    block = _BLOCK if z.element_size() == 2 else 16  # So that float32 fits in shared memory.
+    block_v = min(shape.block_v, 64)
     options = {"SHAPE": shape, "B": len(batch.query_lens), "BLOCK": block, **pdl}
-    solved = torch.empty_like(operands.g), *(out.new_empty(*operands.g.shape, block) for _ in "12")
-    _solve_blocks_kernel[(shape.num_value_heads, triton.cdiv(len(out), block) + 1)](
-        operands, *solved, batch, **options
+    solved = _Solved(
+        *(torch.empty_like(operands.g) for _ in range(2)),
+        *(z.new_empty(num_tokens, num_heads, block) for _ in range(2)),
     )
-    _delta_prefill_kernel[(min(len(out) * shape.num_value_heads, NUM_SMS),)](
-        out, z, z.stride(0), operands, *solved, weights, state.recurrent, batch,
-        NUM_STAGES=2 if pdl["USE_PDL"] else 1, num_warps=8, **options,
+    _solve_blocks_kernel[(num_heads, triton.cdiv(num_tokens, block) + 1)](
+        operands, solved, batch, num_stages=1, maxnreg=168, **options
+    )
+    num_slices = triton.cdiv(shape.value_dim, block_v)
+    _pass_state_kernel[(num_slices, NUM_SMS // num_slices)](
+        out, operands.qkv, solved, state.recurrent, batch,
+        BLOCK_V=block_v, NUM_STAGES=3 if pdl["USE_PDL"] else 1, **options,
     )  # fmt: skip
+    gated_norm_kernel[(num_heads, triton.cdiv(num_tokens, 16))](
+        out, z, z.stride(0), weights, num_tokens, SHAPE=shape, BLOCK_M=16, **pdl
+    )
+    return out
 
 
 delta_prefill = Operation(_launch, _reference)

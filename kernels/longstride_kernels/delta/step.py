@@ -12,18 +12,19 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from longstride_kernels.delta.block import gated_norm, load_z, run_chain, store_gated_norm
 from longstride_kernels.delta.conv import (
     convolve,
     delta_conv,
-    l2_normalize,
+    head_channels,
     load_gates,
     load_taps,
     store_past_inputs,
 )
+from longstride_kernels.delta.gated_norm import gated_norm, load_gate, store_gated_norm
 from longstride_kernels.delta.tables import (
     DeltaInputs,
     DeltaRows,
+    DeltaShape,
     DeltaState,
     DeltaWeights,
     list_entries,
@@ -36,6 +37,18 @@ from longstride_kernels.pdl import pdl_options
 from longstride_kernels.tables import Batch
 
 
+def run_token(state: Tensor, token: DeltaRows, shape: DeltaShape) -> Tensor:
+    """Take `state` [..., num_value_heads, value_dim, key_dim] through one token in place.
+
+    Returns its output [..., num_value_heads, value_dim].
+    """
+    q, k, v = (x[..., None] for x in shape.split_heads(token.qkv.float()))
+    q, k = (x.repeat_interleave(shape.group, -3) for x in (q, k))
+    state *= token.g.exp()[..., None, None]
+    state.addcmul_(token.beta[..., None, None] * (v - state @ k), k.mT)
+    return (state @ q)[..., 0]
+
+
 def _reference(
     inputs: DeltaInputs, weights: DeltaWeights, state: DeltaState, batch: Batch, scratch_start: int
 ) -> Tensor:
@@ -44,8 +57,8 @@ def _reference(
     state.has_stepped.fill_(1)
     for _, entry in list_entries(batch, scratch_start):
         recurrent, row = state.recurrent[entry.future_index], entry.first_row
-        root = DeltaRows(*(x[entry.first_node, None] for x in state.nodes))
-        out[row] = gated_norm(run_chain(recurrent, root, state.shape)[0], inputs.z[row], weights)
+        root = DeltaRows(*(x[entry.first_node] for x in state.nodes))
+        out[row] = gated_norm(run_token(recurrent, root, state.shape), inputs.z[row], weights)
         if entry.snapshot_offset == 1:
             state.recurrent[entry.snapshot] = recurrent
     return out
@@ -76,11 +89,10 @@ def _delta_step_kernel(
     ptrs, in_state = state_tile(state.recurrent, entry.future_index, head, offs_v, SHAPE)
     recurrent = tl.load(ptrs, in_state, other=0)
     # q, k and v are convolved as the rows of one tile, so that no two threads do the same work.
-    BLOCK_D: tl.constexpr = max(SHAPE.block_k, SHAPE.block_v)
-    parts, offs_d = tl.arange(0, 4)[:, None], tl.arange(0, BLOCK_D)[None, :]
-    qk_starts = parts * SHAPE.k_start + head // SHAPE.group * SHAPE.key_dim
-    channels = tl.where(parts < 2, qk_starts, SHAPE.v_start + head * SHAPE.value_dim) + offs_d
-    mask = (offs_d < tl.where(parts < 2, SHAPE.key_dim, SHAPE.value_dim)) & (parts < 3)
+    parts = tl.arange(0, 4)[:, None]
+    heads = tl.where(parts < 2, parts * SHAPE.num_key_heads + head // SHAPE.group, SHAPE.num_heads)
+    heads = tl.where(parts == 2, 2 * SHAPE.num_key_heads + head, heads)
+    channels, mask = head_channels(heads, SHAPE)
     row, row_ptrs = entry.first_row.to(tl.int64), ()
     for tap in tl.static_range(tl.constexpr(SHAPE.conv_width - 1)):
         past_row = entry.future_index * (SHAPE.conv_width - 1) + tap
@@ -91,16 +103,15 @@ def _delta_step_kernel(
         gdc_wait()
 
     rows = row + tl.arange(0, 1)
-    z = load_z(inputs.z, strides.z, rows, rows >= 0, head, SHAPE)
+    gate = load_gate(inputs.z, strides.z, weights, rows, rows >= 0, head, SHAPE)
     g, beta = load_gates(inputs, strides, weights, row, head)
-    qkv, window = convolve(row_ptrs, taps, channels, mask)
-    qkv = tl.where(parts < 2, l2_normalize(qkv), qkv) * tl.where(parts == 0, SHAPE.key_dim**-0.5, 1)
-    qkv = qkv.to(z.dtype).to(tl.float32).ravel()  # Rounded as for a replay.
-    q, k = tl.gather(qkv, offs_k, 0), tl.gather(qkv, BLOCK_D + offs_k, 0)
-    recurrent = update_state(recurrent, k, tl.gather(qkv, 2 * BLOCK_D + offs_v, 0), g, beta)
+    qkv, window = convolve(row_ptrs, taps, heads, SHAPE)
+    qkv = qkv.to(tl.float32).ravel()
+    q, k = tl.gather(qkv, offs_k, 0), tl.gather(qkv, SHAPE.block_d + offs_k, 0)
+    recurrent = update_state(recurrent, k, tl.gather(qkv, 2 * SHAPE.block_d + offs_v, 0), g, beta)
     tl.store(ptrs, recurrent, in_state)
-    out = tl.sum(recurrent * q[None, :], 1)
-    store_gated_norm(out_ptr, out[None, :], z, weights, rows, rows >= 0, head, SHAPE)
+    out = tl.sum(recurrent * q[None, :], 1)[None, :]
+    store_gated_norm(out_ptr, out, gate, weights.eps, rows, rows >= 0, head, SHAPE)
 
     if entry.snapshot_offset == 1:
         snapshot_ptrs, _ = state_tile(state.recurrent, entry.snapshot, head, offs_v, SHAPE)

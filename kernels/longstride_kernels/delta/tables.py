@@ -13,6 +13,9 @@ from torch import Tensor
 
 from longstride_kernels.tables import Batch, positive_counts
 
+# Float32 operands then keep nearly all of their bits on the tensor cores. Others ignore this.
+PRECISION = tl.constexpr("tf32x3")
+
 
 class DeltaInputs(NamedTuple):
     """A layer's input projections. Only their last dimension must be contiguous."""
@@ -43,7 +46,7 @@ class Strides(NamedTuple):
 
 
 def read_strides(inputs: DeltaInputs, weights: DeltaWeights) -> Strides:
-    return Strides(*(tensor.stride(0) for tensor in inputs), *weights.conv.stride())
+    return Strides._make([*(tensor.stride(0) for tensor in inputs), *weights.conv.stride()])
 
 
 class DeltaRows(NamedTuple):
@@ -66,11 +69,13 @@ class DeltaState(NamedTuple):
     root_conv: Tensor  # [future indices, conv_width - 1, channels] the inputs before the root
     node_inputs: Tensor  # [L, channels] before the convolution
     nodes: DeltaRows  # [L, ...]
-    has_stepped: Tensor  # [1] int32; nonzero if `recurrent` already includes the roots
+    has_stepped: Tensor  # [1] int32, for all layers; nonzero if `recurrent` includes the roots
 
     def layer(self, index: int) -> "DeltaState":
-        nodes = DeltaRows(*(stack[index] for stack in self.nodes))
-        return DeltaState(*(stack[index] for stack in self[:4]), nodes, self.has_stepped[index])
+        return DeltaState(
+            self.recurrent[index], self.conv[index], self.root_conv[index], self.node_inputs[index],
+            DeltaRows(*(stack[index] for stack in self.nodes)), self.has_stepped,
+        )  # fmt: skip
 
     @property
     def shape(self) -> "DeltaShape":
@@ -89,6 +94,11 @@ class DeltaShape:
     key_dim: int
     value_dim: int
     conv_width: int
+
+    @property
+    def num_heads(self) -> int:
+        """The heads of q, k and v together."""
+        return 2 * self.num_key_heads + self.num_value_heads
 
     @property
     def group(self) -> int:
@@ -113,12 +123,16 @@ class DeltaShape:
         return self.v_start + self.v_size
 
     @property
-    def block_k(self) -> Any:
+    def block_k(self) -> int:
         return max(triton.next_power_of_2(self.key_dim), 16)
 
     @property
-    def block_v(self) -> Any:
+    def block_v(self) -> int:
         return max(triton.next_power_of_2(self.value_dim), 16)
+
+    @property
+    def block_d(self) -> int:
+        return max(self.block_k, self.block_v)
 
     def split_heads(self, qkv: Tensor) -> list[Tensor]:
         """Turn [..., channels] into q, k and v, each [..., its heads, its dimension]."""
@@ -174,6 +188,20 @@ def count_entries(batch, B: tl.constexpr):
     """Return the number of entries up to the last that has rows."""
     indices = tl.arange(0, B)
     return tl.max(tl.where(tl.load(batch.query_lens + indices) > 0, indices + 1, 0))
+
+
+@triton.jit
+def qkv_channels(head, SHAPE: tl.constexpr):
+    """Return the first channels of the q, k and v that a value head reads."""
+    q_start = head // SHAPE.group * SHAPE.key_dim
+    return q_start, SHAPE.k_start + q_start, SHAPE.v_start + head * SHAPE.value_dim
+
+
+@triton.jit
+def load_rows(row_ptrs, is_row, DIM: tl.constexpr, BLOCK_D: tl.constexpr):
+    """Return the DIM values at each of `row_ptrs`, as [rows, BLOCK_D] with zeros for padding."""
+    offs_d = tl.arange(0, BLOCK_D)[None, :]
+    return tl.load(row_ptrs[:, None] + offs_d, is_row[:, None] & (offs_d < DIM), other=0)
 
 
 @triton.jit

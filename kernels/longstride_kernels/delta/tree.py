@@ -2,10 +2,16 @@
 
     out             [T, num_value_heads * value_dim] receives the rows of the nodes
     z               [T, num_value_heads * value_dim] the output's gate
-    max_nodes       bounds every tree: 16, 32 or 64
     after_prefill   whether `delta_prefill` has just written the states
 
-It reads the operands that `delta_conv` left in `DeltaState.nodes`. block.py has the maths.
+It reads the operands that `delta_conv` left in `DeltaState.nodes`. No node has a state. If a token
+takes the state from S to S', then for any vector q
+
+    S' @ q = S @ (exp(g) * (q - w * k)) + w * v,   where w = beta * dot(k, q)
+
+So each node carries its query up its own path to the root, and collects the terms w * v on the way.
+One product with the committed state then finishes all nodes. The walk never lengthens a query, so
+repeated tokens do no harm, and a draft that is not finite reaches only its own descendants.
 """
 
 import torch
@@ -14,107 +20,109 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from longstride_kernels.delta.block import (
-    PRECISION,
-    gated_norm,
-    load_qk,
-    load_v,
-    load_z,
-    run_block,
-    solve_block,
-    store_gated_norm,
-)
+from longstride_kernels.delta.gated_norm import gated_norm, load_gate, store_gated_norm
 from longstride_kernels.delta.tables import (
-    DeltaRows,
+    PRECISION,
     DeltaState,
     DeltaWeights,
-    count_entries,
     list_entries,
     load_entry,
+    load_rows,
+    qkv_channels,
     state_tile,
 )
 from longstride_kernels.gemm.tiling import NUM_SMS
 from longstride_kernels.operation import Operation
 from longstride_kernels.pdl import pdl_options
-from longstride_kernels.tables import Batch
+from longstride_kernels.tables import Batch, find_segment
 
 
 def _reference(
     out: Tensor, z: Tensor, weights: DeltaWeights, state: DeltaState, batch: Batch,
-    scratch_start: int, max_nodes: int, after_prefill: bool,
+    scratch_start: int, after_prefill: bool,
 ) -> None:  # fmt: skip
+    shape = state.shape
     for index, entry in list_entries(batch, scratch_start):
-        num_nodes, root = entry.num_nodes, entry.first_row + entry.prefix_len
-        assert num_nodes <= max_nodes
-        mask = torch.ones(num_nodes, num_nodes, dtype=torch.bool)
-        mask[:, 1:] = batch.mask[index, :num_nodes, : num_nodes - 1] > 0
-        nodes = DeltaRows(*(x.narrow(0, entry.first_node, num_nodes) for x in state.nodes))
-        result, _, _ = run_block(state.recurrent[entry.future_index], nodes, mask, state.shape)
-        out[root : root + num_nodes] = gated_norm(result, z[root : root + num_nodes], weights)
+        qkv, g, beta = (x.narrow(0, entry.first_node, entry.num_nodes) for x in state.nodes)
+        q, k, v = shape.split_heads(qkv.float())
+        q, k = (x.repeat_interleave(shape.group, 1) for x in (q, k))
+        result = torch.zeros_like(v)
+        nodes = ancestors = torch.arange(entry.num_nodes)
+        while len(nodes):
+            w = beta[ancestors, :, None] * (k[ancestors] * q[nodes]).sum(2, keepdim=True)
+            q[nodes] = g[ancestors, :, None].exp() * (q[nodes] - w * k[ancestors])
+            result[nodes] += w * v[ancestors]
+            nodes, ancestors = nodes[ancestors > 0], batch.parents[index, ancestors[ancestors > 0]]
+        result += (q.transpose(0, 1) @ state.recurrent[entry.future_index].mT).transpose(0, 1)
+        rows = entry.first_row + entry.prefix_len + torch.arange(entry.num_nodes)
+        out[rows] = gated_norm(result, z[rows], weights)
 
 
-@triton.jit(do_not_specialize=["scratch_start", "mask_stride_b", "mask_stride_m"])
+@triton.jit
+def _walk_to_root(operands, parents_ptr, entry, nodes, depths, head, SHAPE: tl.constexpr):
+    """Return the nodes' queries of the committed state, and the rest of their outputs."""
+    q_start, k_start, v_start = qkv_channels(head, SHAPE)
+    q_ptrs = operands.qkv + (entry.first_node + nodes) * SHAPE.channels + q_start
+    q = load_rows(q_ptrs, depths >= 0, SHAPE.key_dim, SHAPE.block_k).to(tl.float32)
+    out = tl.zeros([nodes.shape[0], tl.constexpr(SHAPE.block_v)], tl.float32)
+    for step in range(tl.max(depths) + 1):
+        on_path, saved = step <= depths, entry.first_node + nodes
+        qkv_ptrs = operands.qkv + saved * SHAPE.channels
+        k = load_rows(qkv_ptrs + k_start, on_path, SHAPE.key_dim, SHAPE.block_k).to(tl.float32)
+        v = load_rows(qkv_ptrs + v_start, on_path, SHAPE.value_dim, SHAPE.block_v).to(tl.float32)
+        g = tl.load(operands.g + saved * SHAPE.num_value_heads + head, on_path, other=0)
+        beta = tl.load(operands.beta + saved * SHAPE.num_value_heads + head, on_path, other=0)
+        nodes = tl.load(parents_ptr + nodes, step < depths, other=0)
+        w = (beta * tl.sum(k * q, 1))[:, None]
+        q = tl.exp(g)[:, None] * (q - w * k)
+        out += w * v
+    return q, out
+
+
+@triton.jit(do_not_specialize=["scratch_start", "parents_stride"])
 def _delta_tree_kernel(
-    out_ptr, z_ptr, z_stride, weights, state, batch, scratch_start, mask_stride_b, mask_stride_m,
-    SHAPE: tl.constexpr, B: tl.constexpr, N: tl.constexpr, AFTER_PREFILL: tl.constexpr,
+    out_ptr, z_ptr, z_stride, weights, state, batch, scratch_start, parents_stride,
+    SHAPE: tl.constexpr, B: tl.constexpr, BLOCK_M: tl.constexpr, AFTER_PREFILL: tl.constexpr,
     USE_PDL: tl.constexpr,
 ):  # fmt: skip
-    """The programs loop over work items. An item is one value head of one tree."""
+    """The programs loop over work items. An item is one value head of BLOCK_M nodes of a tree."""
     if USE_PDL:
         gdc_launch_dependents()
         if AFTER_PREFILL:
             gdc_wait()
-    num_items, nodes = count_entries(batch, B) * SHAPE.num_value_heads, tl.arange(0, N)
+    block_counts = tl.cdiv(load_entry(batch, tl.arange(0, B), scratch_start).num_nodes, BLOCK_M)
+    num_items = tl.sum(block_counts) * SHAPE.num_value_heads
     for item in tl.range(tl.program_id(0), num_items, tl.num_programs(0), disable_licm=True):
-        index, head = item // SHAPE.num_value_heads, item % SHAPE.num_value_heads
+        head, offs_v = item % SHAPE.num_value_heads, tl.arange(0, SHAPE.block_v)
+        index, block = find_segment(block_counts, item // SHAPE.num_value_heads)
         entry = load_entry(batch, index, scratch_start)
-        if entry.num_nodes > 0:
-            offs_v = tl.arange(0, SHAPE.block_v)
-            ptrs, in_state = state_tile(state.recurrent, entry.future_index, head, offs_v, SHAPE)
-            recurrent = tl.load(ptrs, in_state, other=0).to(out_ptr.dtype.element_ty)
-            is_node, is_root = nodes < entry.num_nodes, (nodes == 0)[None, :]
-            mask_ptrs = batch.mask + index * mask_stride_b + nodes[:, None] * mask_stride_m
-            is_pair = is_node[:, None] & is_node[None, :]
-            distances = tl.load(mask_ptrs + nodes[None, :] - 1, is_pair & ~is_root, other=0)
-            mask = is_root | (distances > 0)
-            depths = tl.sum((distances > 0).to(tl.int32), 1)
-            if USE_PDL:  # So far it has read only what was ready before the pass began.
-                gdc_wait()
+        ptrs, in_state = state_tile(state.recurrent, entry.future_index, head, offs_v, SHAPE)
+        recurrent = tl.load(ptrs, in_state, other=0).to(out_ptr.dtype.element_ty)
+        nodes, root = block * BLOCK_M + tl.arange(0, BLOCK_M), entry.first_row + entry.prefix_len
+        is_node, rows = nodes < entry.num_nodes, (root + nodes).to(tl.int64)
+        depths = tl.load(batch.positions + rows, is_node, other=-1)  # Negative for padding.
+        depths -= tl.load(batch.positions + root)
+        if USE_PDL:  # So far it has read only what was ready before the pass began.
+            gdc_wait()
 
-            saved = entry.first_node + nodes
-            rows = (entry.first_row + entry.prefix_len + nodes).to(tl.int64)
-            q, k = load_qk(state.nodes, saved, is_node, head, SHAPE)
-            v = load_v(state.nodes, saved, is_node, head, SHAPE)
-            log_decay, solver, scores = solve_block(
-                state.nodes, saved, is_node, head, q, k, mask, depths, SHAPE
-            )
-            z = load_z(z_ptr, z_stride, rows, is_node, head, SHAPE)
-            decay = tl.exp(log_decay)[:, None]
-            errors = v - decay * tl.dot(k, recurrent.T, input_precision=PRECISION)
-            u = tl.dot(solver, errors.to(k.dtype), input_precision=PRECISION).to(k.dtype)
-            out = decay * tl.dot(q, recurrent.T, input_precision=PRECISION)
-            out = tl.dot(scores, u, out, input_precision=PRECISION)
-            store_gated_norm(out_ptr, out, z, weights, rows, is_node, head, SHAPE)
+        gate = load_gate(z_ptr, z_stride, weights, rows, is_node, head, SHAPE)
+        parents_ptr = batch.parents + index * parents_stride
+        q, out = _walk_to_root(state.nodes, parents_ptr, entry, nodes, depths, head, SHAPE)
+        out += tl.dot(q.to(recurrent.dtype), recurrent.T, input_precision=PRECISION)
+        store_gated_norm(out_ptr, out, gate, weights.eps, rows, is_node, head, SHAPE)
     if USE_PDL:
         gdc_wait()
 
 
-def _launch_config(max_nodes: int) -> tuple[int, int, int]:
-    """Return a program's warps, the registers of each thread, and the programs that an SM holds."""
-    return (4, 168, 3) if max_nodes <= 16 else (4, 255, 2)
-
-
 def _launch(
     out: Tensor, z: Tensor, weights: DeltaWeights, state: DeltaState, batch: Batch,
-    scratch_start: int, max_nodes: int, after_prefill: bool,
+    scratch_start: int, after_prefill: bool,
 ) -> None:  # fmt: skip
-    shape, (num_warps, max_registers, programs_per_sm) = state.shape, _launch_config(max_nodes)
-    num_programs = min(len(out) * shape.num_value_heads, programs_per_sm * NUM_SMS)
-    _delta_tree_kernel[(num_programs,)](
-        out, z, z.stride(0), weights, state, batch, scratch_start,
-        batch.mask.stride(0), batch.mask.stride(1),
-        SHAPE=shape, B=len(batch.query_lens), N=max_nodes, AFTER_PREFILL=after_prefill,
-        num_warps=num_warps, maxnreg=max_registers, **pdl_options(out.device),
+    shape = state.shape
+    _delta_tree_kernel[(min(len(out) * shape.num_value_heads, 2 * NUM_SMS),)](
+        out, z, z.stride(0), weights, state, batch, scratch_start, batch.parents.stride(0),
+        SHAPE=shape, B=len(batch.query_lens), BLOCK_M=16, AFTER_PREFILL=after_prefill,
+        num_warps=8, num_stages=1, maxnreg=128, **pdl_options(out.device),
     )  # fmt: skip
 
 

@@ -109,7 +109,8 @@ def _choose_kernel(M: int, weight: Matrix, epilogue: Epilogue) -> tuple[Tiling, 
     # Past 128 rows a GEMM is compute-bound. Only saving cuBLAS's second pass gains anything.
     num_waves = tiling.num_programs(M, N) / NUM_SMS
     fusion_pays = -num_waves % 1 < 0.1 and M <= 512 if gated else tiling.split_k > 1
-    beats_cublas = M <= 128 or (use_tma and fusion_pays)
+    max_streamed_rows = 64 if gated and N > 2 * 128 * NUM_SMS else 128  # More need two waves.
+    beats_cublas = max_streamed_rows >= M or (use_tma and fusion_pays)
     if aligned_on_hopper and beats_cublas and values.element_size() == 2:
         return tiling, use_tma
     return None

@@ -57,10 +57,14 @@ def unsplit_tiling(M: int, N: int, allow_wide: bool = False) -> Tiling:
     """
     block_m = choose_block_m(M)
     candidates = [(64, 3 if block_m < 128 else 1), (128, 1), (192, int(allow_wide)), (128, 2)]
+    candidates.append((128, 3 if block_m == 64 else 0))
     for block_n, programs_per_sm in candidates:
         if Tiling(block_m, block_n).num_programs(M, N) <= programs_per_sm * NUM_SMS:
             return Tiling(block_m, block_n)
-    return Tiling(block_m, 256 if allow_wide else 64 if block_m < 64 else 128)
+    if allow_wide:  # One program fits an SM, so the last wave takes as long as a full one.
+        wide = Tiling(block_m, 256), Tiling(block_m, 192)
+        return min(wide, key=lambda t: triton.cdiv(t.num_programs(M, N), NUM_SMS) * t.block_n)
+    return Tiling(block_m, 64 if block_m < 64 else 128)
 
 
 def launch_options(weight: Matrix, tiling: Tiling, num_programs: int) -> dict[str, Any]:
@@ -72,7 +76,7 @@ def launch_options(weight: Matrix, tiling: Tiling, num_programs: int) -> dict[st
     block_m, block_n, split_k = tiling
     pdl = pdl_options(values.device)
     acc_size = block_m * block_n * (2 if group else 1)
-    max_programs_per_sm = 3 if acc_size <= 64 * 64 else 2 if acc_size <= 128 * 128 else 1
+    max_programs_per_sm = 3 if acc_size <= 64 * 128 else 2 if acc_size <= 128 * 128 else 1
     programs_per_sm = min(triton.cdiv(num_programs, NUM_SMS), max_programs_per_sm)
     shared_kb = 222 // programs_per_sm if pdl["USE_PDL"] else 64
     # The bytes along K that shared memory holds of both operands, over all stages.

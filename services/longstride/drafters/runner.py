@@ -106,7 +106,8 @@ class DraftRunner:
             mask=mask,
             tokens=fixed.slot_mapping,  # No layer reads them.
             positions=positions.reshape(-1).contiguous(),
-            snapshot_positions=fixed.query_starts,  # Nor these, as no drafter has recurrent state.
+            parents=fixed.query_starts,  # Nor these, as no drafter has recurrent state.
+            snapshot_positions=fixed.query_starts,
             snapshots=fixed.query_starts,
             **fixed._asdict(),
         )

@@ -62,5 +62,6 @@ def empty_batch(future_indices: Tensor, max_tokens: int, mask: Tensor | None = N
     tokens, positions, slot_mapping = by_token
     return Batch(
         future_indices, query_starts, query_lens, paged_lens, scratch_starts, scratch_lens, mask,
-        tokens, positions, slot_mapping, *zeros(2, len(future_indices)),
+        tokens, positions, slot_mapping, parents=zeros(0, 0),
+        snapshot_positions=zeros(0), snapshots=zeros(0),
     )  # fmt: skip

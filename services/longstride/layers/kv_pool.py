@@ -45,7 +45,6 @@ class CacheSpec(abc.ABC):
     """
 
     window: int  # the most positions that a token attends to, or 0 for all
-    max_tree_nodes = 0  # the widest tree that the layer can verify, or 0 for any
 
     @property
     @abc.abstractmethod

@@ -3,7 +3,7 @@
 A batch is padded to the next size up and costs as much, so the scheduler needs these sizes too.
 """
 
-# With recurrent state, a round whose trees all have at most this many nodes runs cheaper graphs.
+# A hybrid model has graphs for rounds whose trees all have at most this many nodes.
 NARROW_NODES = 16
 
 

@@ -282,18 +282,6 @@ def _min_context(config: Config, replica: Replica) -> int:
     return min(wanted, replica.max_model_len, config.kv_tokens or wanted)
 
 
-def _tree_nodes(config: Config, specs: Sequence[CacheSpec], default: int) -> int:
-    """Return the most nodes in a tree, within what every layer of the target can verify."""
-    nodes = config.speculative_num_draft_tokens or default
-    limit = min((spec.max_tree_nodes for spec in specs if spec.max_tree_nodes), default=nodes)
-    if nodes > limit and config.speculative_num_draft_tokens:
-        raise SetupError(
-            f"--speculative-num-draft-tokens {nodes} is too large: "
-            f"this model's layers verify trees of at most {limit} nodes"
-        )
-    return min(nodes, limit)
-
-
 def _limits(
     config: Config,
     model: Decoder,
@@ -313,7 +301,7 @@ def _limits(
     on_gpu = device.type == "cuda"
     default_nodes = 64 if drafter and on_gpu else MAX_RUN  # A suffix match alone is a chain.
     drafts = config.can_draft(drafter is not None)
-    nodes = _tree_nodes(config, model.cache_specs(dtype), default_nodes) if drafts else 1
+    nodes = (config.speculative_num_draft_tokens or default_nodes) if drafts else 1
     tokens = max(config.max_batch_tokens or (4096 if on_gpu else 512) // divisor, running, nodes)
     depth = drafter.limits(on_gpu).depth if drafter and config.no_suffix else MAX_RUN - 1
     return Replica(

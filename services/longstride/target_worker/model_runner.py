@@ -54,6 +54,7 @@ class ModelRunner:
         self.batch = empty_batch(
             self.entries.future_indices, replica.max_batch_tokens, mask
         )._replace(
+            parents=self.trees.parents,
             snapshot_positions=self.future_map.snapshot_positions,
             snapshots=self.future_map.snapshots,
         )

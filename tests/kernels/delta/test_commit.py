@@ -27,7 +27,7 @@ def forward_and_commit(compare, round, sizes, dtype, in_place=False):
             delta_step.reference(inputs, weights, layer, batch, round.scratch_start)
         else:
             operands = delta_conv.reference(inputs, weights, layer, batch, round.scratch_start)
-            delta_prefill.reference(inputs.z.clone(), inputs.z, operands, weights, layer, batch)
+            delta_prefill.reference(inputs.z, operands, weights, layer, batch)
     compare(commit_state, state, batch, round.accepted, round.paths, round.scratch_start)
 
     def check(entry, offsets, snapshot=False):

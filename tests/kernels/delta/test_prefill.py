@@ -24,20 +24,22 @@ def prefill_args(sizes, dtype):
     inputs, weights, state = random_layer(round, sizes, dtype)
     state = state.layer(0)
     operands = delta_conv.reference(inputs, weights, state, round.batch, round.scratch_start)
-    out = torch.zeros_like(inputs.z)
-    return round, inputs, (out, inputs.z, operands, weights, state, round.batch)
+    return round, inputs, (inputs.z, operands, weights, state, round.batch)
 
 
 def test_it_matches_the_reference(compare, device):
-    compare(delta_prefill, *prefill_args(SMALL, torch.float32)[2])
+    def defined(out, z, operands, weights, state, batch):
+        return out[4:143], out[144:208], state
+
+    compare(delta_prefill, *prefill_args(SMALL, torch.float32)[2], defined=defined)
 
 
 @in_each_dtype
 def test_outputs_states_and_snapshots_are_those_of_the_recurrence(run_kernel, dtype):
     round, inputs, args = prefill_args(QWEN, dtype)
-    out, _, _, weights, state, batch = args
+    _, _, weights, state, batch = args
     before = copy.deepcopy(state)
-    run_kernel(delta_prefill.kernel, *args)
+    out = run_kernel(delta_prefill.kernel, *args)
 
     def after(entry, num_tokens):
         rows = batch.query_starts[entry] + torch.arange(num_tokens)

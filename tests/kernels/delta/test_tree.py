@@ -8,10 +8,10 @@ from tests.kernels.builders import Round, chain, in_each_dtype, path_to, random_
 from tests.kernels.delta.layer import QWEN, SMALL, assert_near, follow, random_layer
 
 
-def tree_args(round, inputs, weights, state, max_nodes=64):
+def tree_args(round, inputs, weights, state):
     delta_conv.reference(inputs, weights, state, round.batch, round.scratch_start)
     out = torch.zeros_like(inputs.z)
-    return out, inputs.z, weights, state, round.batch, round.scratch_start, max_nodes, False
+    return out, inputs.z, weights, state, round.batch, round.scratch_start, False
 
 
 def along_each_path(round, inputs, weights, state):
@@ -24,14 +24,14 @@ def along_each_path(round, inputs, weights, state):
 
 
 @in_each_dtype
-@pytest.mark.parametrize(("sizes", "max_nodes"), [(SMALL, 16), (SMALL, 32), (QWEN, 16), (QWEN, 64)])
-def test_each_node_gets_the_recurrence_along_its_path(run_kernel, dtype, sizes, max_nodes):
-    specs = [(9, 1, random_tree(max_nodes - 1)), (4, 0, []), (7, 1, chain(range(6))), (3, 1, [])]
+@pytest.mark.parametrize("sizes", [SMALL, QWEN])
+def test_each_node_gets_the_recurrence_along_its_path(compare, dtype, sizes):
+    specs = [(9, 1, random_tree(40)), (4, 0, []), (7, 1, chain(range(6))), (3, 1, [])]
     round = Round(specs).prepare()
     inputs, weights, state = random_layer(round, sizes, dtype)
     layer, before = (inputs, weights, state.layer(0)), state.recurrent.clone()
-    out, *args = tree_args(round, *layer, max_nodes)
-    run_kernel(delta_tree.kernel, out, *args)
+    out, *args = tree_args(round, *layer)
+    compare(delta_tree, out, *args)
     assert_near(out[: round.num_unpadded], along_each_path(round, *layer), dtype)
     assert torch.equal(state.recurrent, before)
 
@@ -52,6 +52,6 @@ def test_a_draft_that_is_not_finite_spoils_no_other_branch(compare, device):
     inputs, weights, state = random_layer(round, SMALL, torch.float32)
     for projected in inputs:
         projected[[1, -1]] = torch.nan  # Node 1, and the padding.
-    out, *args = tree_args(round, inputs, weights, state.layer(0), 16)
+    out, *args = tree_args(round, inputs, weights, state.layer(0))
     compare(delta_tree, out, *args)
     assert out[:5].isnan().any(1).tolist() == [False, True, False, False, False]

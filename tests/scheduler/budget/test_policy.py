@@ -62,8 +62,8 @@ def expected_speed(machine, workload, users, context, depth, nodes):
     """Return the tokens a second with `nodes` drafts in every tree."""
     trees = min(users, 128) * (nodes > 0)
     gain = -sum(best_tree(workload, depth)[1][1 : nodes + 1]) * workload.drafts_can_hit
-    widest, nodes = nodes + 1, nodes * trees
-    load = users + nodes, users * context, nodes * context, depth, trees, users, widest
+    nodes *= trees
+    load = users + nodes, users * context, nodes * context, depth, trees, users
     time = MACHINES[machine].time(*load)
     return 1000 * (users + trees * gain) / time
 
@@ -82,7 +82,6 @@ def best_speed(machine, workload, users, context):
         *(("eagle", workload, 8, 16384) for workload in (CHAT, UNPREDICTABLE)),
         *(("experts", CHAT, users, 512) for users in (1, 4, 32)),
         *(("hybrid", CHAT, users, 512) for users in (1, 8, 64)),
-        *(("large states", CHAT, users, 512) for users in (4, 16)),
         *(
             ("cpu", workload, users, 512)
             for workload in (CHAT, EDIT, UNPREDICTABLE)
@@ -108,14 +107,6 @@ def test_only_a_large_batch_gets_the_shallow_depth_of_one_pass(users, depth):
     sim.run(100)
     sim.run(100)
     assert mean(chosen == depth for chosen, _ in sim.choices) > 0.9
-
-
-@pytest.mark.parametrize(("machine", "is_wide"), [("hybrid", True), ("large states", False)])
-def test_one_request_gets_a_wide_tree_only_if_that_pays_for_slowing_every_state(machine, is_wide):
-    sim = SpeedSimulation(machine, lambda n: CHAT if n else EDIT, users=8)
-    sim.run(200)
-    sim.run(100)
-    assert mean((width > 16) == is_wide and width > 1 for width in sim.widths) > 0.85
 
 
 def test_the_setting_seldom_changes_once_learned():

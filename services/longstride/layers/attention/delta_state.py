@@ -8,11 +8,10 @@ from torch import Tensor
 
 from longstride.layers.forward_batch import ForwardBatch, ForwardMode, PagedBatch
 from longstride.layers.kv_pool import Cache, CacheSpec, PoolSize
-from longstride.rpc.buckets import NARROW_NODES
-from longstride_kernels.delta.block import MAX_BLOCK, gated_norm, run_chain
 from longstride_kernels.delta.commit import commit_state
 from longstride_kernels.delta.conv import delta_conv, make_rows
-from longstride_kernels.delta.prefill import delta_prefill
+from longstride_kernels.delta.gated_norm import gated_norm
+from longstride_kernels.delta.prefill import delta_prefill, run_sequence
 from longstride_kernels.delta.step import delta_step
 from longstride_kernels.delta.tables import (
     DeltaInputs,
@@ -48,7 +47,6 @@ class DeltaStateSpec(DeltaShape, CacheSpec):
     dtype: torch.dtype  # of the convolution's inputs. The recurrent state is always float32.
 
     window = bytes_per_token = 0
-    max_tree_nodes = MAX_BLOCK
 
     @property
     def bytes_per_draft_token(self) -> int:
@@ -72,7 +70,7 @@ class DeltaStateSpec(DeltaShape, CacheSpec):
             root_conv=stack(size.num_requests, *past_inputs),
             node_inputs=stack(nodes, self.channels),
             nodes=DeltaRows(stack(nodes, self.channels), g, beta),
-            has_stepped=requests.tokens.new_zeros(1).expand(num_layers, 1),  # All layers agree.
+            has_stepped=requests.tokens.new_zeros(1),
         )
         return DeltaCache(state, size.paged_slots)
 
@@ -89,12 +87,12 @@ def gated_delta_rule(
     state, layout, scratch_start = cache.state.layer(layer), batch.layout, cache.scratch_start
     if batch.mode is ForwardMode.DECODE:
         return delta_step(inputs, weights, state, layout, scratch_start)
-    out = inputs.z.new_empty(inputs.z.shape)
     operands = delta_conv(inputs, weights, state, layout, scratch_start)
     if has_prefill := batch.mode is ForwardMode.MIXED:
-        delta_prefill(out, inputs.z, operands, weights, state, layout)
-    max_nodes = NARROW_NODES if batch.mode is ForwardMode.VERIFY_NARROW else layout.mask.shape[1]
-    delta_tree(out, inputs.z, weights, state, layout, scratch_start, max_nodes, has_prefill)
+        out = delta_prefill(inputs.z, operands, weights, state, layout)
+    else:
+        out = inputs.z.new_empty(inputs.z.shape)
+    delta_tree(out, inputs.z, weights, state, layout, scratch_start, has_prefill)
     return out
 
 
@@ -103,4 +101,4 @@ def _run_dense(shape: DeltaShape, inputs: DeltaInputs, weights: DeltaWeights) ->
     windows = F.pad(inputs.qkv, (0, 0, shape.conv_width - 1, 0)).unfold(1, shape.conv_width, 1)
     rows = make_rows(windows, inputs.b, inputs.a, weights, shape)
     state = rows.g.new_zeros(len(windows), shape.num_value_heads, shape.value_dim, shape.key_dim)
-    return gated_norm(run_chain(state, rows, shape), inputs.z, weights)
+    return gated_norm(run_sequence(state, rows, shape), inputs.z, weights)

@@ -40,7 +40,6 @@ class RoundLoad(NamedTuple):
     tree_context: np.ndarray  # tokens of context, summed over the trees
     num_drafts: np.ndarray
     draft_context: np.ndarray  # tokens of context, summed over the draft nodes
-    num_wide_drafts: np.ndarray  # those beyond their tree's first NARROW_NODES nodes
 
 
 class CostModel:
@@ -56,9 +55,8 @@ class CostModel:
         depth_costs = 0.3 * np.diff(self._depths, prepend=0)
         depth_costs[0] += 0.08  # the handover between the workers
         # Each root's recurrent state is updated in place, unless the round has drafts: then it is
-        # read, and the accepted tokens are replayed. On a GPU, one wide tree slows every root.
+        # read, and the accepted tokens are replayed.
         state_cost = STATE_COST * any(spec.bytes_per_request for spec in replica.caches)
-        wide_cost = state_cost * self._pads_rows
         # The mean and standard deviation of each weight, in the order of `_features`. The unit is
         # the time of a plain round with one request.
         priors = [
@@ -67,7 +65,6 @@ class CostModel:
             (0, 1),  # share of the experts that are read
             (0.002 + state_cost, 0.004 + state_cost / 2),  # roots
             (state_cost / 2, state_cost / 2),  # roots, in a round with drafts
-            (wide_cost, wide_cost),  # roots, in a round with a wide tree
             (2e-5, 4e-5),  # the roots' context
             (row_cost * 1e-4, row_cost * 2e-4),  # the draft nodes' context
             (row_cost * 2, row_cost * 4),  # depth times trees
@@ -126,7 +123,6 @@ class CostModel:
                 rows / (rows + 12),  # how the share of a mixture's experts that are read grows
                 load.num_roots,
                 load.num_roots * (load.depth_index >= 0),
-                load.num_roots * (load.num_wide_drafts > 0),
                 load.root_context,
                 load.draft_context,
                 depth * load.num_trees,

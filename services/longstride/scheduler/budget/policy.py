@@ -1,18 +1,16 @@
 """Chooses the draft's depth and each request's draft nodes, for the most tokens a second.
 
 A *setting* is a draft depth with a total number of draft nodes for the round; no nodes is plain
-decoding. With recurrent state it also says whether any tree may be wide, since one wide tree slows
-the whole round. The acceptance model predicts a setting's tokens, and the cost model its time.
+decoding. The acceptance model predicts a setting's tokens, and the cost model its time.
 """
 
 from collections import deque
-from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
 from longstride.config import Config
-from longstride.rpc.buckets import NARROW_NODES, buckets
+from longstride.rpc.buckets import buckets
 from longstride.scheduler.budget.acceptance import AcceptanceModel, TreeOutcome
 from longstride.scheduler.budget.cost import CostModel, RoundLoad
 from longstride.scheduler.request import Request
@@ -32,12 +30,11 @@ MAX_GRAMMAR_DRAFTS = 15  # Each node of a request with a grammar needs a mask fr
 
 
 class TierRanking(NamedTuple):
-    """Every request's tiers of nodes at one depth and width, by falling gain for each row."""
+    """Every request's tiers of nodes at one draft depth, by falling gain for each row."""
 
-    depth_index: int
     request_indices: np.ndarray  # [tiers]: whose tier each is, among the eligible requests
     sizes: np.ndarray  # [tiers]
-    # [7, tiers + 1]: prefix sums of planned nodes, accepted nodes, and RoundLoad's last five fields
+    # [6, tiers + 1]: prefix sums of planned nodes, accepted nodes, and RoundLoad's last four fields
     prefix_sums: np.ndarray
 
 
@@ -62,14 +59,9 @@ class DraftBudget:
         self._buckets = np.array(buckets(replica.max_logit_rows))
         self._acceptance = AcceptanceModel(replica)
         self._cost = CostModel(replica)
-        self._widths = [replica.max_nodes]  # the limits on a tree's nodes that are compared
-        has_state = any(spec.bytes_per_request for spec in replica.caches)
-        if has_state and self._pads_rows and replica.max_nodes > NARROW_NODES:
-            self._widths.insert(0, NARROW_NODES)
 
         # The current setting.
         self._depth_index = len(replica.draft_depths) - 1
-        self._ranking_index = 0
         self._total_drafts = -1  # before the first choice
         self._min_probability = LOWEST_MIN_PROBABILITY
         # The batch that it was chosen for: its number of roots, and its eligible requests.
@@ -100,7 +92,7 @@ class DraftBudget:
             if self._num_rounds_left <= 0 or self._chosen_for != (len(decoding), eligible):
                 self._chosen_for = len(decoding), eligible
                 self._choose_setting(decoding, eligible)
-            _, request_indices, sizes, prefix_sums = self._ranking
+            request_indices, sizes, prefix_sums = self._ranking
             per_tier = (min(self._total_drafts, max_drafts) - prefix_sums[0, :-1]).clip(0, sizes)
             counts = np.bincount(request_indices, per_tier, len(eligible)).astype(int).tolist()
         num_drafts = dict(zip(eligible, counts, strict=True))
@@ -151,18 +143,17 @@ class DraftBudget:
     def _choose_setting(self, decoding: list[Request], eligible: list[Request]) -> None:
         """Compare plain decoding with every depth at every size of round, and adopt the best."""
         rankings = self._rank_tiers(eligible)
-        ranking_indices, total_drafts, num_accepted, load = self._list_settings(decoding, rankings)
+        total_drafts, num_accepted, load = self._list_settings(decoding, rankings)
         times = self._cost.predict(load)
         speeds = (len(decoding) + num_accepted) / times
-        scores = speeds
-        if self._total_drafts >= 0:
-            scores = self._upper_bounds(speeds, ranking_indices, total_drafts, load)
+        scores = (
+            speeds if self._total_drafts < 0 else self._upper_bounds(speeds, total_drafts, load)
+        )
         best = int(scores.argmax())
 
-        self._ranking_index = max(int(ranking_indices[best]), 0)
-        self._ranking = rankings[self._ranking_index]
-        self._depth_index = self._ranking.depth_index
+        self._depth_index = max(int(load.depth_index[best]), 0)
         self._total_drafts = round(total_drafts[best])
+        self._ranking = rankings[self._depth_index]
         is_exploring = speeds[best] * (1 + SWITCH_MARGIN) < speeds.max()
         self._num_rounds_left = (
             EXPLORATION_ROUNDS if is_exploring else SETTING_ROUNDS[self._replica.device_type]
@@ -178,37 +169,30 @@ class DraftBudget:
 
     def _list_settings(
         self, decoding: list[Request], rankings: list[TierRanking]
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, RoundLoad]:
-        """Return each setting's ranking, planned nodes, accepted nodes and load, all [settings].
+    ) -> tuple[np.ndarray, np.ndarray, RoundLoad]:
+        """Return the planned nodes, accepted nodes and load of each setting, all [settings].
 
-        Plain decoding comes first. Then each ranking has a setting that fills each bucket of rows.
+        Plain decoding comes first. Then each depth has a setting that fills each bucket of rows.
         """
         num_roots, context = len(decoding), sum(request.num_tokens for request in decoding)
         max_total_drafts = min(
-            rankings[-1].prefix_sums[0, -1], self._replica.max_logit_rows - num_roots
+            rankings[0].prefix_sums[0, -1], self._replica.max_logit_rows - num_roots
         )
         sizes = np.unique(
             (self._buckets[self._buckets > num_roots] - num_roots).clip(max=max_total_drafts)
         )
-        totals = [[np.interp(sizes, sums[0], row) for row in sums] for *_, sums in rankings]
-        total_drafts, num_accepted, *draft_load = np.hstack([np.zeros((7, 1)), *totals])
-        counts = [1] + [len(sizes)] * len(rankings)
-        ranking_indices = np.repeat(np.arange(-1, len(rankings)), counts)
-        depth_indices = np.repeat([-1, *(ranking.depth_index for ranking in rankings)], counts)
+        totals = [[np.interp(sizes, sums[0], row) for row in sums] for _, _, sums in rankings]
+        total_drafts, num_accepted, *draft_load = np.hstack([np.zeros((6, 1)), *totals])
+        depth_indices = np.repeat(np.arange(-1, len(rankings)), [1] + [len(sizes)] * len(rankings))
         root_load = np.full(len(total_drafts), num_roots), np.full(len(total_drafts), context)
-        load = RoundLoad(*root_load, depth_indices, *draft_load)
-        return ranking_indices, total_drafts, num_accepted, load
+        return total_drafts, num_accepted, RoundLoad(*root_load, depth_indices, *draft_load)
 
     def _upper_bounds(
-        self,
-        speeds: np.ndarray,
-        ranking_indices: np.ndarray,
-        total_drafts: np.ndarray,
-        load: RoundLoad,
+        self, speeds: np.ndarray, total_drafts: np.ndarray, load: RoundLoad
     ) -> np.ndarray:
         """Return an optimistic speed for each setting, [settings], favouring the current one."""
-        other_ranking = ranking_indices != self._ranking_index
-        distances = np.abs(total_drafts - self._total_drafts) + 1e9 * other_ranking
+        other_depth = load.depth_index != self._depth_index
+        distances = np.abs(total_drafts - self._total_drafts) + 1e9 * other_depth
         current = int(distances.argmin()) if self._total_drafts else 0
         sigmas = np.where(total_drafts, EXPLORATION_SIGMAS, PLAIN_EXPLORATION_SIGMAS)
         sigmas *= self._last_round_was_fitted  # Exploring is wasted while rounds go untimed.
@@ -217,29 +201,28 @@ class DraftBudget:
         return bounds
 
     def _rank_tiers(self, eligible: list[Request]) -> list[TierRanking]:
-        """Return, for each width and depth, the order in which rows go to the requests' tiers."""
+        """Return, for each draft depth, the order in which rows go to the requests' tiers."""
         starts, sizes = self._acceptance.tier_starts, self._acceptance.tier_sizes
         accepted, grown = self._acceptance.predict([request.future_index for request in eligible])
         limits = np.array(
             [MAX_GRAMMAR_DRAFTS if r.call.has_grammar else starts[-1] for r in eligible]
         )
         context_lens = np.array([request.num_tokens for request in eligible])
-        is_wide, rankings = starts >= NARROW_NODES, []
-        for width, depth_index in product(self._widths, range(len(accepted))):
-            gains, rows = accepted[depth_index], grown[depth_index]  # each [requests, tiers]
+        rankings = []
+        for gains, rows in zip(accepted, grown, strict=True):  # each [requests, tiers]
             rows = np.broadcast_to(sizes, rows.shape) if self._pads_rows else rows
             # A request's tiers stay in their own order, since a tree has no gaps.
             gain_per_row = np.minimum.accumulate(gains / np.maximum(rows, 1e-9), axis=1)
-            allowed = (starts <= limits[:, None]) & (starts < max(width, 2))
+            allowed = starts <= limits[:, None]
             best_requests = np.argsort(-gain_per_row[:, 0], kind="stable")
             allowed[best_requests[self._replica.max_trees :]] = False
             order = np.argsort(-gain_per_row[allowed], kind="stable")
             owners, tiers = (indices[order] for indices in allowed.nonzero())
             trees, drafts, context = tiers == 0, rows[owners, tiers], context_lens[owners]
-            load = trees, trees * context, drafts, drafts * context, drafts * is_wide[tiers]
+            load = trees, trees * context, drafts, drafts * context
             terms = np.array([sizes[tiers], gains[owners, tiers], *load])
             prefix_sums = np.pad(terms.cumsum(1), ((0, 0), (1, 0)))
-            rankings.append(TierRanking(depth_index, owners, sizes[tiers], prefix_sums))
+            rankings.append(TierRanking(owners, sizes[tiers], prefix_sums))
         return rankings
 
 
@@ -251,6 +234,5 @@ def _load_of(round: PlannedRound, planned: list[int], verified: list[int]) -> Ro
     ]
     roots = len(context_lens), sum(context_lens)
     trees = round.depth_index if tree_lens else -1, len(tree_lens), sum(tree_lens)
-    num_wide = sum(drafts + 1 - NARROW_NODES for drafts in planned if drafts >= NARROW_NODES)
-    drafts = sum(verified), np.dot(verified, context_lens), num_wide
+    drafts = sum(verified), np.dot(verified, context_lens)
     return RoundLoad(*np.array([*roots, *trees, *drafts])[:, None])
