@@ -1,12 +1,15 @@
 """The four services on a GPU. Each test has one launch, so that tests can run in parallel."""
 
 import json
+import re
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import longstride
+from tests.support.engine_reference import prompt as random_prompt
+from tests.support.hybrid_models import write_hybrid
 from tests.support.serving_probes import (
     BFLOAT16_NEAR_TIE,
     FLOAT32_NEAR_TIE,
@@ -19,6 +22,8 @@ from tests.support.serving_probes import (
     shortfalls,
     tokens_per_round,
 )
+from tests.support.tiny_models import write_tokenizer
+from tests.support.updatable_pair import TREES
 
 pytestmark = pytest.mark.gpu
 
@@ -122,4 +127,32 @@ def test_default_settings_through_cuda_ipc(tiny_checkpoints):
     for prompt, result in zip(prompts + prompts[:1] * 2, [*results, plain, predicted], strict=True):
         assert shortfalls(model, prompt, result.token_ids).max() < FLOAT32_NEAR_TIE
     assert tokens_per_round(predicted) > 2
+    assert (exported["link cuda-ipc"], exported["draft_faults_total"]) == (1, 0)
+
+
+def test_a_hybrid_in_bfloat16_with_its_own_head_through_cuda_ipc(tmp_path):
+    """Rounding changes a few of a random model's choices. A wrong state would change most."""
+    model = write_hybrid(tmp_path, mtp=True)
+    write_tokenizer(tmp_path)
+    prompts, options = (
+        [random_prompt(seed, 75 + 9 * seed) for seed in range(4)],
+        GREEDY | {"max_tokens": 150},
+    )
+    settings = {"device": "cuda", "dtype": "bfloat16", "link": "cuda-ipc", "kv_tokens": 2048}
+    settings |= {"max_running_requests": 8, "max_batch_tokens": 64}
+    with longstride.launch(tmp_path, **TREES | settings) as client:
+        firsts = at_once(client, [(tokens, options) for tokens in prompts])
+        turns = [[*p, *first.token_ids, 5, 6] for p, first in zip(prompts, firsts, strict=True)]
+        seconds = at_once(client, [(tokens, options) for tokens in turns])
+        (plain,) = at_once(client, [(prompts[0], options | {"speculation": False})])
+        (shaped,) = at_once(client, [(prompts[1], {"regex": "[H-W]{30}", "max_tokens": 40})])
+        exported = metrics(client)
+
+    answered = zip([*prompts, *turns, prompts[0]], [*firsts, *seconds, plain], strict=True)
+    gaps = torch.cat([shortfalls(model, tokens, reply.token_ids) for tokens, reply in answered])
+    assert gaps.mean() < 0.05 and (gaps == 0).float().mean() > 0.8
+    for tokens, second in zip(prompts, seconds, strict=True):
+        assert second.usage.cached_tokens > len(tokens)
+    assert min(tokens_per_round(*firsts), tokens_per_round(*seconds)) > 1.08
+    assert plain.usage.cached_tokens == 64 and re.fullmatch("[H-W]{30}", shaped.text)
     assert (exported["link cuda-ipc"], exported["draft_faults_total"]) == (1, 0)

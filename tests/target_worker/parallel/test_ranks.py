@@ -137,7 +137,9 @@ def test_two_ranks_split_three_deltanet_key_heads_and_take_updates(
     shape = TINY_CONFIG | {"num_hidden_layers": 3}
     draft = write_head(tmp_path / "draft", "dflash", shape=shape)
     split = split_rig(tmp_path / "old", draft, tp=2)
-    assert_alike(split, split_rig(tmp_path / "old", draft))
+    alone = split_rig(tmp_path / "old", draft)
+    assert_alike(split, alone)
+    assert assert_alike(split, alone)[0].request.num_cached_tokens == 48  # from a snapshot
     assert not update(TargetWeights(split.target), WeightStep(folder=str(tmp_path / "new")))
     assert_alike(split, split_rig(tmp_path / "new", draft), seed=2)
 
