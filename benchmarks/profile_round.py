@@ -23,9 +23,9 @@ from tests.support.rig import Rig, job
 ROUNDS = 10
 
 
-def load(name):
+def load(name, users):
     with tempfile.TemporaryDirectory() as folder:
-        return Rig(device="cuda", max_running_requests=256, **resolve(name, Path(folder)))
+        return Rig(device="cuda", max_running_requests=users, **resolve(name, Path(folder)))
 
 
 def timeline(rig, users, prompt):
@@ -66,7 +66,7 @@ def main():
     parser.add_argument("--prompt", type=int, default=512, help="its tokens")
     args = parser.parse_args()
     for name in args.names:
-        rig = load(name)
+        rig = load(name, max(args.users))
         for users in args.users:
             breakdown(f"{name}, {users} request(s)", timeline(rig, users, args.prompt))
 

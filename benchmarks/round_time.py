@@ -3,8 +3,8 @@
     python benchmarks/round_time.py plain dflash-64 plain@llama-3.1-8b
 
 A name is a server, with Qwen3-8B's shapes unless @SHAPE follows. Servers start together, taking up
-to 30 GB each (70 for qwen3-30b-a3b), and are measured in turn. A figure is compared with SGLang's
-recorded time on an H200, or with a case measured earlier in the run.
+to 30 GB each (70 to 110 for the shapes from 27B up), and are measured in turn. A figure is compared
+with SGLang's recorded time on an H200, or with a case measured earlier in the run.
 """
 
 import argparse
@@ -26,15 +26,19 @@ from longstride.hub import locate
 
 DFLASH = {"drafter": "dflash", "simulate_accept_length": 3}
 EAGLE3 = DFLASH | {"drafter": "eagle3"}
+DFLASH2 = DFLASH | {"drafter": "dflash2"}
 LONG = DFLASH | {"simulate_accept_length": 4}
 SCHEMA = {"type": "array", "items": {"type": "string"}, "minItems": 1000}
 SAMPLED = {"temperature": 0.6, "top_p": 0.95}
 SGLANG_START_S = 33
+# SGLang's milliseconds, by shape: a plain token, and a round that verifies a chain of 8.
+SGLANG_TOKEN, SGLANG_27B_ROUND = {"qwen3-8b": 5.08, "qwen3.8-27b": 14.4}, {"qwen3.8-27b": 17.5}
 
 
 class Target(NamedTuple):
     share: float  # the most that the figure may be, as a share of the base
-    base: float | str  # SGLang's milliseconds with Qwen3-8B's shapes, or "server: case"
+    # SGLang's milliseconds with Qwen3-8B's shapes, or those for each shape, or "server: case".
+    base: float | dict | str
     figure: str = "round_ms"
 
 
@@ -54,7 +58,7 @@ SERVERS = {
     "plain": (
         {"speculation": "off"},
         [
-            case("1 request", Target(0.88, 5.08), max_tokens=128),
+            case("1 request", Target(0.88, SGLANG_TOKEN), max_tokens=128),
             case("HTTP", Target(1.05, "plain: 1 request"), http=True, max_tokens=128),
             case("Qwen3's sampling", **SAMPLED, top_k=20, max_tokens=128),
             *(case(f"{users} requests", users=users) for users in (8, 32)),
@@ -104,6 +108,12 @@ SERVERS = {
         [case("1 request", Target(0.75, "dflash-64: 1 request"))],
     ),
     "unquant-128": (DFLASH | nodes(128) | {"draft_quantization": "unquant"}, [case("1 request")]),
+    "dflash2-64": (DFLASH2 | nodes(64), [case("1 request", Target(0.85, SGLANG_27B_ROUND))]),
+    "dflash2-8": (
+        DFLASH2 | nodes(8),
+        [case("1 request"), *(case(f"{users} requests", users=users) for users in (8, 32, 64))],
+    ),
+    "mtp-64": ({"simulate_accept_length": 3} | nodes(64), [case("1 request")]),
     "plain-32k": ({"speculation": "off"}, [case("32k prompt", prompt=32768, max_tokens=64)]),
     "dflash-32k": (LONG, [AT_32K]),
     "dflash-16-32k": (LONG | nodes(16), [AT_32K]),
@@ -142,7 +152,9 @@ def compare(figures, target, shape, earlier):
     if isinstance(target.base, str):
         base, label = earlier.get((shape, target.base), {}).get(target.figure), target.base
     else:
-        base, label = target.base if shape == TARGETS[0] else None, f"SGLang's {target.base}"
+        by_shape = target.base if isinstance(target.base, dict) else {TARGETS[0]: target.base}
+        base = by_shape.get(shape)
+        label = f"SGLang's {base}"
     if not base:
         return ""
     ratio = against(figures[target.figure] / base, target.share, at_most=True)

@@ -45,10 +45,10 @@ _BLOCK = 64  # tokens
 
 
 class _Solved(NamedTuple):
-    """The factors of each block that do not depend on the state. Each row holds its own part."""
+    """The factors of each block that do not depend on the state."""
 
-    decay: Tensor  # [T, num_value_heads] exp(G)
-    decay_to_end: Tensor  # [T, num_value_heads] D[-1]
+    decay: Tensor  # [blocks, num_value_heads, block] exp(G); padding repeats the last row's
+    decay_to_end: Tensor  # [blocks, num_value_heads, block] D[-1]
     solver: Tensor  # [T, num_value_heads, block] inverse(I + A), with its columns times beta
     scores: Tensor  # [T, num_value_heads, block] D * (Q @ K.T)
 
@@ -96,6 +96,14 @@ def _rows_before_snapshot(entry):
 
 
 @triton.jit
+def _count_blocks(batch, B: tl.constexpr, BLOCK: tl.constexpr):
+    """Return the blocks of each entry's prefix, [B]."""
+    entries = load_entry(batch, tl.arange(0, B), 0)
+    cuts = _rows_before_snapshot(entries)
+    return tl.cdiv(cuts, BLOCK) + tl.cdiv(entries.prefix_len - cuts, BLOCK)
+
+
+@triton.jit
 def _row_ptrs(ptr, first_row, ROW_SIZE: tl.constexpr, BLOCK: tl.constexpr):
     return ptr + tl.cast(first_row, tl.int64) * ROW_SIZE + tl.arange(0, BLOCK) * ROW_SIZE
 
@@ -134,9 +142,7 @@ def _solve_blocks_kernel(
     pdl_launch_and_wait(USE_PDL)
     head, offs = tl.program_id(0), tl.arange(0, BLOCK)
     q_start, k_start, _ = qkv_channels(head, SHAPE)
-    entries = load_entry(batch, tl.arange(0, B), 0)
-    cuts = _rows_before_snapshot(entries)
-    block_counts = tl.cdiv(cuts, BLOCK) + tl.cdiv(entries.prefix_len - cuts, BLOCK)
+    block_counts = _count_blocks(batch, B, BLOCK)
     num_items = tl.sum(block_counts)
     for item in tl.range(tl.program_id(1), num_items, tl.num_programs(1), disable_licm=True):
         index, block = find_segment(block_counts, item)
@@ -152,22 +158,20 @@ def _solve_blocks_kernel(
         beta = tl.load(operands.beta + gates, is_row, other=0)
         g = tl.load(operands.g + gates, is_row, other=0)
         log_decay = tl.cumsum(g)
-        tl.store(solved.decay + gates, tl.exp(log_decay), is_row)
-        tl.store(solved.decay_to_end + gates, tl.exp(tl.min(log_decay) - log_decay), is_row)
+        vector = (item * SHAPE.num_value_heads + head) * BLOCK
+        tl.store(solved.decay + vector + offs, tl.exp(log_decay))
+        tl.store(solved.decay_to_end + vector + offs, tl.exp(tl.min(log_decay) - log_decay))
 
         is_causal = offs[:, None] >= offs[None, :]
         decays = tl.where(is_causal, tl.exp(log_decay[:, None] - log_decay[None, :]), 0)
         scores = decays * tl.dot(q, k.T, input_precision=PRECISION)
-        tl.store(
-            _square_ptrs(solved.scores, first_row, head, BLOCK, SHAPE), scores, is_row[:, None]
-        )
+        scores_ptrs = _square_ptrs(solved.scores, first_row, head, BLOCK, SHAPE)
+        tl.store(scores_ptrs, scores, is_row[:, None])
         minus_a = -beta[:, None] * decays * tl.dot(k, k.T, input_precision=PRECISION)
         # The inverse's entries are small, so float16 suits it better than bfloat16 does.
         inverse = _invert(minus_a if k.dtype == tl.float32 else minus_a.to(tl.float16))
-        solver = inverse * beta[None, :]
-        tl.store(
-            _square_ptrs(solved.solver, first_row, head, BLOCK, SHAPE), solver, is_row[:, None]
-        )
+        solver_ptrs = _square_ptrs(solved.solver, first_row, head, BLOCK, SHAPE)
+        tl.store(solver_ptrs, inverse * beta[None, :], is_row[:, None])
 
 
 @triton.jit
@@ -181,8 +185,8 @@ def _pass_state_kernel(
     U and O are transposed, so that the state stays in registers as each product's left operand.
     """
     pdl_launch_and_wait(USE_PDL)
-    has_prefix = load_entry(batch, tl.arange(0, B), 0).prefix_len > 0
-    item_counts = tl.where(has_prefix, SHAPE.num_value_heads, 0)
+    block_counts = _count_blocks(batch, B, BLOCK)
+    item_counts = tl.where(block_counts > 0, SHAPE.num_value_heads, 0)
     num_items, offs = tl.sum(item_counts), tl.arange(0, BLOCK)
     start_v, offs_v = tl.program_id(0) * BLOCK_V, tl.arange(0, BLOCK_V)
     cols = start_v + offs_v[None, :]
@@ -193,10 +197,13 @@ def _pass_state_kernel(
         q_start, k_start, v_start = qkv_channels(head, SHAPE)
         ptrs, in_state = state_tile(recurrent_ptr, entry.future_index, head, offs_v, SHAPE, start_v)
         state, cut = tl.load(ptrs, in_state, other=0), _rows_before_snapshot(entry)
+        block = tl.sum(tl.where(tl.arange(0, B) < index, block_counts, 0))
         # Part 0 ends at the snapshot, if there is one, and part 1 at the root.
         for part in tl.range((cut == 0).to(tl.int32), 2, disable_licm=True):
+            start = entry.first_row + part * cut
             end = entry.first_row + tl.where(part == 0, cut, entry.prefix_len)
-            for row in tl.range(entry.first_row + part * cut, end, BLOCK, num_stages=NUM_STAGES):
+            for step in tl.range(tl.cdiv(end - start, BLOCK), num_stages=NUM_STAGES):
+                row = start + step * BLOCK
                 is_row, qkv_ptrs = offs < end - row, _row_ptrs(qkv_ptr, row, SHAPE.channels, BLOCK)
                 q = load_rows(qkv_ptrs + q_start, is_row, SHAPE.key_dim, SHAPE.block_k)
                 k = load_rows(qkv_ptrs + k_start, is_row, SHAPE.key_dim, SHAPE.block_k)
@@ -205,11 +212,10 @@ def _pass_state_kernel(
                 solver = tl.load(solver_ptrs, is_row[:, None], other=0)
                 scores_ptrs = _square_ptrs(solved.scores, row, head, BLOCK, SHAPE)
                 scores = tl.load(scores_ptrs, is_row[:, None], other=0)
-                gates = row * SHAPE.num_value_heads + head + offs * SHAPE.num_value_heads
-                decay = tl.load(solved.decay + gates, is_row, other=0)[None, :]
-                decay_to_end = tl.load(solved.decay_to_end + gates, is_row, other=0)[None, :]
-                last_row = tl.minimum(row + BLOCK, end) - 1
-                last_decay = tl.load(solved.decay + last_row * SHAPE.num_value_heads + head)
+                vector = ((block + step) * SHAPE.num_value_heads + head) * BLOCK
+                decay = tl.load(solved.decay + vector + offs)[None, :]
+                decay_to_end = tl.load(solved.decay_to_end + vector + offs)[None, :]
+                last_decay = tl.load(solved.decay + vector + BLOCK - 1)
 
                 rounded = state.to(k.dtype)
                 recalled = tl.dot(rounded, k.T, input_precision=PRECISION)
@@ -221,6 +227,7 @@ def _pass_state_kernel(
                 state = tl.dot(u.to(k.dtype), k, state * last_decay, input_precision=PRECISION)
                 out_ptrs = _row_ptrs(out_ptr + head * SHAPE.value_dim, row, SHAPE.v_size, BLOCK)
                 tl.store(out_ptrs[:, None] + cols, out.T, is_row[:, None] & in_v)
+            block += tl.cdiv(end - start, BLOCK)
             destination = tl.where(part == 0, entry.snapshot, entry.future_index)
             ptrs, _ = state_tile(recurrent_ptr, destination, head, offs_v, SHAPE, start_v)
             tl.store(ptrs, state, in_state)
@@ -234,8 +241,9 @@ def _launch(
     block = _BLOCK if z.element_size() == 2 else 16  # So that float32 fits in shared memory.
     block_v = min(shape.block_v, 64)
     options = {"SHAPE": shape, "B": len(batch.query_lens), "BLOCK": block, **pdl}
+    max_blocks = num_tokens // block + 2 * len(batch.query_lens)  # Two of an entry may be partial.
     solved = _Solved(
-        *(torch.empty_like(operands.g) for _ in range(2)),
+        *(operands.g.new_empty(max_blocks, num_heads, block) for _ in range(2)),
         *(z.new_empty(num_tokens, num_heads, block) for _ in range(2)),
     )
     _solve_blocks_kernel[(num_heads, triton.cdiv(num_tokens, block) + 1)](
