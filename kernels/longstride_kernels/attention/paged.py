@@ -26,13 +26,12 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from longstride_kernels.attention.merge_splits import PACK, merge_splits
+from longstride_kernels.attention.paged_config import choose_config
 from longstride_kernels.operation import Operation, PassCache
-from longstride_kernels.pdl import pdl_launch_and_wait, pdl_options
+from longstride_kernels.pdl import pdl_options
 from longstride_kernels.tables import MAX_RUN, Batch, Requests, find_segment, positive_counts
 
-_MIN_KEYS_PER_SPLIT = tl.constexpr(64)
-# An index and a number of splits share one integer: index * _PACK + num_splits.
-_PACK = tl.constexpr(128)
 _LOG2_E = 1.4426950408889634
 
 
@@ -101,14 +100,14 @@ def _reference(
 
 
 @triton.jit
-def _attend_block(state, q, k_ptr, v_ptr, kv_offsets, kv_mask, visible, QK_SCALE: tl.constexpr):
+def _attend_block(state, q, kv_ptrs, kv_mask, visible, QK_SCALE: tl.constexpr):
     """Add one block of keys to the online softmax, in base 2, and return the new (m_i, l_i, acc).
 
     `visible` [BLOCK_M, BLOCK_N] is the attention mask, or None if every query sees every key.
     """
     m_i, l_i, acc = state
-    k = tl.load(k_ptr + kv_offsets, mask=kv_mask, other=0)
-    v = tl.load(v_ptr + kv_offsets, mask=kv_mask, other=0)
+    k = tl.load(kv_ptrs[0], mask=kv_mask, other=0)
+    v = tl.load(kv_ptrs[1], mask=kv_mask, other=0)
     qk = tl.dot(q, tl.trans(k), input_precision="ieee")
     if visible is not None:
         qk = tl.where(visible, qk, -float("inf"))
@@ -126,16 +125,39 @@ def _first_block_of_split(start, split, num_splits):
 
 
 @triton.jit
-def _paged_kv_rows(
-    pages_ptr, offs_n, mask, kv_head, PAGE_SIZE: tl.constexpr, NUM_KV_HEADS: tl.constexpr
-):
-    """Map positions of one head to [BLOCK_N, 1] rows of K or V, viewed as [-1, head_dim]."""
+def _load_slots(pages_ptr, index, mask, PER_PAGE: tl.constexpr):
+    """Map a request's positions to slots, both counted in units of which a page has PER_PAGE."""
     if mask is None:
-        pages = tl.load(pages_ptr + offs_n // PAGE_SIZE)
+        pages = tl.load(pages_ptr + index // PER_PAGE)
     else:
-        pages = tl.load(pages_ptr + offs_n // PAGE_SIZE, mask=mask, other=0)
-    slots = pages.to(tl.int64) * PAGE_SIZE + offs_n % PAGE_SIZE
-    return (slots * NUM_KV_HEADS + kv_head)[:, None]
+        pages = tl.load(pages_ptr + index // PER_PAGE, mask=mask, other=0)
+    return pages.to(tl.int64) * PER_PAGE + index % PER_PAGE
+
+
+@triton.jit
+def _paged_block_ptrs(
+    k_ptr, v_ptr, pages_ptr, block, end_n, offs_d,
+    PAGE_SIZE: tl.constexpr, SLOT_SIZE: tl.constexpr, BLOCK_N: tl.constexpr,
+):  # fmt: skip
+    """Return pointers [BLOCK_N, BLOCK_D] to a block's K and V. A whole block needs no `end_n`."""
+    offs_n = tl.arange(0, BLOCK_N)[:, None]
+    RUN: tl.constexpr = 16
+    if PAGE_SIZE % RUN == 0 and BLOCK_N <= 4 * RUN:
+        # A run of keys lies in one page, so its addresses are one scalar pointer plus constants.
+        k_runs, v_runs = k_ptr, v_ptr
+        for i in tl.static_range(BLOCK_N // RUN):
+            run = block * (BLOCK_N // RUN) + i
+            mask = None if end_n is None else run * RUN < end_n
+            start = (_load_slots(pages_ptr, run, mask, PAGE_SIZE // RUN) - i) * (RUN * SLOT_SIZE)
+            k_runs = tl.where(offs_n >= i * RUN, k_ptr + start, k_runs)
+            v_runs = tl.where(offs_n >= i * RUN, v_ptr + start, v_runs)
+        offsets = offs_n * SLOT_SIZE + offs_d
+        return k_runs + offsets, v_runs + offsets
+    else:
+        offs_n += block * BLOCK_N
+        mask = None if end_n is None else offs_n < end_n
+        offsets = _load_slots(pages_ptr, offs_n, mask, PAGE_SIZE) * SLOT_SIZE + offs_d
+        return k_ptr + offsets, v_ptr + offsets
 
 
 @triton.jit(
@@ -149,12 +171,13 @@ def _paged_attention_kernel(
     PAGE_SIZE: tl.constexpr, WINDOW: tl.constexpr, CAUSAL: tl.constexpr, QK_SCALE: tl.constexpr,
     B: tl.constexpr, NUM_KV_HEADS: tl.constexpr, QUERIES_PER_KV: tl.constexpr,
     HEAD_DIM: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
-    UNMASKED_LOOP: tl.constexpr, MAX_SPLITS: tl.constexpr, USE_PDL: tl.constexpr,
+    UNMASKED_LOOP: tl.constexpr, KEYS_PER_SPLIT: tl.constexpr, MAX_SPLITS: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ):  # fmt: skip
     """The programs of one KV head loop over its work items. An item is one split of one tile.
 
     `split_budget` is the number of items that splitting aims for. A tile with several splits
-    writes partial results, which `_merge_attention_splits_kernel` describes.
+    writes partial results, which `merge_splits` describes.
     """
     if USE_PDL:
         gdc_launch_dependents()
@@ -165,7 +188,7 @@ def _paged_attention_kernel(
     tile_counts = tl.cdiv(query_lens * QUERIES_PER_KV, BLOCK_M)
     kv_lens = tl.load(paged_lens_ptr + offs_b, query_lens > 0, other=0)
     kv_lens += tl.load(scratch_lens_ptr + offs_b)
-    useful_splits = tl.cdiv(tl.minimum(kv_lens, WINDOW) if WINDOW else kv_lens, _MIN_KEYS_PER_SPLIT)
+    useful_splits = tl.cdiv(tl.minimum(kv_lens, WINDOW) if WINDOW else kv_lens, KEYS_PER_SPLIT)
     fair_splits = split_budget * useful_splits // tl.maximum(tl.sum(tile_counts * useful_splits), 1)
     split_counts = tl.maximum(tl.minimum(tl.minimum(fair_splits, useful_splits), MAX_SPLITS), 1)
     item_counts = tile_counts * split_counts
@@ -173,13 +196,18 @@ def _paged_attention_kernel(
     offs_d = tl.arange(0, BLOCK_D)[None, :]
     mask_d = offs_d < HEAD_DIM
 
-    for item in range(tl.program_id(1), num_items, tl.num_programs(1)):
+    SLOT_SIZE: tl.constexpr = NUM_KV_HEADS * HEAD_DIM
+    k_ptr += kv_head * HEAD_DIM
+    v_ptr += kv_head * HEAD_DIM
+
+    # What the compiler hoists out of loops that seldom repeat only spills registers.
+    for item in tl.range(tl.program_id(1), num_items, tl.num_programs(1), disable_licm=True):
         # Later tiles of a prompt see more keys, so they start first.
         entry, item_in_entry = find_segment(item_counts, num_items - 1 - item)
         # One reduction gives both the partial tiles of earlier entries and this entry's splits.
-        earlier = tl.where((offs_b < entry) & (split_counts > 1), item_counts * _PACK, 0)
+        earlier = tl.where((offs_b < entry) & (split_counts > 1), item_counts * PACK, 0)
         packed = tl.sum(tl.where(offs_b == entry, split_counts, earlier))
-        num_splits = packed % _PACK
+        num_splits = packed % PACK
         tile, split = item_in_entry // num_splits, item_in_entry % num_splits
         offs_m = tile * BLOCK_M + tl.arange(0, BLOCK_M)
         entry_rows = offs_m // QUERIES_PER_KV
@@ -200,6 +228,9 @@ def _paged_attention_kernel(
         if WINDOW:
             window_start = tl.min(tl.where(mask_m, positions, end_n)) - WINDOW + 1
             lo = tl.minimum(tl.maximum(window_start, 0) // BLOCK_N, num_paged_blocks)
+        PEELED: tl.constexpr = UNMASKED_LOOP and not WINDOW
+        if PEELED:
+            lo = tl.min(tl.where(mask_m, tl.minimum(positions + 1, end_n), end_n)) // BLOCK_N
         if USE_PDL:  # Only the batch has been read so far, and it was ready before the pass began.
             gdc_wait()
         q_ptrs = q_ptr + queries[:, None] * HEAD_DIM + offs_d
@@ -211,109 +242,71 @@ def _paged_attention_kernel(
         )
 
         # Blocks of the pages that every query sees whole need no mask.
-        PEELED: tl.constexpr = UNMASKED_LOOP and not WINDOW
         if PEELED:
-            lo = tl.min(tl.where(mask_m, tl.minimum(positions + 1, end_n), end_n)) // BLOCK_N
             for block in range(split, lo, num_splits):
-                offs_n = block * BLOCK_N + tl.arange(0, BLOCK_N)
-                kv_rows = _paged_kv_rows(pages_ptr, offs_n, None, kv_head, PAGE_SIZE, NUM_KV_HEADS)
-                kv_offsets = kv_rows * HEAD_DIM + offs_d
-                state = _attend_block(state, q, k_ptr, v_ptr, kv_offsets, mask_d, None, QK_SCALE)
+                kv_ptrs = _paged_block_ptrs(
+                    k_ptr, v_ptr, pages_ptr, block, None, offs_d, PAGE_SIZE, SLOT_SIZE, BLOCK_N
+                )
+                state = _attend_block(state, q, kv_ptrs, mask_d, None, QK_SCALE)
 
         # The other blocks of the pages get the causal mask, and the window's.
         lo = _first_block_of_split(lo, split, num_splits)
-        for block in tl.range(lo, num_paged_blocks, num_splits, num_stages=1 if PEELED else None):
-            offs_n = block * BLOCK_N + tl.arange(0, BLOCK_N)
-            kv_rows = _paged_kv_rows(
-                pages_ptr, offs_n, offs_n < end_n, kv_head, PAGE_SIZE, NUM_KV_HEADS
+        for block in tl.range(
+            lo, num_paged_blocks, num_splits, num_stages=1 if PEELED else None, disable_licm=PEELED
+        ):
+            kv_ptrs = _paged_block_ptrs(
+                k_ptr, v_ptr, pages_ptr, block, end_n, offs_d, PAGE_SIZE, SLOT_SIZE, BLOCK_N
             )
-            kv_offsets = kv_rows * HEAD_DIM + offs_d
-            visible = offs_n[None, :] <= tl.minimum(positions, end_n - 1)[:, None]
-            kv_mask = (offs_n < end_n)[:, None] & mask_d
+            start, offs_n = block * BLOCK_N, tl.arange(0, BLOCK_N)
+            visible = offs_n[None, :] <= (tl.minimum(positions, end_n - 1) - start)[:, None]
+            kv_mask = (offs_n < end_n - start)[:, None] & mask_d
             if WINDOW:
-                visible &= offs_n[None, :] > positions[:, None] - WINDOW
-                kv_mask &= (offs_n >= window_start)[:, None]  # Earlier pages may have been freed.
-            state = _attend_block(state, q, k_ptr, v_ptr, kv_offsets, kv_mask, visible, QK_SCALE)
+                visible &= offs_n[None, :] > (positions - WINDOW - start)[:, None]
+                kv_mask &= (offs_n >= window_start - start)[:, None]  # Earlier pages may be freed.
+            state = _attend_block(state, q, kv_ptrs, kv_mask, visible, QK_SCALE)
 
         # The blocks of the scratch get `Batch.mask`.
         lo = _first_block_of_split(num_paged_blocks, split, num_splits) - num_paged_blocks
-        for block in tl.range(lo, tl.cdiv(scratch_len, BLOCK_N), num_splits, num_stages=1):
-            offs_n = block * BLOCK_N + tl.arange(0, BLOCK_N)
-            slots = (scratch_start + offs_n).to(tl.int64)
-            kv_offsets = (slots * NUM_KV_HEADS + kv_head)[:, None] * HEAD_DIM + offs_d
-            mask_rows = mask_ptr + entry * mask_stride_b + entry_rows[:, None] * mask_stride_m
-            distances = tl.load(
-                mask_rows + offs_n[None, :],
-                mask_m[:, None] & (offs_n < scratch_len)[None, :],
-                other=0,
-            )
+        num_scratch_blocks = tl.cdiv(scratch_len, BLOCK_N)
+        for block in tl.range(lo, num_scratch_blocks, num_splits, num_stages=1, disable_licm=True):
+            start, offs_n = block * BLOCK_N, tl.arange(0, BLOCK_N)
+            first_key = (scratch_start + start).to(tl.int64) * SLOT_SIZE
+            offsets = offs_n[:, None] * SLOT_SIZE + offs_d
+            kv_ptrs = k_ptr + first_key + offsets, v_ptr + first_key + offsets
+            mask_n = offs_n < scratch_len - start
+            mask_ptrs = mask_ptr + (entry * mask_stride_b + start)
+            mask_ptrs += entry_rows[:, None] * mask_stride_m + offs_n[None, :]
+            distances = tl.load(mask_ptrs, mask_m[:, None] & mask_n[None, :], other=0)
             visible = distances > 0 if CAUSAL else distances != 0
             if WINDOW:
                 visible &= tl.abs(distances.to(tl.int32)) <= WINDOW
-            kv_mask = (offs_n < scratch_len)[:, None] & mask_d
-            state = _attend_block(state, q, k_ptr, v_ptr, kv_offsets, kv_mask, visible, QK_SCALE)
+            state = _attend_block(state, q, kv_ptrs, mask_n[:, None] & mask_d, visible, QK_SCALE)
 
         m_i, l_i, acc = state
-        acc *= (1 / tl.maximum(l_i, 1e-30))[:, None]
-        dst_ptr, dst_rows = out_ptr, queries
+        l_i = tl.maximum(l_i, 1e-30)
+        out = (acc * (1 / l_i)[:, None]).to(out_ptr.dtype.element_ty)
+        mask_out = mask_m[:, None] & mask_d
         if split_info_ptr is not None:
-            partials = (kv_head * split_budget + packed // _PACK + tile * num_splits) * BLOCK_M
-            partials += tl.arange(0, BLOCK_M) * num_splits  # Each query's first partial result.
-            info_ptrs = split_info_ptr + queries
-            tl.store(info_ptrs, partials * _PACK + num_splits, mask_m & (split == 0))
-            if num_splits > 1:
-                dst_ptr, dst_rows = partial_out_ptr, partials + split
-                lse_ptrs = partial_lse_ptr + dst_rows
-                tl.store(lse_ptrs, m_i + tl.log2(tl.maximum(l_i, 1e-30)), mask=mask_m)
-        dst_offsets, dst_mask = dst_rows[:, None] * HEAD_DIM + offs_d, mask_m[:, None] & mask_d
-        out = acc.to(out_ptr.dtype.element_ty)
-        if gate_ptr is not None and num_splits == 1:  # Otherwise the merge applies the gate.
-            out *= tl.load(gate_ptr + dst_offsets, dst_mask)
-        tl.store(dst_ptr + dst_offsets, out, dst_mask)
+            first = (kv_head * split_budget + packed // PACK + tile * num_splits) * BLOCK_M
+            in_tile = tl.arange(0, BLOCK_M)
+            info = (first + in_tile) * PACK + num_splits
+            tl.store(split_info_ptr + queries, info, mask_m & (split == 0))
+        if split_info_ptr is not None and num_splits > 1:
+            first += split * BLOCK_M
+            tl.store(partial_lse_ptr + first + in_tile, m_i + tl.log2(l_i), mask_m)
+            tile_ptr = partial_out_ptr + first.to(tl.int64) * HEAD_DIM
+            tl.store(tile_ptr + (in_tile[:, None] * HEAD_DIM + offs_d), out, mask_out)
+        else:
+            out_offsets = queries[:, None] * HEAD_DIM + offs_d
+            if gate_ptr is not None:
+                out *= tl.load(gate_ptr + out_offsets, mask_out)
+            tl.store(out_ptr + out_offsets, out, mask_out)
 
     if USE_PDL:
         gdc_wait()
     if split_info_ptr is not None:
         num_rows_ptr = split_info_ptr - 1
         tl.store(num_rows_ptr, tl.sum(query_lens), (kv_head == 0) & (tl.program_id(1) == 0))
-
-
-@triton.jit
-def _merge_attention_splits_kernel(
-    gate_ptr, out_ptr, partial_out_ptr, partial_lse_ptr, split_info_ptr,
-    HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_S: tl.constexpr, USE_PDL: tl.constexpr,
-):  # fmt: skip
-    """Each program merges the splits of one head of one row, BLOCK_S splits at a time.
-
-    partial_out   [num_partials, HEAD_DIM] each split's normalized output
-    partial_lse   [num_partials] each split's log-sum-exp, in base 2
-    split_info    [T, num_heads] the query's first partial result, packed with its number of
-                  splits. The integer before this array counts the rows that are not padding.
-    """
-    pdl_launch_and_wait(USE_PDL)
-    row = tl.program_id(1)
-    query = row * tl.num_programs(0) + tl.program_id(0)
-    packed, num_rows = tl.load(split_info_ptr + query), tl.load(split_info_ptr - 1)
-    first, num_splits = packed // _PACK, packed % _PACK
-    if (num_splits > 1) & (row < num_rows):
-        offs_d = tl.arange(0, BLOCK_D)
-        if gate_ptr is not None:
-            gate = tl.load(gate_ptr + query * HEAD_DIM + offs_d, offs_d < HEAD_DIM, other=0)
-        m_i, l_i, acc = -1e30, 0.0, tl.zeros([BLOCK_D], tl.float32)
-        for start in range(0, num_splits, BLOCK_S):
-            offs_s = start + tl.arange(0, BLOCK_S)[:, None]
-            lse_ptrs = partial_lse_ptr + first + offs_s
-            lse = tl.load(lse_ptrs, offs_s < num_splits, other=-float("inf"))
-            partial_ptrs = partial_out_ptr + (first + offs_s) * HEAD_DIM + offs_d[None, :]
-            mask = (offs_s < num_splits) & (offs_d < HEAD_DIM)[None, :]
-            partial_out = tl.load(partial_ptrs, mask=mask, other=0)
-            m_ij = tl.maximum(m_i, tl.max(lse))
-            p, alpha = tl.exp2(lse - m_ij), tl.exp2(m_i - m_ij)
-            acc = acc * alpha + tl.sum(partial_out.to(tl.float32) * p, 0)
-            m_i, l_i = m_ij, l_i * alpha + tl.sum(p)
-        if gate_ptr is not None:
-            acc *= gate.to(tl.float32)
-        tl.store(out_ptr + query * HEAD_DIM + offs_d, acc / l_i, offs_d < HEAD_DIM)
 
 
 @functools.cache
@@ -323,43 +316,13 @@ def _num_sms(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
-class _KernelConfig(NamedTuple):
-    block_m: int  # queries in a tile: rows times the query heads of one KV head
-    block_n: int  # keys in a block
-    num_warps: int
-    num_stages: int
-    unmasked_loop: bool = True  # whether the blocks that need no mask get a loop of their own
-    programs_per_sm: int = 2  # as many as its registers and shared memory hold at once
-    max_splits: int = 32  # of one tile; less than _PACK
-
-
-def _hopper_config_for_heads_of_256(max_query_len: int) -> _KernelConfig:
-    """Choose a tile that one entry can fill, since entries do not share tiles.
-
-    A tile of 64 queries fills half the registers of 4 warps with its output alone. These models
-    have as few as two KV heads, so one long context needs 64 splits to reach every SM.
-    """
-    if max_query_len == 1:
-        return _KernelConfig(16, 32, 4, 5, unmasked_loop=False, max_splits=64)
-    if max_query_len <= 16:
-        return _KernelConfig(64, 32, 4, 7, programs_per_sm=1, max_splits=64)
-    return _KernelConfig(128, 32, 8, 5, programs_per_sm=1, max_splits=64)
-
-
-def _choose_config(
-    num_tokens: int, max_query_len: int, block_d: int, itemsize: int, is_hopper: bool
-) -> _KernelConfig:
-    if is_hopper and (block_d, itemsize) == (256, 2):
-        return _hopper_config_for_heads_of_256(max_query_len)
-    if block_d * itemsize > 256:
-        return _KernelConfig(32, 32, 4, 3)
-    if not is_hopper:  # sm89 has 99 KB of shared memory.
-        return _KernelConfig(64, 64, 4, 3)
-    if num_tokens > 1024:
-        return _KernelConfig(128, 128, 8, 5)
-    if 64 < num_tokens <= 256:  # A wide tree is compute-bound once its context is long.
-        return _KernelConfig(64, 64, 4, 5)
-    return _KernelConfig(64, 32, 4, 5, unmasked_loop=False)
+def _allocate_partials(q: Tensor, num_partials: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the `partial_out`, `partial_lse` and `split_info` of `merge_splits`."""
+    num_tokens, num_heads, head_dim = q.shape
+    # The row count lies just before `split_info`. Four integers keep that aligned to 16 bytes.
+    split_info = q.new_empty(4 + num_tokens * num_heads, dtype=torch.int32)[4:]
+    partial_lse = q.new_empty(num_partials, dtype=torch.float32)
+    return q.new_empty(num_partials, head_dim), partial_lse, split_info
 
 
 def _launch(
@@ -372,22 +335,18 @@ def _launch(
     block_d = max(triton.next_power_of_2(head_dim), 16)
     pdl = pdl_options(q.device)
     max_query_len = min(max_query_len or num_tokens, num_tokens)
-    config = _choose_config(num_tokens, max_query_len, block_d, q.element_size(), pdl["USE_PDL"])
+    config = choose_config(num_tokens, max_query_len, block_d, q.element_size(), pdl["USE_PDL"])
     # The programs of one KV head that the GPU runs at once.
     num_resident = max(config.programs_per_sm * _num_sms(q.device) // num_kv_heads, 1)
     num_tiles = triton.cdiv(num_tokens * queries_per_kv, config.block_m)
     split_budget = num_resident if 2 * num_tiles <= num_resident else 1
 
     out = torch.empty_like(q)
-    partial_out = partial_lse = split_info = None
+    partials = None
     if split_budget > 1:
-        num_partials = num_kv_heads * split_budget * config.block_m
-        # The row count lies just before `split_info`. Four integers keep that aligned to 16 bytes.
-        split_info = q.new_empty(4 + num_tokens * num_heads, dtype=torch.int32)[4:]
-        partial_out = q.new_empty(num_partials, head_dim)
-        partial_lse = q.new_empty(num_partials, dtype=torch.float32)
+        partials = _allocate_partials(q, num_kv_heads * split_budget * config.block_m)
     _paged_attention_kernel[(num_kv_heads, max(num_resident, num_tiles))](
-        q, kv_cache[0], kv_cache[1], gate, out, partial_out, partial_lse, split_info,
+        q, kv_cache[0], kv_cache[1], gate, out, *(partials or [None] * 3),
         batch.future_indices, batch.query_starts, batch.query_lens, batch.paged_lens,
         batch.scratch_starts, batch.scratch_lens, batch.positions,
         batch.mask, batch.mask.stride(0), batch.mask.stride(1),
@@ -396,16 +355,12 @@ def _launch(
         QK_SCALE=head_dim**-0.5 * _LOG2_E, B=len(batch.query_lens), NUM_KV_HEADS=num_kv_heads,
         QUERIES_PER_KV=queries_per_kv, HEAD_DIM=head_dim,
         BLOCK_M=config.block_m, BLOCK_N=config.block_n, BLOCK_D=block_d,
-        UNMASKED_LOOP=config.unmasked_loop, MAX_SPLITS=config.max_splits,
+        UNMASKED_LOOP=config.unmasked_loop, KEYS_PER_SPLIT=config.keys_per_split,
+        MAX_SPLITS=config.max_splits,
         num_warps=config.num_warps, num_stages=config.num_stages, **pdl,
     )  # fmt: skip
-    if split_budget > 1:
-        num_warps = max(block_d // 128, 1)
-        block_s = min(triton.next_power_of_2(split_budget // num_tiles), 16 * num_warps)
-        _merge_attention_splits_kernel[(num_heads, num_tokens)](
-            gate, out, partial_out, partial_lse, split_info,
-            HEAD_DIM=head_dim, BLOCK_D=block_d, BLOCK_S=block_s, num_warps=num_warps, **pdl,
-        )  # fmt: skip
+    if partials:
+        merge_splits(gate, out, *partials, config.block_m, block_d, split_budget // num_tiles)
     return out
 
 

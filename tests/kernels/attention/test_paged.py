@@ -53,7 +53,7 @@ def keys_of_rows(round):
             yield drafted[-1][0], keys + drafted
 
 
-def check_attention(compare, round, rows, shape, dtype, causal=True):
+def check_attention(compare, round, rows, shape, dtype, causal=True, max_query_len=None):
     """Compare the kernel with the reference, and with a float64 softmax over each row's keys."""
     # Pages behind the window may have been freed, so like unwritten slots they hold NaN.
     window = shape.window or torch.inf
@@ -69,7 +69,7 @@ def check_attention(compare, round, rows, shape, dtype, causal=True):
     gate = torch.rand_like(q) if shape.gated else None
     out = compare(
         paged_attention, q, kv_cache, round.batch, round.requests, shape.window, causal, gate,
-        defined=lambda out, *args: (out[: len(rows)], args),
+        max_query_len, defined=lambda out, *args: (out[: len(rows)], args),
     )  # fmt: skip
 
     tolerance = max(4 * torch.finfo(dtype).eps, 1e-4)
@@ -138,6 +138,22 @@ def test_at_sizes_that_fill_a_gpu(compare, specs, shape):
 def test_one_row_with_heads_of_256_takes_the_most_splits(compare):
     round = Round([(4090, 1, [])], max_len=4096, padding=0).prepare()
     check_attention(compare, round, list(keys_of_rows(round)), SHAPES[4], torch.bfloat16)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
+@pytest.mark.parametrize("max_query_len", [1, 16])
+def test_the_tiles_for_short_entries(compare, max_query_len):
+    specs = [(start, 1, random_tree(max_query_len - 1)) for start in (3000, 0, 31, 32, 700)]
+    round = Round(specs, max_len=3024).prepare()
+    rows = list(keys_of_rows(round))
+    check_attention(compare, round, rows, SHAPES[4], torch.bfloat16, max_query_len=max_query_len)
+
+
+def test_pages_that_hold_several_runs_of_keys(compare):
+    round = Round([(200, 1, random_tree(3)), (70, 30, [])], page_size=48).prepare()
+    shape = AttentionShape(page_size=48, num_kv_heads=2, queries_per_kv=2, head_dim=16)
+    check_attention(compare, round, list(keys_of_rows(round)), shape, torch.float16)
 
 
 def test_more_tiles_than_the_launch_has_programs(compare):
