@@ -53,21 +53,15 @@ def _merge_attention_splits_kernel(
         tl.store(out_ptr + query * HEAD_DIM + offs_d, acc / l_i, offs_d < HEAD_DIM)
 
 
-def _choose_block(usual_splits: int, block_d: int) -> tuple[int, int]:
-    """Return BLOCK_S, and as many warps as give each thread 64 values of it."""
-    block_s = min(triton.next_power_of_2(usual_splits), 64 if block_d > 128 else 16)
-    return block_s, max(block_s * block_d // (64 * 32), 1)
-
-
 def merge_splits(
     gate: Tensor | None, out: Tensor, partial_out: Tensor, partial_lse: Tensor, split_info: Tensor,
     block_m: int, block_d: int, usual_splits: int,
 ) -> None:  # fmt: skip
     """Write `out`. A query with more than `usual_splits` splits only takes longer."""
     num_tokens, num_heads, head_dim = out.shape
-    block_s, num_warps = _choose_block(usual_splits, block_d)
+    block_s = min(triton.next_power_of_2(usual_splits), 64 if block_d > 128 else 16)
     _merge_attention_splits_kernel[(num_heads, num_tokens)](
         gate, out, partial_out, partial_lse, split_info,
         HEAD_DIM=head_dim, BLOCK_M=block_m, BLOCK_D=block_d, BLOCK_S=block_s,
-        num_warps=num_warps, **pdl_options(out.device),
+        num_warps=1, **pdl_options(out.device),
     )  # fmt: skip

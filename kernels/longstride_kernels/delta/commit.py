@@ -92,7 +92,8 @@ def _store_inputs_after(
     SHAPE: tl.constexpr,
 ):  # fmt: skip
     """Store the convolution's state after the first `path_len` nodes of the path."""
-    mask, window = channels < SHAPE.channels, ()
+    mask = channels < SHAPE.channels
+    window = ()  # type: tuple[tl.tensor, ...]
     for back in tl.static_range(tl.constexpr(SHAPE.conv_width - 1), 0, -1):
         step = path_len - back
         before_root = (entry.future_index + 1) * (SHAPE.conv_width - 1) + step
@@ -132,9 +133,9 @@ def _launch(
     num_requests, max_nodes = state.root_conv.shape[1], state.node_inputs.shape[1]
     args = state, batch, accepted, paths, scratch_start, num_states
     options = {"SHAPE": shape, "B": len(paths), "MAX_RUN": paths.shape[1]}
-    block_v, block_c = 32, 2048
+    block_v, block_c = 8, 2048
     _replay_kernel[(triton.cdiv(shape.value_dim, block_v), shape.num_value_heads, num_layers)](
-        *args, max_nodes, BLOCK_V=block_v, num_warps=4, maxnreg=80, **options
+        *args, max_nodes, BLOCK_V=block_v, num_warps=1, maxnreg=80, **options
     )
     _commit_conv_kernel[(triton.cdiv(shape.channels, block_c), num_layers, 4)](
         *args, num_requests, max_nodes, BLOCK_C=block_c, **options

@@ -93,7 +93,7 @@ def head_channels(heads, SHAPE: tl.constexpr):
 @triton.jit
 def load_taps(weights, strides, channels, mask, SHAPE: tl.constexpr):
     """Return the convolution's weights for `channels`, as a tuple with one tensor for each tap."""
-    taps = ()
+    taps = ()  # type: tuple[tl.tensor, ...]
     for tap in tl.static_range(tl.constexpr(SHAPE.conv_width)):
         ptrs = weights.conv + channels * strides.conv_channel + tap * strides.conv_tap
         taps += (tl.load(ptrs, mask, other=0),)
@@ -104,7 +104,8 @@ def load_taps(weights, strides, channels, mask, SHAPE: tl.constexpr):
 def convolve(row_ptrs, taps, heads, SHAPE: tl.constexpr):
     """Return q, k or v for each of `heads`, from a tuple of rows, oldest first, and the inputs."""
     channels, mask = head_channels(heads, SHAPE)
-    x, window = tl.zeros(channels.shape, tl.float32), ()
+    x = tl.zeros(channels.shape, tl.float32)
+    window = ()  # type: tuple[tl.tensor, ...]
     for tap in tl.static_range(len(taps)):
         window += (tl.load(row_ptrs[tap] + channels, mask, other=0),)
         x += window[tap].to(tl.float32) * taps[tap].to(tl.float32)
@@ -155,7 +156,8 @@ def _delta_conv_kernel(
 
     # Follow the row's ancestors, as offsets in the entry. A negative one is a committed input.
     past_end = state.conv + (entry.future_index + 1) * ((SHAPE.conv_width - 1) * SHAPE.channels)
-    row_ptrs, source = (), offset
+    source = offset
+    row_ptrs = ()  # type: tuple[tl.tensor, ...]
     for _ in tl.static_range(tl.constexpr(SHAPE.conv_width)):
         in_pass = inputs.qkv + (entry.first_row + source).to(tl.int64) * strides.qkv
         row_ptr = tl.where(source < 0, past_end + source * SHAPE.channels, in_pass)

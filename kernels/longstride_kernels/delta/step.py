@@ -93,7 +93,8 @@ def _delta_step_kernel(
     heads = tl.where(parts < 2, parts * SHAPE.num_key_heads + head // SHAPE.group, SHAPE.num_heads)
     heads = tl.where(parts == 2, 2 * SHAPE.num_key_heads + head, heads)
     channels, mask = head_channels(heads, SHAPE)
-    row, row_ptrs = entry.first_row.to(tl.int64), ()
+    row = entry.first_row.to(tl.int64)
+    row_ptrs = ()  # type: tuple[tl.tensor, ...]
     for tap in tl.static_range(tl.constexpr(SHAPE.conv_width - 1)):
         past_row = entry.future_index * (SHAPE.conv_width - 1) + tap
         row_ptrs += (state.conv + past_row * SHAPE.channels,)
@@ -128,7 +129,7 @@ def _launch(
     shape, out = state.shape, inputs.z.new_empty(inputs.z.shape)
     _delta_step_kernel[(shape.num_value_heads, min(len(out), len(batch.query_lens)))](
         out, inputs, read_strides(inputs, weights), weights, state, batch, scratch_start,
-        SHAPE=shape, num_warps=8, maxnreg=128, **pdl_options(out.device),
+        SHAPE=shape, num_warps=16 if len(out) <= 2 else 8, maxnreg=128, **pdl_options(out.device),
     )  # fmt: skip
     return out
 

@@ -31,6 +31,7 @@ from longstride_kernels.delta.tables import (
     qkv_channels,
     state_tile,
 )
+from longstride_kernels.gemm.tile import prefetch_l2
 from longstride_kernels.gemm.tiling import NUM_SMS
 from longstride_kernels.operation import Operation
 from longstride_kernels.pdl import pdl_options
@@ -79,11 +80,22 @@ def _walk_to_root(operands, parents_ptr, entry, nodes, depths, head, SHAPE: tl.c
     return q, out
 
 
+@triton.jit
+def _prefetch_state(state, batch, block_counts, item, SHAPE: tl.constexpr):
+    """Start bringing an item's state into L2, so that memory is busy during the walk."""
+    index, _ = find_segment(block_counts, item // SHAPE.num_value_heads)
+    future_index = tl.load(batch.future_indices + index)
+    head = future_index * SHAPE.num_value_heads + item % SHAPE.num_value_heads
+    SIZE: tl.constexpr = SHAPE.value_dim * SHAPE.key_dim
+    lines = tl.minimum(32 * tl.arange(0, SHAPE.block_v * SHAPE.block_k // 32), SIZE - 1)
+    prefetch_l2(state.recurrent + head.to(tl.int64) * SIZE + lines)
+
+
 @triton.jit(do_not_specialize=["scratch_start", "parents_stride"])
 def _delta_tree_kernel(
     out_ptr, z_ptr, z_stride, weights, state, batch, scratch_start, parents_stride,
     SHAPE: tl.constexpr, B: tl.constexpr, BLOCK_M: tl.constexpr, AFTER_PREFILL: tl.constexpr,
-    USE_PDL: tl.constexpr,
+    USE_PDL: tl.constexpr, PREFETCH: tl.constexpr = True,
 ):  # fmt: skip
     """The programs loop over work items. An item is one value head of BLOCK_M nodes of a tree."""
     if USE_PDL:
@@ -104,6 +116,8 @@ def _delta_tree_kernel(
         depths -= tl.load(batch.positions + root)
         if USE_PDL:  # So far it has read only what was ready before the pass began.
             gdc_wait()
+            if PREFETCH and item + tl.num_programs(0) < num_items:
+                _prefetch_state(state, batch, block_counts, item + tl.num_programs(0), SHAPE)
 
         gate = load_gate(z_ptr, z_stride, weights, rows, is_node, head, SHAPE)
         parents_ptr = batch.parents + index * parents_stride

@@ -33,6 +33,14 @@ def weight_rows(offsets, N_OUT: tl.constexpr, GATED: tl.constexpr, EVEN_N: tl.co
 
 
 @triton.jit
+def prefetch_l2(ptrs):
+    """Start bringing the cache lines at `ptrs` into L2."""
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [ptrs], tl.int32, False, 1
+    )
+
+
+@triton.jit
 def prefetch_and_wait(
     weight_ptr, offs_n, start_k, K: tl.constexpr, PREFETCH: tl.constexpr, LAUNCH_EARLY: tl.constexpr
 ):
@@ -44,10 +52,7 @@ def prefetch_and_wait(
     if PREFETCH:
         PER_CACHE_LINE: tl.constexpr = 1024 // weight_ptr.dtype.element_ty.primitive_bitwidth
         offs_k = tl.minimum(start_k + PER_CACHE_LINE * tl.arange(0, PREFETCH), K - 1)
-        ptrs = weight_ptr + offs_n[:, None] * K + offs_k[None, :]
-        tl.inline_asm_elementwise(
-            "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [ptrs], tl.int32, False, 1
-        )
+        prefetch_l2(weight_ptr + offs_n[:, None] * K + offs_k[None, :])
     gdc_wait()
     if LAUNCH_EARLY:
         gdc_launch_dependents()

@@ -15,7 +15,7 @@ from longstride_kernels.tables import Batch
 
 
 class ForwardMode(enum.Enum):
-    """What the host knows about all entries of a pass. Recurrent layers pick their kernels by it.
+    """What the host knows about all entries of a pass. A hybrid's layers pick their kernels by it.
 
     Each mode is also right for the passes of those before it.
     """
