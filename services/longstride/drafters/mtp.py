@@ -71,6 +71,7 @@ class MtpModel(DraftHead):
 
 class Mtp(Eagle):
     method = "mtp"
+    other_names = ("eagle",)  # SGLang calls it that too.
     # Less than EAGLE's, since each depth reads the whole LM head: in the 27B model, three quarters
     # of its bytes. A frontier shares that read, so it is as wide as EAGLE's.
     default_depth = 6

@@ -35,22 +35,13 @@ def open_drafter(
     config: Config, target: ModelConfig, device: torch.device = _CPU
 ) -> Drafter | None:
     """Build --draft, or else MODEL's own head, on the meta device, as `device` would serve it."""
-    asked, weights = config.speculative_algorithm, not config.random_weights
+    asked = config.speculative_algorithm
     if not config.speculates or asked == "ngram":
         return None
     if not config.names_drafter:
         return _default_drafter(config, target, device)
-    name = config.draft_name
-    if asked != "mtp":
-        drafter, checkpoint = _detect(*config.draft_source, name, weights)
-    if asked == "mtp" or (asked == "eagle" and has_head(checkpoint)):  # SGLang calls MTP EAGLE too.
-        drafter, checkpoint, asked = Mtp, open_mtp_head(config), "mtp"
-        if weights and not has_head(checkpoint):
-            raise SetupError(
-                f"{name} has no MTP head, which would be tensors named {MTP_PREFIX}* in a model of "
-                f"type {', '.join(MTP_FAMILIES)}; give another drafter with --draft"
-            )
-    found = f"{name} is {drafter.method.upper()}"
+    drafter, checkpoint = _named_drafter(config)
+    found = f"{checkpoint.name} is {drafter.method.upper()}"
     if asked not in ("auto", drafter.method, *drafter.other_names):
         raise SetupError(f"--speculative-algorithm is {asked.upper()}, but {found}")
     if config.speculative_dflash_block_size and not drafter.takes_block_size:
@@ -63,6 +54,22 @@ def open_mtp_head(config: Config) -> DraftCheckpoint:
     """Open the `mtp.*` tensors of --draft, or else of MODEL. There may be none."""
     weights = not config.random_weights
     return open_checkpoint(*config.draft_source, config.draft_name, weights, prefix=MTP_PREFIX)
+
+
+def _named_drafter(config: Config) -> tuple[type[Drafter], DraftCheckpoint]:
+    """Detect the kind of --draft, unless the flags ask for the MTP head inside a checkpoint."""
+    asked, weights = config.speculative_algorithm, not config.random_weights
+    if asked != Mtp.method:
+        drafter, checkpoint = _detect(*config.draft_source, config.draft_name, weights)
+        if not (asked in Mtp.other_names and has_head(checkpoint)):
+            return drafter, checkpoint
+    checkpoint = open_mtp_head(config)
+    if weights and not has_head(checkpoint):
+        raise SetupError(
+            f"{checkpoint.name} has no MTP head, which would be tensors named {MTP_PREFIX}* in a "
+            f"model of type {', '.join(MTP_FAMILIES)}; give another drafter with --draft"
+        )
+    return Mtp, checkpoint
 
 
 def _default_drafter(config: Config, target: ModelConfig, device: torch.device) -> Drafter | None:
