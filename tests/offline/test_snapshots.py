@@ -21,7 +21,7 @@ def short_distances(monkeypatch):
     """Shrink the distances between snapshots to suit short prompts."""
     monkeypatch.setattr(admission, "MIN_SHARED_PREFILL_TOKENS", 16)
     monkeypatch.setattr(snapshot_planner, "MIN_SHARED_TOKENS", 16)
-    monkeypatch.setattr(snapshot_planner, "MIN_SHARED_TOKENS_AFTER_HIT", 24)
+    monkeypatch.setattr(snapshot_planner, "MIN_SHARED_TOKENS_AFTER_TURN", 24)
     monkeypatch.setattr(snapshot_planner, "ROLLING_TOKENS", 12)
     monkeypatch.setattr(snapshot_planner, "QUESTION_TOKENS", 48)
 

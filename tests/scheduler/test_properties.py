@@ -192,10 +192,12 @@ def test_every_restored_state_is_that_of_the_requests_own_prefix(snapshots, page
         ("QUESTION_TOKENS", 9),
         ("ROLLING_TOKENS", 3),
         ("MIN_SHARED_TOKENS", 4),
-        ("MIN_SHARED_TOKENS_AFTER_HIT", 6),
+        ("MIN_SHARED_TOKENS_AFTER_TURN", 6),
     ]:
         monkeypatch.setattr(snapshot_planner, name, tokens)
-    names = "retractions", "snapshot_hits", "snapshots_skipped", "snapshot_missed_tokens"
+    names = ["retractions", "snapshot_hits", "snapshot_missed_tokens"]
+    if snapshots < 24:  # That many seldom run out.
+        names.append("snapshots_skipped")
     events = [f"longstride_{name}_total" for name in names]
     before = [REGISTRY.get_sample_value(name) for name in events]
     for seed in range(18):

@@ -85,6 +85,12 @@ def test_a_system_prompt_hits_once_two_requests_have_shared_it():
     assert chunks(sim) == [250, 160, 90, 90]
 
 
+def test_a_system_prompt_that_ends_soon_after_a_chunk_comes_to_hit_whole():
+    sim, system = hybrid(), random_tokens(640)
+    hits = [cached(sim, system + random_tokens(90, seed))[0] for seed in (1, 2, 3, 4)]
+    assert hits == [0, 512, 512, 640]
+
+
 @pytest.mark.parametrize("question", [90, 900], ids=["one chunk", "the first fills the round"])
 def test_requests_that_arrive_together_prefill_their_system_prompt_once(question):
     sim, system = hybrid(), random_tokens(160)
@@ -175,6 +181,17 @@ def test_a_flood_of_chats_spares_a_system_prompt_and_the_latest_turn_of_eight_ag
         )
         flood(sim, 48, seed=1000 * (turn + 1))
     assert cached(sim, system + random_tokens(30, 3)) == [64]
+
+
+@pytest.mark.parametrize("running", [1, 8], ids=["one by one", "together"])
+def test_one_call_whose_prompts_share_prefixes_spares_other_callers_conversations(running):
+    sim, history = hybrid(snapshots=8, max_running_requests=running), random_tokens(200)
+    run(sim, history[:100])
+    run(sim, history)
+    pairs = [random_tokens(80, 100 + i // 2) + random_tokens(100, 200 + i) for i in range(24)]
+    sim.submit_call(pairs, 1, 2, cache_salt=b"other")
+    sim.drain()
+    assert cached(sim, history) == [192]
 
 
 def test_a_long_first_turn_outlasts_short_chats_but_not_for_ever():

@@ -170,7 +170,7 @@ class KVCacheManager:
         num_common = bisect_left(
             pages, True, index, key=lambda i: self._key(running, i) != self._key(waiting, i)
         )
-        return self.snapshot_planner.promise(running, waiting.prompt.num_hit_pages, num_common)
+        return self.snapshot_planner.promise(running, waiting, num_common)
 
     def _find_pages(self, request: Request, stop: int) -> CacheHit:
         """Return the longest prefix of at most `stop` pages whose KV is cached.

@@ -18,9 +18,9 @@ TEMPLATE_TOKENS = 8
 QUESTION_TOKENS = 1024
 DOCUMENT_DISCOUNT = 4  # Such a snapshot is taken to be this many times less likely to be hit.
 ROLLING_TOKENS = 128  # the least distance from a request's last snapshot to a rolling one
-# Cached pages that reach this far beyond a hit mark a shared prefix. After a snapshot it takes
-# more, since the rest of an answer follows its last rolling snapshot.
-MIN_SHARED_TOKENS, MIN_SHARED_TOKENS_AFTER_HIT = 64, 2 * ROLLING_TOKENS
+# Cached pages that reach this far beyond a hit mark a shared prefix. After an earlier turn's
+# snapshot it takes more, since the rest of an answer follows its last rolling snapshot.
+MIN_SHARED_TOKENS, MIN_SHARED_TOKENS_AFTER_TURN = 64, 2 * ROLLING_TOKENS
 MAX_RESERVED = 4  # for one request, since each may cost its prefill a round
 
 
@@ -48,17 +48,19 @@ class SnapshotPlanner:
             return
 
         prompt = Snapshot(table, Kind.PROMPT, end, end - start)
-        min_shared = MIN_SHARED_TOKENS_AFTER_HIT if hit else MIN_SHARED_TOKENS
+        min_shared = MIN_SHARED_TOKENS_AFTER_TURN if earlier else MIN_SHARED_TOKENS
         # A request that has run before matches its own pages.
         if not request.started and (num_matched_pages - start) * page_size >= min_shared:
+            # Only for a call's first request are the matched pages sure to be another call's.
+            proven = request.call.num_dequeued == 1
             if num_matched_pages < end:
-                shared = Snapshot(table, Kind.SHARED, num_matched_pages, num_matched_pages, True)
+                shared = Snapshot(table, Kind.SHARED, num_matched_pages, num_matched_pages, proven)
                 if earlier and earlier.kind is Kind.DOCUMENT:
                     shared.supersedes = earlier.owner
                 self._reserve(request, shared)
                 start, prompt.num_saved_pages = num_matched_pages, end - num_matched_pages
             else:
-                prompt.proven = True
+                prompt.proven = proven
         if earlier and earlier.kind is not Kind.DOCUMENT:  # the next turn of a conversation
             prompt.proven, prompt.supersedes = True, earlier.owner
             prompt.num_saved_pages += earlier.num_saved_pages
@@ -70,17 +72,18 @@ class SnapshotPlanner:
             num_saved = (document - start) // DOCUMENT_DISCOUNT
             self._reserve(request, Snapshot(table, Kind.DOCUMENT, document, num_saved))
 
-    def promise(self, request: Request, start: int, stop: int) -> bool:
-        """Return whether a prefill will publish a snapshot for a request that shares `stop` pages.
+    def promise(self, request: Request, waiting: Request, stop: int) -> bool:
+        """Return whether a prefill will publish a snapshot that lengthens the hit of `waiting`.
 
-        That request's hit has `start` pages. If no snapshot is near `stop`, try to add one there.
+        The two share `stop` pages. If no snapshot is near there, try to add one.
         """
         table, page_size = request.snapshot_table, self._page_size
+        start = waiting.prompt.num_hit_pages
         best = max((s.num_pages for s in table.reserved if s.num_pages <= stop), default=0)
         if best > start and (stop - best) * page_size < MIN_SHARED_TOKENS:
             return True
         is_ahead = stop * page_size > request.num_prefill_planned
-        shared = Snapshot(table, Kind.SHARED, stop, stop, proven=True)
+        shared = Snapshot(table, Kind.SHARED, stop, stop, proven=waiting.call is not request.call)
         if is_ahead and len(table.reserved) < MAX_RESERVED and self._reserve(request, shared):
             return True
         return (best - start) * page_size >= MIN_SHARED_TOKENS
