@@ -23,7 +23,6 @@ from longstride.layers.kv_pool import PoolSize
 from longstride_kernels.attention.rope import QKNorm
 from longstride_kernels.elementwise.block_conv import ConvCoefficients
 from longstride_kernels.elementwise.combine import SharedGate, SplitK
-from longstride_kernels.gemm.folded_norm import Unnormalized
 from longstride_kernels.gemm.fp8 import Fp8Tensor
 from longstride_kernels.moe.route import Routes
 from longstride_kernels.operation import Operation
@@ -200,15 +199,6 @@ def calls():
         "lossy_accept": [(logits, requests, trees, per_row, 0.5, 0.5)],
         "apply_penalties": [(logits, requests, entries, trees, penalties, full(8, VOCAB_SIZE))],
         "gemm": [
-            *(
-                (
-                    Unnormalized(empty(rows, 5120), floats(80, rows), 1e-6),
-                    empty(34816, 5120),
-                    None,
-                    "silu_mul",
-                )
-                for rows in (1, 64)
-            ),
             (empty(16, INTERMEDIATE), empty(HIDDEN, INTERMEDIATE), None, "split_k"),
             (
                 empty(NUM_TOKENS, HIDDEN),
@@ -228,10 +218,6 @@ def calls():
                 None,
                 "split_k",
             ),
-        ],
-        "gemm_add_norm": [
-            (empty(rows, 17408), empty(5120, 17408), empty(rows, 5120), empty(5120), 1e-6, True)
-            for rows in (1, 64)
         ],
         "quantize_rows": [(empty(NUM_TOKENS, INTERMEDIATE),)],
         "rope_and_store": [

@@ -8,7 +8,6 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from longstride.errors import SetupError
-from longstride.layers import linear
 from longstride.models.loader import checkpoint_views, quantized_weights, size_in_bytes
 from longstride.models.registry import build_model, read_model_config
 from longstride.router.text.generation_config import GenerationConfig
@@ -83,15 +82,6 @@ def test_a_wrapper_that_transformers_saved_is_served(tmp_path, family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_bfloat16_is_as_near_to_float32_as_transformers_is(tmp_path, family):
     check_logits(tmp_path, write_hybrid(tmp_path, family), "bfloat16", "cuda")
-
-
-def test_norms_folded_into_the_gemms_give_the_same_logits(tmp_path, monkeypatch, device):
-    """Only a wide model on a GPU would fold them by itself."""
-    folded = []
-    monkeypatch.setattr(linear, "can_fold_norm", lambda x, weight: not folded.append(weight))
-    dtype = "bfloat16" if device == "cuda" else "float32"
-    rig = check_logits(tmp_path, write_hybrid(tmp_path, "qwen3_5", hidden_size=128), dtype, device)
-    assert len(set(map(id, folded))) == 2 * len(rig.verifier.model.layers)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -1,7 +1,6 @@
 """`gemm` computes `x @ weight.T + bias`, in 16 bits or FP8.
 
-    x          [..., K], which is M rows in all; on a GPU, it must be FP8 if the weight is.
-               It may also be `Unnormalized`.
+    x          [..., K], which is M rows in all; on a GPU, it must be FP8 if the weight is
     weight     [N, K], that is [out_features, in_features]
     bias       [N], or None
     epilogue   see `Epilogue`
@@ -21,15 +20,7 @@ from torch import Tensor
 
 from longstride_kernels.elementwise.activation import silu_mul
 from longstride_kernels.elementwise.combine import GemmOutput, SplitK, combine
-from longstride_kernels.gemm import folded_norm
 from longstride_kernels.gemm.cpu_prepacked import prepacked_linear
-from longstride_kernels.gemm.folded_norm import (
-    AddNorm,
-    Unnormalized,
-    load_inverse_rms,
-    load_residual,
-    store_unnormalized,
-)
 from longstride_kernels.gemm.fp8 import Fp8Tensor, Matrix, dequantize, group_size, raw_values
 from longstride_kernels.gemm.tile import (
     add_bias,
@@ -51,7 +42,6 @@ from longstride_kernels.gemm.tma import gemm_tma_kernel, make_descriptors
 from longstride_kernels.operation import Operation
 from longstride_kernels.pdl import pdl_options
 
-GemmInput = Matrix | Unnormalized
 Epilogue = Literal[
     "none",  # Return a plain tensor.
     "silu_mul",  # Fuse silu_mul. The weight's first half is the gate, and its second half is up.
@@ -63,9 +53,8 @@ _MIN_SPLIT_K_BYTES = 8192  # From this size of a weight's row, split-K pays for 
 
 
 def _reference(
-    x: GemmInput, weight: Matrix, bias: Tensor | None, epilogue: Epilogue = "none"
+    x: Matrix, weight: Matrix, bias: Tensor | None, epilogue: Epilogue = "none"
 ) -> GemmOutput:
-    x = x.normalize() if isinstance(x, Unnormalized) else x
     if isinstance(x, Tensor) and (packed := prepacked_linear(x, weight)):
         out = packed(x) if bias is None else packed(x) + bias
     elif isinstance(x, Tensor) and isinstance(weight, Tensor):
@@ -78,8 +67,7 @@ def _reference(
 
 @triton.jit(do_not_specialize=["M"])
 def _gemm_kernel(
-    x_ptr, x_scales_ptr, weight_ptr, weight_scales_ptr, bias_ptr, out_ptr, M,
-    squares_ptr, eps, add_norm, scales_group_stride,
+    x_ptr, x_scales_ptr, weight_ptr, weight_scales_ptr, bias_ptr, out_ptr, M, scales_group_stride,
     GROUP_SIZE: tl.constexpr, NUM_STAGES: tl.constexpr,
     N_OUT: tl.constexpr, K: tl.constexpr, K_PER_SPLIT: tl.constexpr, GATED: tl.constexpr,
     PREFETCH: tl.constexpr, LAUNCH_EARLY: tl.constexpr,
@@ -91,19 +79,14 @@ def _gemm_kernel(
     offs_n = weight_rows(start_n + tl.arange(0, BLOCK_N), N_OUT, GATED, N_OUT % BLOCK_N == 0)
     if USE_PDL:
         prefetch_and_wait(weight_ptr, offs_n, split * K_PER_SPLIT, K, PREFETCH, LAUNCH_EARLY)
-    if add_norm is not None:
-        residual, norm_weight = load_residual(add_norm, offs_m, start_n, M, N_OUT)
     acc = matmul_tile(
         x_ptr, x_scales_ptr, offs_m, offs_m < M, weight_ptr, weight_scales_ptr, offs_n,
         split * K_PER_SPLIT, scales_group_stride,
         K, K_PER_SPLIT, GROUP_SIZE, BLOCK_K, NUM_STAGES, USE_PDL,
     )  # fmt: skip
-    acc = add_bias(acc * load_inverse_rms(squares_ptr, eps, offs_m, M, K), bias_ptr, offs_n, split)
-    if add_norm is not None:
-        store_unnormalized(out_ptr, add_norm, acc, residual, norm_weight, offs_m, start_n, M, N_OUT)
-    else:
-        out_rows = offs_m * tl.num_programs(2) + split
-        store_tile(out_ptr, acc, out_rows, offs_m < M, start_n, N_OUT, GATED)
+    acc = add_bias(acc, bias_ptr, offs_n, split)
+    out_rows = offs_m * tl.num_programs(2) + split
+    store_tile(out_ptr, acc, out_rows, offs_m < M, start_n, N_OUT, GATED)
 
 
 def _choose_kernel(M: int, weight: Matrix, epilogue: Epilogue) -> tuple[Tiling, bool] | None:
@@ -134,21 +117,16 @@ def _choose_kernel(M: int, weight: Matrix, epilogue: Epilogue) -> tuple[Tiling, 
 
 
 def _launch(
-    x: GemmInput, weight: Matrix, bias: Tensor | None, epilogue: Epilogue = "none",
-    add_norm: AddNorm | None = None,
-) -> GemmOutput:  # fmt: skip
-    x, squares, eps = x if isinstance(x, Unnormalized) else (x, None, 0.0)
+    x: Matrix, weight: Matrix, bias: Tensor | None, epilogue: Epilogue = "none"
+) -> GemmOutput:
     M, (N, K) = x.shape[:-1].numel(), weight.shape
     gated = epilogue == "silu_mul"
     n_out = N // 2 if gated else N
     if not (choice := _choose_kernel(M, weight, epilogue)):
-        assert squares is None and add_norm is None
         out = F.linear(raw_values(x), raw_values(weight), bias)
         return silu_mul.kernel(out) if gated else out
 
     tiling, use_tma = choice
-    if add_norm is not None:
-        tiling = Tiling(choose_block_m(M), folded_norm.BLOCK_N)
     max_early_rows = {"qkv": 128, "silu_mul": 16}.get(epilogue, 0)
     options = {"PREFETCH": 4 if M <= 256 else 0, "LAUNCH_EARLY": max_early_rows >= M}
     options |= launch_options(weight, tiling, tiling.num_programs(M, N))
@@ -165,8 +143,7 @@ def _launch(
     x_values = x_values.reshape(M, K).contiguous()
     out = x_values.new_empty(M, split_k, n_out, dtype=torch.float32 if reduce_here else x.dtype)
     assert weight_scales is None or weight_scales.stride(0) == 1
-    args = x_scales, weight_values, weight_scales, bias, out, M, squares, eps, add_norm
-    grid = tiling.grid(M, N)
+    args, grid = (x_scales, weight_values, weight_scales, bias, out, M), tiling.grid(M, N)
     if use_tma:
         descriptors = make_descriptors(
             x_values, weight_values, tiling.block_m, tiling.block_n, block_k, gated
@@ -186,33 +163,7 @@ def _launch(
 gemm = Operation(_launch, _reference)
 
 
-def _add_norm_reference(
-    x: Tensor, weight: Tensor, residual: Tensor, norm_weight: Tensor, eps: float,
-    zero_centered: bool,
-) -> tuple[Unnormalized, Tensor]:  # fmt: skip
-    new_residual = F.linear(x, weight) + residual
-    tiles = new_residual.float().unflatten(1, (-1, folded_norm.BLOCK_N))
-    values = (new_residual * (norm_weight.float() + zero_centered)).to(x.dtype)
-    return Unnormalized(values, tiles.square().sum(2).T.contiguous(), eps), new_residual
-
-
-def _launch_add_norm(
-    x: Tensor, weight: Tensor, residual: Tensor, norm_weight: Tensor, eps: float,
-    zero_centered: bool,
-) -> tuple[Unnormalized, Tensor]:  # fmt: skip
-    squares = x.new_empty(len(weight) // folded_norm.BLOCK_N, len(x), dtype=torch.float32)
-    new_residual = torch.empty_like(residual)
-    add_norm = AddNorm(residual, norm_weight, float(zero_centered), new_residual, squares)
-    values = _launch(x, weight, None, "split_k", add_norm)
-    assert isinstance(values, Tensor)
-    return Unnormalized(values, squares, eps), new_residual
-
-
-# As `gemm` and then `add_rms_norm`, where `can_fold_norm` holds. The next `gemm` finishes the norm.
-gemm_add_norm = Operation(_launch_add_norm, _add_norm_reference)
-
-
-def linear(x: GemmInput, weight: Matrix, bias: Tensor | None, gated: bool = False) -> Tensor:
+def linear(x: Matrix, weight: Matrix, bias: Tensor | None, gated: bool = False) -> Tensor:
     """Run `gemm` and return a plain tensor: [..., N], or [..., N / 2] if `gated` fuses silu_mul."""
     result = gemm(x, weight, bias, "silu_mul" if gated else "none")
     assert isinstance(result, Tensor)

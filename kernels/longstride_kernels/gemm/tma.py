@@ -9,7 +9,6 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from longstride_kernels.gemm.folded_norm import load_inverse_rms, load_residual, store_unnormalized
 from longstride_kernels.gemm.fp8 import E4M3
 from longstride_kernels.gemm.tile import add_bias, prefetch_and_wait, store_tile, weight_rows
 
@@ -59,8 +58,7 @@ def _load_scales(x_scales_ptr, offs_m, mask_m, weight_scales_ptr, offs_n):
 @triton.jit(do_not_specialize=["M"])
 def gemm_tma_kernel(
     x_desc, weight_desc, tail_desc, x_scales_ptr, weight_ptr, weight_scales_ptr, bias_ptr, out_ptr,
-    M, squares_ptr, eps, add_norm,
-    N_OUT: tl.constexpr, K: tl.constexpr, K_PER_SPLIT: tl.constexpr, GATED: tl.constexpr,
+    M, N_OUT: tl.constexpr, K: tl.constexpr, K_PER_SPLIT: tl.constexpr, GATED: tl.constexpr,
     PREFETCH: tl.constexpr, LAUNCH_EARLY: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
@@ -83,8 +81,6 @@ def gemm_tma_kernel(
         tail_n = weight_rows(start_n + MAIN_N + tl.arange(0, 64), N_OUT, GATED, EVEN_N)
         tail_scales, _ = _load_scales(x_scales_ptr, offs_m, mask_m, weight_scales_ptr, tail_n)
         tail_acc = tl.zeros([BLOCK_M, 64], tl.float32)
-    if add_norm is not None:
-        residual, norm_weight = load_residual(add_norm, offs_m, start_n, M, N_OUT)
     for start in range(0, K_PER_SPLIT, BLOCK_K):
         k = split * K_PER_SPLIT + start
         x = x_desc.load([start_m, k])
@@ -93,12 +89,8 @@ def gemm_tma_kernel(
             tail_acc = _accumulate(tail_acc, x, tail_desc, start_n + MAIN_N, k, GATED)
     if USE_PDL:
         gdc_launch_dependents()
-    x_scales *= load_inverse_rms(squares_ptr, eps, offs_m, M, K)
     acc = add_bias((acc.T if GATED else acc) * weight_scales * x_scales, bias_ptr, offs_n, split)
-    if add_norm is not None:
-        store_unnormalized(out_ptr, add_norm, acc, residual, norm_weight, offs_m, start_n, M, N_OUT)
-    else:
-        store_tile(out_ptr, acc, out_rows, mask_m, start_n, N_OUT, GATED)
+    store_tile(out_ptr, acc, out_rows, mask_m, start_n, N_OUT, GATED)
     if HAS_TAIL:
         tail_acc = add_bias(tail_acc.T * tail_scales * x_scales, bias_ptr, tail_n, split)
         store_tile(out_ptr, tail_acc, out_rows, mask_m, start_n + MAIN_N, N_OUT, GATED)

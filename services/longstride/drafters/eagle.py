@@ -21,7 +21,7 @@ from longstride.models.config import ModelConfig
 from longstride.models.vocabularies import read_token_map
 from longstride.weights.quantization.base import LinearMethod
 from longstride.weights.settings import StrictSettings
-from longstride_kernels.elementwise.combine import GemmOutput, reduce_split_k
+from longstride_kernels.elementwise.combine import reduce_split_k
 
 
 class EagleSettings(StrictSettings):
@@ -95,4 +95,4 @@ def run_layers_normed(
     x, residual = cast(DecoderLayer, first).forward_normed(normed, residual, batch)
     for layer in later:
         x, residual, _ = layer(x, residual, batch)
-    return reduce_split_k(cast(GemmOutput, x)) + residual
+    return reduce_split_k(x) + residual

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,21 +9,10 @@ from torch import Tensor, nn
 from longstride.weights.quantization.base import LinearMethod, QuantizedWeight, Weight
 from longstride.weights.sharding import Shard
 from longstride_kernels.elementwise.combine import GemmOutput
-from longstride_kernels.gemm.folded_norm import Unnormalized, can_fold_norm
 from longstride_kernels.gemm.fp8 import Matrix, index_matrix
-from longstride_kernels.gemm.linear import Epilogue, GemmInput, gemm, linear
+from longstride_kernels.gemm.linear import Epilogue, gemm, linear
 from longstride_kernels.moe.experts import expert_linear
 from longstride_kernels.moe.route import Routes
-
-
-class PendingGemm(NamedTuple):
-    """An output projection that is left to the next norm to launch, with that norm folded in."""
-
-    x: Tensor  # [T, in_features]
-    weight: Tensor
-
-
-LayerOutput = GemmOutput | PendingGemm
 
 
 class Linear(nn.Module):
@@ -72,23 +60,21 @@ class Linear(nn.Module):
         """Whether its input is quantized to FP8, which the norm before it can do at no cost."""
         return isinstance(matrix := self.matrix, QuantizedWeight) and matrix.takes_fp8_input
 
-    def forward(self, x: GemmInput, gated: bool = False, routes: Routes | None = None) -> Tensor:
+    def forward(self, x: Matrix, gated: bool = False, routes: Routes | None = None) -> Tensor:
         """Multiply `x` [..., in_features], and return [..., out_features].
 
         With `gated`, the result is silu(its first half) * its second half. A stack of experts
         needs `routes`, and returns a row for each pair of a token and one of its experts.
         """
-        x, weight = self._operands(x)
         if routes:
-            assert not isinstance(x, Unnormalized)
-            return expert_linear(x, weight, routes, gated)
-        return linear(x, weight, self.bias, gated)
+            return expert_linear(*self._operands(x), routes, gated)
+        return linear(*self._operands(x), self.bias, gated)
 
-    def forward_split_k(self, x: GemmInput, epilogue: Epilogue = "split_k") -> GemmOutput:
+    def forward_split_k(self, x: Matrix, epilogue: Epilogue = "split_k") -> GemmOutput:
         """As `forward`, but the result may be partial sums, which the next kernel then adds."""
         return gemm(*self._operands(x), self.bias, epilogue)
 
-    def forward_from(self, x: GemmInput, first: int) -> GemmOutput:
+    def forward_from(self, x: Matrix, first: int) -> GemmOutput:
         """As `forward_split_k`, but only for the output features from `first` on."""
         if self.format is not None and not self.weight.is_cuda:
             # A CPU can multiply only the whole of a quantized weight, which it has prepacked.
@@ -117,11 +103,9 @@ class Linear(nn.Module):
         """Say which part of the checkpoint's `part`.`parameter` this rank holds."""
         return Shard()
 
-    def _operands(self, x: GemmInput) -> tuple[GemmInput, Matrix]:
-        if isinstance(matrix := self.matrix, Tensor):
-            return x, matrix
-        assert not isinstance(x, Unnormalized)
-        return matrix.operands(x)
+    def _operands(self, x: Matrix) -> tuple[Matrix, Matrix]:
+        matrix = self.matrix
+        return (x, matrix) if isinstance(matrix, Tensor) else matrix.operands(x)
 
 
 class ColumnParallelLinear(Linear):
@@ -151,8 +135,6 @@ class ColumnParallelLinear(Linear):
 class RowParallelLinear(Linear):
     """Holds this rank's `inputs`. The caller sums the ranks' results, so one rank adds the bias."""
 
-    folds_norm = False  # Set if only an RMSNorm reads its result, and only plain Linears that.
-
     def __init__(
         self,
         inputs: range,
@@ -166,12 +148,6 @@ class RowParallelLinear(Linear):
             len(inputs), out_features, bias and not inputs.start, method, num_experts, shared_expert
         )
         self._inputs = inputs
-
-    def project(self, x: Tensor) -> LayerOutput:
-        """As `forward_split_k`, but the product may be left for the next norm."""
-        if self.folds_norm and self.bias is None and can_fold_norm(x, self.weight):
-            return PendingGemm(x, self.weight)
-        return self.forward_split_k(x)
 
     def shard(self, part: str, parameter: str) -> Shard:
         return Shard() if parameter == "bias" else Shard((self._inputs,), dim=1)

@@ -7,14 +7,11 @@ from torch import nn
 
 from longstride.layers.args import LayerArgs
 from longstride.layers.forward_batch import ForwardBatch
-from longstride.layers.linear import (
-    ColumnParallelLinear,
-    LayerOutput,
-    RowParallelLinear,
-)
+from longstride.layers.linear import ColumnParallelLinear, RowParallelLinear
 from longstride.weights.quantization.base import LinearMethod
 from longstride.weights.sharding import split_features
-from longstride_kernels.gemm.linear import GemmInput
+from longstride_kernels.elementwise.combine import GemmOutput
+from longstride_kernels.gemm.fp8 import Matrix
 
 _GATE_UP = ("gate_proj", "up_proj")
 
@@ -72,6 +69,6 @@ class MLP(GatedProjections):
         """An upper bound on the elements that a pass holds at once, for each token."""
         return 4 * self.intermediate_size  # Quantized inputs fit in what the fused gate saves.
 
-    def forward(self, x: GemmInput, batch: ForwardBatch) -> LayerOutput:
+    def forward(self, x: Matrix, batch: ForwardBatch) -> GemmOutput:
         """Return this rank's term of the output. Both are [T, hidden]."""
-        return self.down_proj.project(self.gate_up_proj(x, gated=True))
+        return self.down_proj.forward_split_k(self.gate_up_proj(x, gated=True))

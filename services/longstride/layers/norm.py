@@ -5,9 +5,9 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from longstride.layers.linear import LayerOutput, PendingGemm
+from longstride_kernels.elementwise.combine import GemmOutput
 from longstride_kernels.elementwise.norm import add_rms_norm
-from longstride_kernels.gemm.linear import GemmInput, gemm, gemm_add_norm
+from longstride_kernels.gemm.fp8 import Matrix
 
 
 class RMSNorm(nn.Module):
@@ -18,20 +18,12 @@ class RMSNorm(nn.Module):
         self.weight = nn.Parameter(torch.empty(width))
         self.eps, self.zero_centered = eps, zero_centered
 
-    def forward(self, x: LayerOutput, residual: Tensor | None = None) -> Tensor:
+    def forward(self, x: GemmOutput, residual: Tensor | None = None) -> Tensor:
         """Return RMSNorm(x + residual), [T, width]."""
-        if isinstance(x, PendingGemm):
-            x = gemm(*x, None, "split_k")
         return cast(Tensor, self.fused_add(x, residual, to_fp8=False)[0])
 
     def fused_add(
-        self, x: LayerOutput, residual: Tensor | None, to_fp8: bool
-    ) -> tuple[GemmInput, Tensor]:
-        """Return (RMSNorm(x + residual), x + residual), both [T, width].
-
-        Only a `Linear` can read the first, unless `x` is a plain GEMM output and `to_fp8` is off.
-        """
-        if isinstance(x, PendingGemm):
-            assert residual is not None
-            return gemm_add_norm(*x, residual, self.weight, self.eps, self.zero_centered)
+        self, x: GemmOutput, residual: Tensor | None, to_fp8: bool
+    ) -> tuple[Matrix, Tensor]:
+        """Return (RMSNorm(x + residual), x + residual), both [T, width]."""
         return add_rms_norm(x, residual, self.weight, self.eps, to_fp8, self.zero_centered)

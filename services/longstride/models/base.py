@@ -10,11 +10,10 @@ from longstride.layers.args import LayerArgs
 from longstride.layers.attention.base import Attention
 from longstride.layers.forward_batch import ForwardBatch
 from longstride.layers.kv_pool import CacheSpec
-from longstride.layers.linear import LayerOutput, PendingGemm
 from longstride.layers.parallel import NO_TP, TensorParallel
 from longstride.models.config import LayerSpec, ModelConfig
-from longstride_kernels.elementwise.combine import reduce_split_k
-from longstride_kernels.gemm.linear import GemmInput
+from longstride_kernels.elementwise.combine import GemmOutput, reduce_split_k
+from longstride_kernels.gemm.fp8 import Matrix
 
 
 class DecoderLayer(nn.Module):
@@ -35,8 +34,8 @@ class DecoderLayer(nn.Module):
         return cast(Attention, self._modules[self._attention_name])
 
     def forward(
-        self, x: LayerOutput, residual: Tensor | None, batch: ForwardBatch
-    ) -> tuple[LayerOutput, Tensor, Tensor]:
+        self, x: GemmOutput, residual: Tensor | None, batch: ForwardBatch
+    ) -> tuple[GemmOutput, Tensor, Tensor]:
         """The input is `x + residual`. Returns the output as two such terms, then the input's sum.
 
         All are [T, hidden].
@@ -46,18 +45,16 @@ class DecoderLayer(nn.Module):
         return *self.forward_normed(normed, layer_input, batch), layer_input
 
     def forward_normed(
-        self, normed: GemmInput, residual: Tensor, batch: ForwardBatch
-    ) -> tuple[LayerOutput, Tensor]:
+        self, normed: Matrix, residual: Tensor, batch: ForwardBatch
+    ) -> tuple[GemmOutput, Tensor]:
         """Run the layer from just after its input norm, where EAGLE heads enter it."""
         x = self._all_reduce(self.attention(normed, batch))
         to_fp8 = self.mlp.takes_fp8_input
         normed, residual = self.post_attention_layernorm.fused_add(x, residual, to_fp8)
         return self._all_reduce(self.mlp(normed, batch)), residual
 
-    def _all_reduce(self, x: LayerOutput) -> LayerOutput:
-        if self.tp.size == 1 or isinstance(x, PendingGemm):
-            return x
-        return self.tp.all_reduce(reduce_split_k(x))
+    def _all_reduce(self, x: GemmOutput) -> GemmOutput:
+        return self.tp.all_reduce(reduce_split_k(x)) if self.tp.size > 1 else x
 
 
 class Model(nn.Module):

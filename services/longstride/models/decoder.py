@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from longstride.layers.forward_batch import ForwardBatch
-from longstride.layers.linear import Linear, RowParallelLinear
+from longstride.layers.linear import Linear
 from longstride.layers.norm import RMSNorm
 from longstride.layers.parallel import NO_TP, TensorParallel
 from longstride.models.base import DecoderLayer, Model
@@ -36,9 +36,6 @@ class Decoder(Model, abc.ABC):
         self.layers = nn.ModuleList(
             self.layer_class(spec, self.layer_args(i)) for i, spec in enumerate(config.layers)
         )
-        for module in self.layers.modules():
-            if isinstance(module, RowParallelLinear):
-                module.folds_norm = tp.size == 1 and not (config.has_experts or config.quantization)
         self.norm = RMSNorm(hidden, config.rms_norm_eps, config.zero_centered_norms)
         self.lm_head = None if config.tie_word_embeddings else Linear(hidden, vocab)
 

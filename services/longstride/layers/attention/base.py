@@ -9,9 +9,9 @@ from torch import nn
 from longstride.layers.args import LayerArgs
 from longstride.layers.forward_batch import ForwardBatch
 from longstride.layers.kv_pool import CacheSpec
-from longstride.layers.linear import LayerOutput
 from longstride.weights.sharding import Shard
-from longstride_kernels.gemm.linear import GemmInput
+from longstride_kernels.elementwise.combine import GemmOutput
+from longstride_kernels.gemm.fp8 import Matrix
 
 
 class Attention(nn.Module, abc.ABC):
@@ -34,8 +34,8 @@ class Attention(nn.Module, abc.ABC):
         """Say what this layer keeps, when the model is served in `dtype`."""
 
     @abc.abstractmethod
-    def forward(self, x: GemmInput, batch: ForwardBatch) -> LayerOutput:
-        """Return this rank's term of the output. Both are [T, hidden]; only a `Linear` reads `x`.
+    def forward(self, x: Matrix, batch: ForwardBatch) -> GemmOutput:
+        """Return this rank's term of the output. Both are [T, hidden].
 
         Draft tokens must change no lasting state: `Cache.commit` keeps those that are accepted.
         """

@@ -10,16 +10,12 @@ from longstride.layers.args import LayerArgs
 from longstride.layers.attention.base import Attention, AttentionConfig
 from longstride.layers.attention.delta_state import DeltaStateSpec, gated_delta_rule
 from longstride.layers.forward_batch import ForwardBatch
-from longstride.layers.linear import (
-    ColumnParallelLinear,
-    LayerOutput,
-    RowParallelLinear,
-)
+from longstride.layers.linear import ColumnParallelLinear, RowParallelLinear
 from longstride.layers.rotary import RopeConfig
 from longstride.weights.sharding import Shard, check_whole_groups, scale_span, split_key_heads
 from longstride_kernels.delta.tables import DeltaInputs, DeltaWeights
-from longstride_kernels.elementwise.combine import reduce_split_k
-from longstride_kernels.gemm.linear import GemmInput
+from longstride_kernels.elementwise.combine import GemmOutput, reduce_split_k
+from longstride_kernels.gemm.fp8 import Matrix
 
 # The least and the most of each setting, in the order of GatedDeltaNetConfig's fields.
 _SIZES = {
@@ -103,14 +99,14 @@ class GatedDeltaNet(Attention):
         config, heads = self.config, (len(self.key_heads), len(self.value_heads))
         return DeltaStateSpec(*heads, config.key_dim, config.value_dim, config.conv_width, dtype)
 
-    def forward(self, x: GemmInput, batch: ForwardBatch) -> LayerOutput:
+    def forward(self, x: Matrix, batch: ForwardBatch) -> GemmOutput:
         conv = self.conv1d["weight"][:, 0]
         weights = DeltaWeights(conv, self.A_log, self.dt_bias, self.norm["weight"], self.eps)
         spec, inputs = self.cache_spec(conv.dtype), self._project(x)
         output = gated_delta_rule(spec, self.index, inputs, weights, batch)
-        return self.out_proj.project(output)
+        return self.out_proj.forward_split_k(output)
 
-    def _project(self, x: GemmInput) -> DeltaInputs:
+    def _project(self, x: Matrix) -> DeltaInputs:
         ba = self.ba_proj(x) if self.ba_proj else None
         projected = reduce_split_k(self.in_proj.forward_split_k(x, "qkv"))
         qkv, z, rest = projected.tensor_split(self._qkv_and_z_ends, dim=-1)

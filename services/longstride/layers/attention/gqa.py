@@ -12,11 +12,7 @@ from longstride.layers.args import LayerArgs
 from longstride.layers.attention.base import Attention, AttentionConfig
 from longstride.layers.forward_batch import DenseBatch, ForwardBatch, ForwardMode, PagedBatch
 from longstride.layers.kv_pool import Cache, CacheSpec, PoolSize
-from longstride.layers.linear import (
-    ColumnParallelLinear,
-    LayerOutput,
-    RowParallelLinear,
-)
+from longstride.layers.linear import ColumnParallelLinear, RowParallelLinear
 from longstride.layers.rotary import RopeConfig
 from longstride.rpc.buckets import NARROW_NODES
 from longstride.weights.sharding import check_whole_groups, scale_span, split_heads
@@ -30,7 +26,6 @@ from longstride_kernels.attention.rope import (
 )
 from longstride_kernels.elementwise.combine import GemmOutput, reduce_split_k
 from longstride_kernels.gemm.fp8 import Matrix
-from longstride_kernels.gemm.linear import GemmInput
 from longstride_kernels.tables import Accepted, Batch, Requests
 
 # For training. cuDNN is left out, because it builds a new plan for every shape.
@@ -132,11 +127,11 @@ class GQA(Attention):
     def cache_spec(self, dtype: torch.dtype) -> KVCacheSpec:
         return KVCacheSpec(self.num_kv_heads, self.config.head_dim, dtype, self.config.window)
 
-    def forward(self, x: GemmInput, batch: ForwardBatch) -> LayerOutput:
+    def forward(self, x: Matrix, batch: ForwardBatch) -> GemmOutput:
         qkv = self.qkv_proj.forward_split_k(x, "qkv")
         if isinstance(batch, PagedBatch):
-            return self.o_proj.project(self._attend_paged(qkv, batch))
-        return self.o_proj.project(self._attend_dense(qkv, batch))
+            return self.o_proj.forward_split_k(self._attend_paged(qkv, batch))
+        return self.o_proj.forward_split_k(self._attend_dense(qkv, batch))
 
     def write_kv(self, x: Matrix, batch: ForwardBatch) -> None:
         """Store the keys and values of `x` [T, hidden], without attending."""
