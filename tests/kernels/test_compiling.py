@@ -154,7 +154,7 @@ def calls():
             *(attention_args(num_tokens) for num_tokens in (NUM_TOKENS, 256, PREFILL_TOKENS)),
             attention_args(head_dim=64, window=2048, causal=False),
             *map(gated_attention_args, (1, 16, NUM_TOKENS, PREFILL_TOKENS)),
-            attention_args(dtype=torch.float32),
+            attention_args(head_dim=256, dtype=torch.float32),
         ],
         "gumbel_topk": [
             (logits, requests, per_row, per_row, 1),

@@ -32,6 +32,8 @@ def choose_config(
 ) -> KernelConfig:
     if is_hopper and (block_d, itemsize) == (256, 2):
         return _hopper_config_for_heads_of_256(max_query_len)
+    if block_d * itemsize > 512:  # Blocks of 32 keys would not fit sm89.
+        return KernelConfig(32, 16, 4, 3)
     if block_d * itemsize > 256:
         return KernelConfig(32, 32, 4, 3)
     if not is_hopper:  # sm89 has 99 KB of shared memory.
