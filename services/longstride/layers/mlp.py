@@ -42,7 +42,8 @@ class GatedProjections(nn.Module):
         span = split_features(config.intermediate_size, args.group_size, args.tp.rank, args.tp.size)
         self.intermediate_size = len(span)  # on this rank
         gate_up_method, down_method = linear_methods(args, owners)
-        stack = num_experts, 0 < num_experts < len(owners)
+        has_shared_expert = 0 < num_experts < len(owners)
+        stack = num_experts, has_shared_expert
         self.gate_up_proj = ColumnParallelLinear(
             args.hidden_size, dict.fromkeys(_GATE_UP, span), config.bias, gate_up_method, *stack
         )

@@ -29,11 +29,6 @@ from longstride_kernels.tables import MAX_RUN, Entries, Requests
 _MIN_TEMPERATURE = 1e-5
 
 
-def request_capacity(replica: Replica) -> int:
-    """Return R, the rows of the FutureMap: one for each future index, and at least one spare."""
-    return cdiv(replica.max_running_requests + 1, 16) * 16
-
-
 def entry_capacity(replica: Replica) -> int:
     """Return B, the padded size of every table that has one row for each entry of a plan."""
     return max(next_power_of_2(replica.max_running_requests), 16)
@@ -86,7 +81,7 @@ class FutureMap:
         self.replica = replica
         # One extra row belongs to no request. The unused entries of a batch point to it.
         self.padding_index = replica.max_running_requests
-        num_rows = request_capacity(replica)
+        num_rows = cdiv(replica.max_running_requests + 1, 16) * 16
         num_positions = position_capacity(replica)
 
         # Per-request scalars are stacked, so that an admission uploads one column of each stack.

@@ -144,9 +144,9 @@ class GQA(Attention):
     @property
     def _qk_norm(self) -> QKNorm | None:
         query, key = self.q_norm, self.k_norm
-        return (
-            QKNorm(query.weight, key.weight, key.eps, key.zero_centered) if query and key else None
-        )
+        if query and key:
+            return QKNorm(query.weight, key.weight, key.eps, key.zero_centered)
+        return None
 
     def _kv_cache(self, batch: PagedBatch) -> Tensor:
         """Return this layer's keys and values: [2, slots, kv_heads, head_dim]."""
