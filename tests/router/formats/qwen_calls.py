@@ -23,7 +23,7 @@ def xml_call(texts, name="f"):
 
 def layout(schema, **fields):
     """Return the layout of a reply that may call `f`, whose schema is given."""
-    types = {"f": QWEN_XML.argument_types(schema)}
+    types = {"f": QWEN_XML.argument_types(schema, lambda: None)}
     tools = {"f": Tool(name="f")}
     return ReplyLayout(QWEN_XML.reasoning, False, QWEN_XML, tools, types, **fields)
 

@@ -9,7 +9,9 @@ from transformers import AutoTokenizer
 from transformers.cli.serving.utils import get_response_template
 from transformers.utils.chat_parsing import parse_response
 
+from longstride.router.errors import ApiError
 from longstride.router.formats.registry import detect_tool_format
+from longstride.rpc.messages import build_request
 from tests.router.formats.qwen_calls import xml_call
 from tests.router.formats.scripted_model import ScriptedModel, tool_calls
 from tests.router.formats.test_parser import parse
@@ -72,6 +74,14 @@ def test_a_tool_loop_keeps_transformers_ids_and_its_calls_parse_back(name):
     assert ids == model.reference_ids(history(CALLS), TOOLS)
     *_, calls = parse(layout, [calls_as_written(model)])
     assert [(function, json.loads(arguments)) for function, arguments in calls] == EXPECTED
+
+
+def test_reading_the_schemas_counts_towards_the_templates_time(monkeypatch):
+    model, schema = chat("qwen3_8"), {"properties": {"v": {"anyOf": [{}] * 150_000}}}
+    request = build_request(HI, {"tools": [tool(parameters=schema)]})
+    monkeypatch.setattr("longstride.router.text.template.MAX_RENDER_SECONDS", 0.3)
+    with pytest.raises(ApiError, match=r"tools may take at most .* of CPU time"):
+        model.template.render(request)
 
 
 def test_transformers_parser_agrees_except_that_it_strips_strings():

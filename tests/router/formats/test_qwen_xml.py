@@ -55,6 +55,8 @@ def assert_parses(layout, output, expected):
         (CALL.replace("a\n</parameter>\n", ""), ("", "", [("f", '{"s": "", "n": 1}')])),
         (without("</tool_call>") + f"\n{BARE}", ("", "", [PARSED] * 2)),
         (f"Let me see.\n\n{BARE}", ("", "Let me see.", [PARSED])),
+        (without("</tool_call>") + "\nDone.", ("", "Done.", [PARSED])),
+        (without("</tool_call>").replace("\n", "") + "Done.", ("", "Done.", [PARSED])),
         # In the reasoning
         (f"<think>A\n{CALL}", ("A", "", [PARSED])),
         (f"<think>A\n{CALL}\n</think>\n\n{CALL}", ("A", "", [PARSED])),
@@ -108,6 +110,20 @@ def test_a_string_stays_exact(text, has_grammar):
 
 
 @pytest.mark.parametrize(
+    "text",
+    [
+        "<all>\n  <function>\n    <parameter>a</parameter>\n  </function>\n</all>\n",
+        "<function>\n<parameter>\na\n</parameter>\n</function>\n<function>",
+        "<function>\n<parameter>a</parameter>\n</function>",
+        'XML = """<function><parameter>a</parameter>\n</function>"""',
+    ],
+)
+def test_an_xml_file_with_the_same_closing_tags_stays_exact(text):
+    expected = [("f", json.dumps({"s": text, "n": 1}))]
+    assert_parses(LAYOUT, xml_call({"s": text, "n": 1}), ("", "", expected))
+
+
+@pytest.mark.parametrize(
     ("schema", "values"),
     [
         (INTEGER, {" -12 ": "-12", "1.5": "1.5", "None": "null", "007": '"007"', "": '""'}),
@@ -128,6 +144,7 @@ def test_a_string_stays_exact(text, has_grammar):
         ({"anyOf": [{"const": "None"}, NULL]}, {"None": '"None"', "null": "null"}),
         ({"allOf": [{"$ref": "#/$defs/zip~1code"}, {"title": "Zip"}]}, {"12": '"12"'}),
         ({"anyOf": [{"$ref": "#/properties/v"}, INTEGER]}, {"12": "12"}),
+        ({"type": "STRING"}, {"1.10": '"1.10"'}),
         ({"$ref": "#/nowhere"}, {"12": "12", "a": '"a"'}),
         ({"type": "int", "enum": 5, "anyOf": "a"}, {"12": "12", '"a"': r'"\"a\""'}),
     ],

@@ -31,6 +31,7 @@ def check(schema, allowed, refused=(), strict=True):
         (STRING | {"minLength": 2, "maxLength": 3}, ["é🦊", "a\n", '"\\"'], ["a", "a\nbc"]),
         (STRING | {"pattern": r"^[a-c]\d+$"}, ["a12"], ["a", "d1", "a1\n", '"a1"']),
         (STRING | {"pattern": "/b"}, ["a\n/bc"], ["b"]),
+        (STRING | {"pattern": "^[a$]"}, ["ab", "$b"], ["b"]),
         (INTEGER | {"minimum": 3, "maximum": 12}, [3, 12], [2, 13, 3.5, "a", "", " 3"]),
         (INTEGER | {"multipleOf": 7}, [14], [15]),
         ({"type": "boolean"}, ["true", "False"], ["yes", "None"]),
@@ -47,6 +48,18 @@ def check(schema, allowed, refused=(), strict=True):
 def test_a_value_obeys_its_schema(schema, allowed, refused):
     allowed, refused = ([{"v": text} for text in texts] for texts in (allowed, refused))
     check(object_schema({"v": schema}), allowed, refused)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "allowed", "refused"),
+    [
+        (object_schema({"v": INTEGER}), {"additionalProperties": STRING}, ["1"], ["1.5"]),
+        (object_schema({"v": NULL}), object_schema({"v": {"maximum": 2}}), ["None"], ["3"]),
+    ],
+)
+def test_no_option_of_a_union_has_a_value_misread_as_anothers(first, second, allowed, refused):
+    allowed, refused = ([{"v": text} for text in texts] for texts in (allowed, refused))
+    check({"anyOf": [first, second]}, allowed, refused)
 
 
 FORMATS = {

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -53,8 +53,13 @@ class ReplyFormat(ABC):
     def detect(self, template_source: str) -> bool:
         """Return whether a chat template writes tool calls in this format."""
 
-    def argument_types(self, schema: dict[str, Any]) -> ArgumentTypes | None:
-        """Return what `parse_calls` must know of a tool's schema. This runs off the event loop."""
+    def argument_types(
+        self, schema: dict[str, Any], check_time: Callable[[], None]
+    ) -> ArgumentTypes | None:
+        """Return what `parse_calls` must know of a tool's schema.
+
+        This runs off the event loop. `check_time` raises once the request has used up its time.
+        """
         return None
 
     @abstractmethod

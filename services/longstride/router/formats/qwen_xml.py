@@ -17,7 +17,7 @@ it goes on like a call. A grammar leaves no such doubt: there, the line `</param
 
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 from longstride.router.formats.bare_values import BareValue
@@ -44,7 +44,9 @@ _VALUE_ENDS = (
 )
 # The tags that show that a value has ended. The reply's end may stand for all but the first.
 _ENDINGS = (
-    *((_PARAMETER_END, tag) for tag in (_PARAMETER, _FUNCTION_END, _CALL_END, _REASONING.end)),
+    *((_PARAMETER_END, _FUNCTION_END, tag) for tag in (_CALL_END, _FUNCTION, _REASONING.end)),
+    *((_PARAMETER_END, tag) for tag in (_PARAMETER, _CALL_END, _REASONING.end)),
+    (_PARAMETER_END, _FUNCTION_END, _CALL),
     (_PARAMETER_END, _CALL, _FUNCTION),
     (_FUNCTION_END, _CALL, _FUNCTION),
     (_FUNCTION_END, _CALL_END, _CALL, _FUNCTION),
@@ -65,8 +67,10 @@ class QwenXml(ReplyFormat):
     def detect(self, template_source: str) -> bool:
         return all(tag in template_source for tag in (_CALL, _FUNCTION, _PARAMETER))
 
-    def argument_types(self, schema: dict[str, Any]) -> ArgumentTypes:
-        return read_argument_types(schema)
+    def argument_types(
+        self, schema: dict[str, Any], check_time: Callable[[], None]
+    ) -> ArgumentTypes:
+        return read_argument_types(schema, check_time)
 
     def parse_calls(self, stream: TextStream, writer: ReplyWriter) -> Parsing[bool]:
         has_call = False
@@ -156,29 +160,48 @@ def _read_value(
         ends_line = yield from stream.continues_with(f"{marker}\n")
         if has_grammar:
             is_end = marker == f"\n{_PARAMETER_END}" and ends_line
-        else:
-            may_end = marker.startswith("\n") or ends_line or not has_own_lines
-            is_end = may_end and (yield from _is_value_end(stream, marker, missing_keys))
+        elif marker.endswith(_PARAMETER):
+            is_end = yield from _opens_parameter(stream, missing_keys)
+        elif marker.startswith("\n") or not has_own_lines:
+            is_end = (yield from _has_ending(stream)) or (yield from _closes_before_text(stream))
+        else:  # The tag is inside one of the value's lines, as in an XML file.
+            is_end = ends_line and (yield from _has_ending(stream))
         if is_end:
             return
         add(marker, stream.num_consumed)
         stream.cursor += len(marker)
 
 
-def _is_value_end(stream: TextStream, marker: str, missing_keys: Collection[str]) -> Parsing[bool]:
-    """Return whether the call goes on, or ends, from the `marker` that comes next."""
-    if marker.endswith(_PARAMETER):
-        key = yield from _peek_name(stream, "\n", _PARAMETER)
-        return key in missing_keys and (yield from stream.continues_with(f"{marker}{key}>\n"))
+def _opens_parameter(stream: TextStream, keys: Collection[str]) -> Parsing[bool]:
+    """Return whether the next line is the opening tag of one of `keys`."""
+    key = yield from _peek_name(stream, "\n", _PARAMETER)
+    return key in keys and (yield from stream.continues_with(f"\n{_PARAMETER}{key}>\n"))
+
+
+def _has_ending(stream: TextStream) -> Parsing[bool]:
+    """Return whether one of `_ENDINGS` comes next."""
     for tags in _ENDINGS:
-        ahead = ""
-        for tag in tags:
-            ahead += (yield from stream.peek(_GAP, len(ahead))) + tag
-            if not (yield from stream.continues_with(ahead)):
-                break
-        else:
+        if (yield from _peek_tags(stream, tags)):
             return True
     return False
+
+
+def _closes_before_text(stream: TextStream) -> Parsing[bool]:
+    """Return whether the value and its function close next, and what follows is not a tag."""
+    if not (ahead := (yield from _peek_tags(stream, (_PARAMETER_END, _FUNCTION_END)))):
+        return False
+    ahead += yield from stream.peek(_GAP, len(ahead))
+    return not (yield from stream.starts_with(f"{ahead}<"))
+
+
+def _peek_tags(stream: TextStream, tags: tuple[str, ...]) -> Parsing[str]:
+    """Return `tags` with the gap before each if they come next, or else an empty string."""
+    ahead = ""
+    for tag in tags:
+        ahead += (yield from stream.peek(_GAP, len(ahead))) + tag
+        if not (yield from stream.continues_with(ahead)):
+            return ""
+    return ahead
 
 
 def _without_partial_end(text: str) -> str:

@@ -6,7 +6,7 @@ once and runs none of its patterns, and the types that it finds may be more than
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any
@@ -14,6 +14,8 @@ from typing import Any
 from longstride.router.structured.schemas import MAX_DEPTH, TYPES, follow_pointer
 
 _MAX_LISTED_STRINGS = 64
+# Any other misspelled type allows anything, which reads its values right.
+_STRING_ALIASES = ("str", "String", "STRING")
 _TYPE_NAMES = {
     type(None): "null", bool: "boolean", int: "integer", str: "string", list: "array",
     dict: "object",
@@ -48,8 +50,11 @@ class ArgumentTypes:
         return self.listed.get(name, self.unlisted)
 
 
-def read_argument_types(schema: Any) -> ArgumentTypes:
-    reader = _TypeReader(schema)
+def read_argument_types(
+    schema: Any, check_time: Callable[[], None] = lambda: None
+) -> ArgumentTypes:
+    """Read a tool's schema. `check_time` is called for each part, and may raise to stop."""
+    reader = _TypeReader(schema, check_time)
     listed: dict[str, list[ValueType]] = {}
     unlisted: list[ValueType] = []
     for part in reader.root_parts():
@@ -65,14 +70,15 @@ def read_argument_types(schema: Any) -> ArgumentTypes:
 
 
 class _TypeReader:
-    def __init__(self, root: Any) -> None:
-        self._root = root
+    def __init__(self, root: Any, check_time: Callable[[], None]) -> None:
+        self._root, self._check_time = root, check_time
         self._types: dict[int, ValueType] = {}  # by the id of a part of `root`
 
     def root_parts(self) -> Iterator[dict[str, Any]]:
         """Yield the root, and each schema that it refers to or combines."""
         pending, seen = [self._root], set()
         while pending:
+            self._check_time()
             if isinstance(part := pending.pop(), dict) and id(part) not in seen:
                 seen.add(id(part))
                 yield part
@@ -81,6 +87,7 @@ class _TypeReader:
                     pending += _get(part, keyword, list)
 
     def read(self, schema: Any, depth: int = 0) -> ValueType:
+        self._check_time()
         if not isinstance(schema, dict) or depth > MAX_DEPTH:
             return _ANY
         if id(schema) not in self._types:
@@ -108,6 +115,7 @@ class _TypeReader:
 def _own_types(schema: dict[str, Any]) -> Iterator[ValueType]:
     """Yield what each of `type`, `enum` and `const` allows."""
     names = _get(schema, "type", list) or [schema.get("type")]
+    names = ["string" if name in _STRING_ALIASES else name for name in names]
     if all(name in TYPES for name in names):
         yield _named([*names, "null"] if schema.get("nullable") is True else names)
     for values in _get(schema, "enum", list), [schema["const"]] if "const" in schema else []:

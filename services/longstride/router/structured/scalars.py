@@ -178,7 +178,7 @@ def key_tests(patterns: list[str], matching: str | None) -> list[str]:
 
 def search_terminal(pattern: str) -> str:
     """Return a terminal for texts that hold a match. llguidance's patterns match a whole text."""
-    bare = re.sub(r"\\.|\[\^", "", pattern)
+    bare = re.sub(r"\\.|\[(\\.|[^\]\\])*+", "", pattern)  # without escapes and classes
     before, after = ("" if anchor in bare else ANY_TEXT for anchor in "^$")
     return f"{before} /({regex_to_lark(pattern, 'dw')})/ {after}"
 

@@ -23,7 +23,7 @@ from longstride.router.structured.json_grammar import (
 )
 from longstride.router.structured.lark import ANY_TEXT, Rules, literal
 from longstride.router.structured.scalars import count_range, key_tests, search_terminal
-from longstride.router.structured.schemas import TYPES, Case, Schema, SchemaDocument
+from longstride.router.structured.schemas import Case, Schema, SchemaDocument
 from longstride.router.structured.spec import GrammarError
 from longstride.router.structured.string_formats import STRING_FORMATS
 from longstride.router.structured.validation import MATCHES_NOTHING, grammar_problem
@@ -39,7 +39,6 @@ SCALAR_SPELLINGS = {
     "number": rf"{_INTEGER}(\.[0-9]+)?([eE][+-]?[0-9]+)?",
 }
 _PYTHON_SPELLINGS = {'"null"': '"None"', '"true"': '"True"', '"false"': '"False"'}
-_NOT_A_STRING = {"type": [name for name in TYPES if name != "string"]}
 _STRING_KEYWORDS = ("minLength", "maxLength", "pattern", "format", "enum")
 
 
@@ -77,6 +76,10 @@ class _TaggedMembers(MemberSyntax):
         """Return the symbols for the arguments that `case` allows."""
         if "object" not in case.types():
             return []
+        has_schema = any(isinstance(each, dict) for each in case.values("additionalProperties"))
+        if has_schema or case.values("patternProperties"):
+            # A key that only another case lists is still read with the type that it has there.
+            case = Case((*case.parts, {"properties": dict.fromkeys(self._types.listed, True)}))
         constants = case.constants()
         objects = (value for value in (constants or {}).values() if isinstance(value, dict))
         cases = [case] if constants is None else [restrict_to_value(case, each) for each in objects]
@@ -106,14 +109,20 @@ class _TaggedMembers(MemberSyntax):
         return self._rules.terminal(f"{before} ({key}) {after}")
 
     def _values(self, value_type: ValueType, case: Case) -> list[str]:
-        """Return the symbols for the values that `case` allows, each with its closing line."""
+        """Return the symbols for the values that `case` allows, each with its closing line.
+
+        The parser would misread a type that `value_type` lacks, so those are left out.
+        """
         if not case.parts:  # However the text is read, it fits.
             return [self._rules.rule(f"{self._rules.terminal(self._line)}* {self._closing_line}")]
-        others = self._compiler.json_values(Case((*case.parts, _NOT_A_STRING)))
+        other_types = {"type": sorted(value_type.names - {"string"})}
+        others = self._compiler.json_values(Case((*case.parts, other_types)))
         others += [_PYTHON_SPELLINGS[each] for each in others if each in _PYTHON_SPELLINGS]
         end = literal(f"\n{self._tags.closing_line}")
         options = [self._compiler.add(UnionRule(others, suffix=end))] if others else []
-        return options + (self._strings(case, value_type) if "string" in case.types() else [])
+        if "string" in case.types() and "string" in value_type.names:
+            options += self._strings(case, value_type)
+        return options
 
     def _strings(self, case: Case, value_type: ValueType) -> list[str]:
         rules, end = self._rules, self._closing_line

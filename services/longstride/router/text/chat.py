@@ -105,15 +105,21 @@ class ChatTemplate:
             starts_in_reasoning=reasoning is not None and last_marker == reasoning.start,
             tool_format=self._tool_format if tools else None,
             tools={tool.name: tool for tool in tools},
-            argument_types=self._argument_types(variables["tools"] or []),
+            argument_types=self._argument_types(variables["tools"] or [], budget),
         )
         return history.long_numbers.restore(marked), layout
 
-    def _argument_types(self, tools: list[dict[str, Any]]) -> dict[str, ArgumentTypes | None]:
+    def _argument_types(
+        self, tools: list[dict[str, Any]], budget: RenderBudget
+    ) -> dict[str, ArgumentTypes | None]:
         if not self._tool_format:
             return {}
         read, functions = self._tool_format.argument_types, (tool["function"] for tool in tools)
-        return {function["name"]: read(function["parameters"]) for function in functions}
+        try:
+            return {each["name"]: read(each["parameters"], budget.check_time) for each in functions}
+        except RenderTooSlow:
+            problem = f"may take at most {MAX_RENDER_SECONDS} s of CPU time to read"
+            raise refused("tools", problem) from None
 
     def _select_template(self, has_tools: bool) -> Template:
         """Pick among a tokenizer's named templates as transformers does."""
