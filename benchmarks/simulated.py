@@ -14,6 +14,7 @@ TARGETS = (
     "llama-3.1-8b",
     "qwen3.8-27b",
     "qwen3.6-35b-a3b",
+    "qwen3.8-27b-fp8",
     "tiny",
 )
 HEADS = {"dflash": "qwen3-8b-dflash", "eagle3": "qwen3-8b-eagle3", "dflash2": "qwen3.8-27b-dflash2"}

@@ -138,7 +138,7 @@ def calls():
         "delta_conv": [(delta_inputs, delta_weights, delta_state, batch, 48)],
         "delta_prefill": [(z, delta_state.nodes, delta_weights, delta_state, batch)],
         "delta_step": [(delta_inputs, delta_weights, delta_state, batch, 48)],
-        "delta_tree": [(z, z, delta_weights, delta_state, batch, 48, False)],
+        "delta_tree": [(z, z, delta_weights, delta_state, batch, 48)],
         "accept": [
             (requests, entries, trees, per_row, accepted, paths, simulated_len, lossy_flags)
             for simulated_len, lossy_flags in [(0, None), (0, per_row), (1, None), (3, None)]

@@ -50,6 +50,7 @@ Epilogue = Literal[
 ]
 
 _MIN_SPLIT_K_BYTES = 8192  # From this size of a weight's row, split-K pays for its own reduction.
+_MAX_ONE_WAVE_N = 2 * 128 * NUM_SMS  # for tiles of 128 rows
 
 
 def _reference(
@@ -101,7 +102,9 @@ def _choose_kernel(M: int, weight: Matrix, epilogue: Epilogue) -> tuple[Tiling, 
     use_tma = aligned_on_hopper and min_tma_rows <= M and M % choose_block_m(M) == 0
     use_tma &= not group_size(weight)
     if gated or (epilogue == "none" and k_bytes < _MIN_SPLIT_K_BYTES):
-        tiling = unsplit_tiling(M, N, allow_wide=use_tma and gated)
+        # In 16 bits, cuBLAS is faster than several waves of 192.
+        wide_tiles = (256, 192) if isinstance(weight, Fp8Tensor) else (256,)
+        tiling = unsplit_tiling(M, N, wide_tiles if use_tma and gated else ())
     else:
         tiling = split_k_tiling(M, N, k_bytes)
     if isinstance(weight, Fp8Tensor):
@@ -109,7 +112,7 @@ def _choose_kernel(M: int, weight: Matrix, epilogue: Epilogue) -> tuple[Tiling, 
     # Past 128 rows a GEMM is compute-bound. Only saving cuBLAS's second pass gains anything.
     num_waves = tiling.num_programs(M, N) / NUM_SMS
     fusion_pays = -num_waves % 1 < 0.1 and M <= 512 if gated else tiling.split_k > 1
-    max_streamed_rows = 64 if gated and N > 2 * 128 * NUM_SMS else 128  # More need two waves.
+    max_streamed_rows = 64 if gated and N > _MAX_ONE_WAVE_N else 128
     beats_cublas = max_streamed_rows >= M or (use_tma and fusion_pays)
     if aligned_on_hopper and beats_cublas and values.element_size() == 2:
         return tiling, use_tma

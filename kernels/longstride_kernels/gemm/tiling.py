@@ -4,6 +4,7 @@ The rules come from timing whole layers on an H200.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import triton
@@ -38,6 +39,8 @@ def split_k_tiling(M: int, N: int, k_bytes: int) -> Tiling:
     """Split K so that each SM gets one program, as nearly as possible."""
     tiling = Tiling(choose_block_m(M), 64)
     num_waves = tiling.num_programs(M, N) / NUM_SMS
+    if tiling.block_m == 64 and 0.5 < num_waves < 2 / 3 and 8192 <= k_bytes < 16384:
+        return tiling._replace(split_k=3)  # With so short a K, two programs an SM start faster.
     if M > 128 or 0.5 < num_waves < 0.7:
         tiling = tiling._replace(block_n=128)
     elif num_waves * MAX_SPLIT_K <= 1:
@@ -50,21 +53,24 @@ def split_k_tiling(M: int, N: int, k_bytes: int) -> Tiling:
     return tiling._replace(split_k=triton.cdiv(num_k_blocks, blocks_per_split))
 
 
-def unsplit_tiling(M: int, N: int, allow_wide: bool = False) -> Tiling:
+def unsplit_tiling(M: int, N: int, wide_tiles: Sequence[int] = ()) -> Tiling:
     """Return the smallest tiles that run in one wave: a second would leave the memory half idle.
 
-    `allow_wide` permits a BLOCK_N over 128.
+    `wide_tiles` are the sizes of BLOCK_N over 128 to choose from, if there must be several waves.
     """
     block_m = choose_block_m(M)
-    candidates = [(64, 3 if block_m < 128 else 1), (128, 1), (192, int(allow_wide)), (128, 2)]
-    candidates.append((128, 3 if block_m == 64 else 0))
+    candidates = [(64, 3 if block_m < 128 else 1), (128, 1), (192, bool(wide_tiles))]
+    candidates.append((128, 3 if block_m == 64 else 2))
     for block_n, programs_per_sm in candidates:
         if Tiling(block_m, block_n).num_programs(M, N) <= programs_per_sm * NUM_SMS:
             return Tiling(block_m, block_n)
-    if allow_wide:  # One program fits an SM, so the last wave takes as long as a full one.
-        wide = Tiling(block_m, 256), Tiling(block_m, 192)
-        return min(wide, key=lambda t: triton.cdiv(t.num_programs(M, N), NUM_SMS) * t.block_n)
-    return Tiling(block_m, 64 if block_m < 64 else 128)
+
+    def cost(tiling: Tiling) -> int:
+        """An SM holds one wide tile, so the last wave takes as long as a full one."""
+        return triton.cdiv(tiling.num_programs(M, N), NUM_SMS) * tiling.block_n
+
+    narrow = Tiling(block_m, 64 if block_m < 64 else 128)
+    return min((Tiling(block_m, block_n) for block_n in wide_tiles), key=cost, default=narrow)
 
 
 def launch_options(weight: Matrix, tiling: Tiling, num_programs: int) -> dict[str, Any]:
@@ -76,7 +82,8 @@ def launch_options(weight: Matrix, tiling: Tiling, num_programs: int) -> dict[st
     block_m, block_n, split_k = tiling
     pdl = pdl_options(values.device)
     acc_size = block_m * block_n * (2 if group else 1)
-    max_programs_per_sm = 3 if acc_size <= 64 * 128 else 2 if acc_size <= 128 * 128 else 1
+    is_small = acc_size <= 64 * (64 if group else 128)
+    max_programs_per_sm = 3 if is_small else 2 if acc_size <= 128 * 128 else 1
     programs_per_sm = min(triton.cdiv(num_programs, NUM_SMS), max_programs_per_sm)
     shared_kb = 222 // programs_per_sm if pdl["USE_PDL"] else 64
     # The bytes along K that shared memory holds of both operands, over all stages.

@@ -17,7 +17,8 @@ from longstride_kernels.tables import Batch
 class ForwardMode(enum.Enum):
     """What the host knows about all entries of a pass. A hybrid's layers pick their kernels by it.
 
-    Each mode is also right for the passes of those before it.
+    Each mode is also right for the passes of those before it. The two VERIFY modes differ only in
+    the tiles of attention.
     """
 
     DECODE = enum.auto()  # lone roots, none of which a grammar can hold back
