@@ -1,25 +1,20 @@
 """The drafter's side of a weight update."""
 
-import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 
 from torch import Tensor
 
 from longstride.draft_worker.proposer import Proposer
 from longstride.draft_worker.saved_updates import SavedUpdates
 from longstride.drafters.head import DraftHead, offsets_to_tokens
-from longstride.drafters.mtp import Mtp, has_head
-from longstride.drafters.registry import open_drafter, open_mtp_head
+from longstride.drafters.registry import open_replacement
 from longstride.errors import SetupError
 from longstride.models.loader import checkpoint_views, read_weights
 from longstride.models.vocabularies import check_tokens
 from longstride.weights.quantization.base import Weight
 from longstride.worker.updates.staging import Staging
 from longstride.worker.updates.weights import UpdatableWeights, check_same
-
-log = logging.getLogger(__name__)
 
 
 class DraftWeights(UpdatableWeights):
@@ -45,14 +40,10 @@ class DraftWeights(UpdatableWeights):
 
     def read(self, folder: str) -> Iterator[tuple[str, Weight]]:
         name, served = f"drafter {folder!r}", self._drafter
-        config = replace(self.config, draft=folder, draft_revision=None)
-        if isinstance(served, Mtp):  # The folder may be the target's, with or without a head.
-            config = replace(config, speculative_algorithm="mtp")
-            if not has_head(open_mtp_head(config)):
-                log.warning("%r has no MTP head, so the served one stays", folder)
-                return iter(())
-        offered = open_drafter(config, served.target, served.runner.device)
-        assert offered and offered.tensors
+        offered = open_replacement(self.config, served, folder)
+        if not offered:
+            return iter(())
+        assert offered.tensors
         if offered.method != served.method:
             raise SetupError(
                 f"{name} is {offered.method}, but {served.method} is served; restart for it"

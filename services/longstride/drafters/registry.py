@@ -4,6 +4,7 @@ Suffix matching is not listed: it has no model, and runs beside whichever drafte
 """
 
 import logging
+from dataclasses import replace
 
 import torch
 
@@ -48,6 +49,17 @@ def open_drafter(
         takers = ", ".join(sorted(d.method.upper() for d in DRAFTERS if d.takes_block_size))
         raise SetupError(f"--speculative-dflash-block-size is for {takers}, but {found}")
     return drafter(checkpoint, target, config, device)
+
+
+def open_replacement(config: Config, served: Drafter, folder: str) -> Drafter | None:
+    """Build the drafter that a weight update offers in `folder`, or return None if it has none."""
+    config = replace(config, draft=folder, draft_revision=None)
+    if isinstance(served, Mtp):  # The folder may be the target's, with or without a head.
+        config = replace(config, speculative_algorithm=Mtp.method)
+        if not has_head(open_mtp_head(config)):
+            log.warning("%r has no MTP head, so the served one stays", folder)
+            return None
+    return open_drafter(config, served.target, served.runner.device)
 
 
 def open_mtp_head(config: Config) -> DraftCheckpoint:
