@@ -55,7 +55,7 @@ def open_replacement(config: Config, served: Drafter, folder: str) -> Drafter | 
     """Build the drafter that a weight update offers in `folder`, or return None if it has none."""
     config = replace(config, draft=folder, draft_revision=None)
     if isinstance(served, Mtp):  # The folder may be the target's, with or without a head.
-        config = replace(config, speculative_algorithm=Mtp.method)
+        config = replace(config, speculative_algorithm="mtp")
         if not has_head(open_mtp_head(config)):
             log.warning("%r has no MTP head, so the served one stays", folder)
             return None
