@@ -48,7 +48,7 @@ def test_every_depth_gives_the_models_own_tokens(tiny_rig, device, kind, ladder)
     depths = cycle_depths(rig)
     alone, aided = rig.run(job(PROMPT, 60), job(PROMPT, 60, prediction=plain.tokens))
     assert alone.tokens == aided.tokens == plain.tokens
-    if (kind, device) == ("dflash", "cuda"):
+    if kind.startswith("dflash") and device == "cuda":
         ladder = [0, 4, 5]
     assert sorted(set(depths)) == ladder and aided.tokens_per_round > 3
 

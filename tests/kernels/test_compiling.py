@@ -131,6 +131,8 @@ def calls():
     delta_layers = delta.allocate(1, PoolSize(48, NUM_TOKENS, 0, 2, 2), requests).state
     delta_inputs = split_projection(delta, random_projection(delta, NUM_TOKENS))
     delta_weights = random_weights(delta)
+    narrow = DeltaStateSpec(16, 48, 16, 128, 4, torch.bfloat16)  # Its keys need no inner loop.
+    narrow_state = narrow.allocate(1, PoolSize(48, NUM_TOKENS, 0, 2, 2), requests).state.layer(0)
     delta_state, z = delta_layers.layer(0), delta_inputs.z
 
     return {
@@ -138,7 +140,9 @@ def calls():
         "delta_conv": [(delta_inputs, delta_weights, delta_state, batch, 48)],
         "delta_prefill": [(z, delta_state.nodes, delta_weights, delta_state, batch)],
         "delta_step": [(delta_inputs, delta_weights, delta_state, batch, 48)],
-        "delta_tree": [(z, z, delta_weights, delta_state, batch, 48)],
+        "delta_tree": [
+            (z, z, delta_weights, state, batch, 48) for state in (delta_state, narrow_state)
+        ],
         "accept": [
             (requests, entries, trees, per_row, accepted, paths, simulated_len, lossy_flags)
             for simulated_len, lossy_flags in [(0, None), (0, per_row), (1, None), (3, None)]
@@ -288,6 +292,9 @@ def test_kernels_compile_within_shared_memory(monkeypatch, capability, name):
     assert kernels
     for kernel in kernels:
         assert kernel.asm["cubin"]
+        # Pipelining a loop that holds the PDL wait would move its loads to before that wait.
+        before_wait, wait, _ = kernel.asm["ptx"].partition("griddepcontrol.wait")
+        assert not (wait and "cp.async" in before_wait), kernel.name
         assert kernel.metadata.shared <= SHARED_KB[capability] * 1024, kernel.name
 
 

@@ -123,12 +123,14 @@ def _query_state_kernel(
     num_items = tl.sum(block_counts) * SHAPE.num_value_heads
     offs_k, offs_v = tl.arange(0, BLOCK_K)[None, :], tl.arange(0, SHAPE.block_v)[:, None]
     STATE_SIZE: tl.constexpr = SHAPE.value_dim * SHAPE.key_dim
-    for item in tl.range(tl.program_id(0), num_items, tl.num_programs(0), disable_licm=True):
+    # One stage keeps the loads after the wait, which pipelining would not.
+    first, step = tl.program_id(0), tl.num_programs(0)
+    for item in tl.range(first, num_items, step, num_stages=1, disable_licm=True):
         head = item % SHAPE.num_value_heads
         index, block = find_segment(block_counts, item // SHAPE.num_value_heads)
         entry = load_entry(batch, index, scratch_start)
         state_ptr = recurrent_ptr + (entry.future_index * SHAPE.num_value_heads + head) * STATE_SIZE
-        if USE_PDL and item == tl.program_id(0):  # Memory is idle during the walk.
+        if USE_PDL and item == first:  # Memory is idle during the walk.
             lines = 32 * tl.arange(0, SHAPE.block_v * SHAPE.block_k // 32)
             prefetch_l2(state_ptr + tl.minimum(lines, STATE_SIZE - 1))
             gdc_wait()

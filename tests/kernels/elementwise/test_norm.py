@@ -18,7 +18,9 @@ def test_add_rms_norm(compare, dtype):
 
 @in_each_dtype
 def test_a_zero_centered_norm_keeps_weights_that_16_bits_would_lose_beside_1(compare, dtype):
-    x, weight = torch.randn(5, 576).to(dtype), torch.full([576], 2**-11 * 0.9).to(dtype)
+    # A row whose RMS is near 1 would round all of its values the same way.
+    x = (torch.randn(16, 576) * (1 + torch.rand(16, 1))).to(dtype)
+    weight = torch.full([576], 2**-11 * 0.9).to(dtype)
     out, _ = compare(add_rms_norm, x, None, weight, 1e-6, False, True)
     gain = out.double() / torch.rms_norm(x.double(), [576], eps=1e-6)
     assert abs(gain.mean() - 1 - weight[0].item()) < 2**-13
