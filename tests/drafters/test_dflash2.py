@@ -25,18 +25,12 @@ from tests.support.tiny_models import (
     write_target,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("eager")]
 
 SLIDING = {"layer_types": ["sliding_attention"] * 2, "sliding_window": 3}
 SLIDING |= {"use_sliding_window": True}
 OTHER_SIZES = {"conv_kernel_size": 3, "conv_group_size": 16, "selector_top_k": 5}
 SCALES = {"input_embedding_scale": 3, "output_multiplier": 0.5, "final_logit_softcapping": 4.0}
-
-
-@pytest.fixture(autouse=True)
-def eager():
-    with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-        yield
 
 
 @pytest.fixture(scope="module")

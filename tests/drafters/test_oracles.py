@@ -11,7 +11,7 @@ from tests.support.draft_oracles import BLOCK, HOT, TARGET_LAYERS, edit_config
 from tests.support.lattice_probe import PROMPT, assert_offers_follow, drafting_rig, record
 from tests.support.tiny_models import HIDDEN, VOCAB, greedy, write_target
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("eager")]
 
 STEPS = 3
 SLIDING = {
@@ -98,12 +98,6 @@ CASES = {
         STEPS,
     ),
 }
-
-
-@pytest.fixture(autouse=True)
-def eager():
-    with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-        yield
 
 
 @pytest.fixture(scope="module")

@@ -37,28 +37,26 @@ from longstride_kernels.pdl import pdl_options
 from longstride_kernels.tables import Batch
 
 
-def run_token(state: Tensor, token: DeltaRows, shape: DeltaShape) -> Tensor:
-    """Take `state` [..., num_value_heads, value_dim, key_dim] through one token in place.
-
-    Returns its output [..., num_value_heads, value_dim].
-    """
-    q, k, v = (x[..., None] for x in shape.split_heads(token.qkv.float()))
-    q, k = (x.repeat_interleave(shape.group, -3) for x in (q, k))
+def run_token(state: Tensor, token: DeltaRows, shape: DeltaShape) -> None:
+    """Take `state` [..., num_value_heads, value_dim, key_dim] through one token in place."""
+    _, k, v = (x[..., None] for x in shape.split_heads(token.qkv.float()))
+    k = k.repeat_interleave(shape.group, -3)
     state *= token.g.exp()[..., None, None]
     state.addcmul_(token.beta[..., None, None] * (v - state @ k), k.mT)
-    return (state @ q)[..., 0]
 
 
 def _reference(
     inputs: DeltaInputs, weights: DeltaWeights, state: DeltaState, batch: Batch, scratch_start: int
 ) -> Tensor:
-    out = inputs.z.new_zeros(inputs.z.shape)
+    shape, out = state.shape, inputs.z.new_zeros(inputs.z.shape)
     delta_conv.reference(inputs, weights, state, batch, scratch_start)
     state.has_stepped.fill_(1)
     for _, entry in list_entries(batch, scratch_start):
         recurrent, row = state.recurrent[entry.future_index], entry.first_row
         root = DeltaRows(*(x[entry.first_node] for x in state.nodes))
-        out[row] = gated_norm(run_token(recurrent, root, state.shape), inputs.z[row], weights)
+        run_token(recurrent, root, shape)
+        q = shape.split_heads(root.qkv.float())[0].repeat_interleave(shape.group, 0)
+        out[row] = gated_norm((recurrent @ q[..., None])[..., 0], inputs.z[row], weights)
         if entry.snapshot_offset == 1:
             state.recurrent[entry.snapshot] = recurrent
     return out

@@ -87,7 +87,7 @@ class DFlash2Layer(DecoderLayer):
         Return its result and the residual. All are [T, hidden].
         """
         steps: list[tuple[BlockConv, Any, RMSNorm]] = [
-            (self.attention_conv, self.self_attn, self.post_attention_layernorm),
+            (self.attention_conv, self.attention, self.post_attention_layernorm),
             (self.mlp_conv, self.mlp, next_norm),
         ]
         for conv, sublayer, norm in steps:

@@ -13,6 +13,8 @@ from longstride.layers.rotary import RopeTables
 from longstride_kernels.operation import PassCache
 from longstride_kernels.tables import Batch
 
+NARROW_NODES = 16
+
 
 class ForwardMode(enum.Enum):
     """What the host knows about all entries of a pass. A hybrid's layers pick their kernels by it.

@@ -3,9 +3,6 @@
 A batch is padded to the next size up and costs as much, so the scheduler needs these sizes too.
 """
 
-# A hybrid model has graphs for rounds whose trees all have at most this many nodes.
-NARROW_NODES = 16
-
 
 def buckets(limit: int) -> list[int]:
     """Return ascending sizes that end at `limit`.

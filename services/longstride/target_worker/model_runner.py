@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from longstride.config import Config
-from longstride.layers.forward_batch import ForwardMode, PagedBatch, empty_batch
+from longstride.layers.forward_batch import NARROW_NODES, ForwardMode, PagedBatch, empty_batch
 from longstride.models.decoder import Decoder
-from longstride.rpc.buckets import NARROW_NODES
 from longstride.v1.job_pb2 import Replica
 from longstride.v1.worker_pb2 import Plan
 from longstride.worker.caches import allocate_pool

@@ -17,8 +17,7 @@ import torch
 from triton import cdiv, next_power_of_2
 
 from longstride.config import MAX_STOP_TOKENS
-from longstride.layers.forward_batch import ForwardMode
-from longstride.rpc.buckets import NARROW_NODES
+from longstride.layers.forward_batch import NARROW_NODES, ForwardMode
 from longstride.v1.job_pb2 import Job, Replica
 from longstride.v1.worker_pb2 import Admission, Entry, Plan
 from longstride.worker.device import upload, zeros_int32

@@ -10,11 +10,16 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from longstride.layers.args import LayerArgs
 from longstride.layers.attention.base import Attention, AttentionConfig
-from longstride.layers.forward_batch import DenseBatch, ForwardBatch, ForwardMode, PagedBatch
+from longstride.layers.forward_batch import (
+    NARROW_NODES,
+    DenseBatch,
+    ForwardBatch,
+    ForwardMode,
+    PagedBatch,
+)
 from longstride.layers.kv_pool import Cache, CacheSpec, PoolSize
 from longstride.layers.linear import ColumnParallelLinear, RowParallelLinear
 from longstride.layers.rotary import RopeConfig
-from longstride.rpc.buckets import NARROW_NODES
 from longstride.weights.sharding import check_whole_groups, scale_span, split_heads
 from longstride_kernels.attention.commit_kv import commit_kv
 from longstride_kernels.attention.paged import paged_attention
