@@ -131,7 +131,7 @@ def calls():
     delta_layers = delta.allocate(1, PoolSize(48, NUM_TOKENS, 0, 2, 2), requests).state
     delta_inputs = split_projection(delta, random_projection(delta, NUM_TOKENS))
     delta_weights = random_weights(delta)
-    narrow = DeltaStateSpec(16, 48, 16, 128, 4, torch.bfloat16)  # Narrow keys can change loops.
+    narrow = DeltaStateSpec(16, 48, 16, 128, 4, torch.bfloat16)  # Its keys need no inner loop.
     narrow_state = narrow.allocate(1, PoolSize(48, NUM_TOKENS, 0, 2, 2), requests).state.layer(0)
     delta_state, z = delta_layers.layer(0), delta_inputs.z
 
@@ -141,7 +141,7 @@ def calls():
         "delta_prefill": [(z, delta_state.nodes, delta_weights, delta_state, batch)],
         "delta_step": [(delta_inputs, delta_weights, delta_state, batch, 48)],
         "delta_tree": [
-            (z, z, delta_weights, state, batch, 48, False) for state in (delta_state, narrow_state)
+            (z, z, delta_weights, state, batch, 48) for state in (delta_state, narrow_state)
         ],
         "accept": [
             (requests, entries, trees, per_row, accepted, paths, simulated_len, lossy_flags)

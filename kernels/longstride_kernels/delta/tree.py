@@ -1,16 +1,15 @@
 """`delta_tree` computes the output of every node of each tree, and changes no state.
 
-    out             [T, num_value_heads * value_dim] receives the rows of the nodes
-    z               [T, num_value_heads * value_dim] the output's gate
-    after_prefill   whether `delta_prefill` has just written the states
+    out   [T, num_value_heads * value_dim] receives the rows of the nodes
+    z     [T, num_value_heads * value_dim] the output's gate
 
 It reads the operands that `delta_conv` left in `DeltaState.nodes`. No node has a state. If a token
 takes the state from S to S', then for any vector q
 
     S' @ q = S @ (exp(g) * (q - w * k)) + w * v,   where w = beta * dot(k, q)
 
-So each node carries its query up its own path to the root, and collects the terms w * v on the way.
-One product with the committed state then finishes all nodes. The walk never lengthens a query, so
+So one kernel carries each node's query up its path to the root, and collects the terms w * v. A
+second multiplies the committed state by all those queries. The walk never lengthens a query, so
 repeated tokens do no harm, and a draft that is not finite reaches only its own descendants.
 """
 
@@ -29,7 +28,6 @@ from longstride_kernels.delta.tables import (
     load_entry,
     load_rows,
     qkv_channels,
-    state_tile,
 )
 from longstride_kernels.gemm.tile import prefetch_l2
 from longstride_kernels.gemm.tiling import NUM_SMS
@@ -40,7 +38,7 @@ from longstride_kernels.tables import Batch, find_segment
 
 def _reference(
     out: Tensor, z: Tensor, weights: DeltaWeights, state: DeltaState, batch: Batch,
-    scratch_start: int, after_prefill: bool,
+    scratch_start: int,
 ) -> None:  # fmt: skip
     shape = state.shape
     for index, entry in list_entries(batch, scratch_start):
@@ -60,69 +58,97 @@ def _reference(
 
 
 @triton.jit
-def _walk_to_root(operands, parents_ptr, entry, nodes, depths, head, SHAPE: tl.constexpr):
-    """Return the nodes' queries of the committed state, and the rest of their outputs."""
-    q_start, k_start, v_start = qkv_channels(head, SHAPE)
-    q_ptrs = operands.qkv + (entry.first_node + nodes) * SHAPE.channels + q_start
-    q = load_rows(q_ptrs, depths >= 0, SHAPE.key_dim, SHAPE.block_k).to(tl.float32)
-    out = tl.zeros([nodes.shape[0], tl.constexpr(SHAPE.block_v)], tl.float32)
-    for step in range(tl.max(depths) + 1):
-        on_path, saved = step <= depths, entry.first_node + nodes
-        qkv_ptrs = operands.qkv + saved * SHAPE.channels
-        k = load_rows(qkv_ptrs + k_start, on_path, SHAPE.key_dim, SHAPE.block_k).to(tl.float32)
-        v = load_rows(qkv_ptrs + v_start, on_path, SHAPE.value_dim, SHAPE.block_v).to(tl.float32)
-        g = tl.load(operands.g + saved * SHAPE.num_value_heads + head, on_path, other=0)
-        beta = tl.load(operands.beta + saved * SHAPE.num_value_heads + head, on_path, other=0)
-        nodes = tl.load(parents_ptr + nodes, step < depths, other=0)
-        w = (beta * tl.sum(k * q, 1))[:, None]
-        q = tl.exp(g)[:, None] * (q - w * k)
-        out += w * v
-    return q, out
+def _load_token(operands, row, heads, is_head, SHAPE: tl.constexpr):
+    """Return a token's k and v [heads, dim], and its g and beta. Masked heads change nothing."""
+    _, k_start, v_start = qkv_channels(heads, SHAPE)
+    qkv_ptr, gates = operands.qkv + row * SHAPE.channels, row * SHAPE.num_value_heads + heads
+    return (
+        load_rows(qkv_ptr + k_start, is_head, SHAPE.key_dim, SHAPE.block_k),
+        load_rows(qkv_ptr + v_start, is_head, SHAPE.value_dim, SHAPE.block_v),
+        tl.load(operands.g + gates, is_head, other=0),
+        tl.load(operands.beta + gates, is_head, other=0),
+    )
 
 
-@triton.jit
-def _prefetch_state(state, batch, block_counts, item, SHAPE: tl.constexpr):
-    """Start bringing an item's state into L2, so that memory is busy during the walk."""
-    index, _ = find_segment(block_counts, item // SHAPE.num_value_heads)
-    future_index = tl.load(batch.future_indices + index)
-    head = future_index * SHAPE.num_value_heads + item % SHAPE.num_value_heads
-    SIZE: tl.constexpr = SHAPE.value_dim * SHAPE.key_dim
-    lines = tl.minimum(32 * tl.arange(0, SHAPE.block_v * SHAPE.block_k // 32), SIZE - 1)
-    prefetch_l2(state.recurrent + head.to(tl.int64) * SIZE + lines)
+@triton.jit(do_not_specialize=["parents_stride"])
+def _walk_paths_kernel(
+    queries_ptr, partial_out_ptr, operands, batch, parents_stride,
+    SHAPE: tl.constexpr, B: tl.constexpr, BLOCK_H: tl.constexpr, STEPS: tl.constexpr,
+    USE_PDL: tl.constexpr,
+):  # fmt: skip
+    """Each program carries BLOCK_H heads of one node's query to the root, STEPS nodes at a time.
+
+    queries       [L, num_value_heads, block_k] receives what to ask of the committed state
+    partial_out   [L, num_value_heads, block_v] receives the rest of the output
+    """
+    if USE_PDL:
+        gdc_launch_dependents()
+    row, heads = tl.program_id(1), tl.program_id(0) * BLOCK_H + tl.arange(0, BLOCK_H)
+    index, node = find_segment(load_entry(batch, tl.arange(0, B), 0).num_nodes, row)
+    if USE_PDL:  # The batch was ready before the pass began.
+        gdc_wait()
+    if index >= B:
+        return
+    root_row, is_head = row - node, heads < SHAPE.num_value_heads
+    q_ptrs = operands.qkv + row * SHAPE.channels + qkv_channels(heads, SHAPE)[0]
+    q = load_rows(q_ptrs, is_head, SHAPE.key_dim, SHAPE.block_k).to(tl.float32)
+    out = tl.zeros([BLOCK_H, tl.constexpr(SHAPE.block_v)], tl.float32)
+    while node >= 0:
+        tokens = ()  # type: tuple[tl.tensor, ...]
+        for _ in tl.static_range(STEPS):  # Their loads are then in flight together.
+            tokens += (_load_token(operands, root_row + node, heads, is_head & (node >= 0), SHAPE),)
+            node = tl.load(batch.parents + index * parents_stride + node, node > 0, other=-1)
+        for step in tl.static_range(STEPS):
+            k, v, g, beta = tokens[step]
+            w = (beta * tl.sum(k * q, 1))[:, None]
+            q = tl.exp(g)[:, None] * (q - w * k)
+            out += w * v
+    dst = (row * SHAPE.num_value_heads + heads)[:, None]
+    offs_k, offs_v = tl.arange(0, SHAPE.block_k)[None, :], tl.arange(0, SHAPE.block_v)[None, :]
+    tl.store(queries_ptr + dst * SHAPE.block_k + offs_k, q, is_head[:, None])
+    tl.store(partial_out_ptr + dst * SHAPE.block_v + offs_v, out, is_head[:, None])
 
 
-@triton.jit(do_not_specialize=["scratch_start", "parents_stride"])
-def _delta_tree_kernel(
-    out_ptr, z_ptr, z_stride, weights, state, batch, scratch_start, parents_stride,
-    SHAPE: tl.constexpr, B: tl.constexpr, BLOCK_M: tl.constexpr, AFTER_PREFILL: tl.constexpr,
+@triton.jit(do_not_specialize=["scratch_start"])
+def _query_state_kernel(
+    out_ptr, queries_ptr, partial_out_ptr, z_ptr, z_stride, weights, recurrent_ptr, batch,
+    scratch_start, SHAPE: tl.constexpr, B: tl.constexpr, BLOCK_M: tl.constexpr,
+    BLOCK_K: tl.constexpr, DOT_PRECISION: tl.constexpr, NUM_STAGES: tl.constexpr,
     USE_PDL: tl.constexpr,
 ):  # fmt: skip
     """The programs loop over work items. An item is one value head of BLOCK_M nodes of a tree."""
     if USE_PDL:
         gdc_launch_dependents()
-        if AFTER_PREFILL:
-            gdc_wait()
-    block_counts = tl.cdiv(load_entry(batch, tl.arange(0, B), scratch_start).num_nodes, BLOCK_M)
+    block_counts = tl.cdiv(load_entry(batch, tl.arange(0, B), 0).num_nodes, BLOCK_M)
     num_items = tl.sum(block_counts) * SHAPE.num_value_heads
-    for item in tl.range(tl.program_id(0), num_items, tl.num_programs(0), disable_licm=True):
-        head, offs_v = item % SHAPE.num_value_heads, tl.arange(0, SHAPE.block_v)
+    offs_k, offs_v = tl.arange(0, BLOCK_K)[None, :], tl.arange(0, SHAPE.block_v)[:, None]
+    STATE_SIZE: tl.constexpr = SHAPE.value_dim * SHAPE.key_dim
+    # One stage keeps the loads after the wait, which pipelining would not.
+    first, step = tl.program_id(0), tl.num_programs(0)
+    for item in tl.range(first, num_items, step, num_stages=1, disable_licm=True):
+        head = item % SHAPE.num_value_heads
         index, block = find_segment(block_counts, item // SHAPE.num_value_heads)
         entry = load_entry(batch, index, scratch_start)
-        ptrs, in_state = state_tile(state.recurrent, entry.future_index, head, offs_v, SHAPE)
-        recurrent = tl.load(ptrs, in_state, other=0).to(out_ptr.dtype.element_ty)
-        nodes, root = block * BLOCK_M + tl.arange(0, BLOCK_M), entry.first_row + entry.prefix_len
-        is_node, rows = nodes < entry.num_nodes, (root + nodes).to(tl.int64)
-        depths = tl.load(batch.positions + rows, is_node, other=-1)  # Negative for padding.
-        depths -= tl.load(batch.positions + root)
-        if USE_PDL:  # So far it has read only what was ready before the pass began.
+        state_ptr = recurrent_ptr + (entry.future_index * SHAPE.num_value_heads + head) * STATE_SIZE
+        if USE_PDL and item == first:  # Memory is idle during the walk.
+            lines = 32 * tl.arange(0, SHAPE.block_v * SHAPE.block_k // 32)
+            prefetch_l2(state_ptr + tl.minimum(lines, STATE_SIZE - 1))
             gdc_wait()
-            if item + tl.num_programs(0) < num_items:
-                _prefetch_state(state, batch, block_counts, item + tl.num_programs(0), SHAPE)
 
+        nodes = block * BLOCK_M + tl.arange(0, BLOCK_M)
+        is_node = nodes < entry.num_nodes
+        rows = (entry.first_row + entry.prefix_len + nodes).to(tl.int64)
+        walked = (entry.first_node + nodes) * SHAPE.num_value_heads + head
+        partial_ptrs = partial_out_ptr + walked * SHAPE.block_v
+        partial_out = load_rows(partial_ptrs, is_node, SHAPE.value_dim, SHAPE.block_v)
         gate = load_gate(z_ptr, z_stride, weights, rows, is_node, head, SHAPE)
-        parents_ptr = batch.parents + index * parents_stride
-        q, out = _walk_to_root(state.nodes, parents_ptr, entry, nodes, depths, head, SHAPE)
-        out += tl.dot(q.to(recurrent.dtype), recurrent.T, input_precision=PRECISION)
+        acc = tl.zeros([tl.constexpr(SHAPE.block_v), BLOCK_M], tl.float32)
+        for k in tl.range(0, SHAPE.block_k, BLOCK_K, num_stages=NUM_STAGES):
+            in_state = (offs_v < SHAPE.value_dim) & (k + offs_k < SHAPE.key_dim)
+            state = tl.load(state_ptr + k + offs_v * SHAPE.key_dim + offs_k, in_state, other=0)
+            q = load_rows(queries_ptr + k + walked * SHAPE.block_k, is_node, BLOCK_K, BLOCK_K)
+            acc = tl.dot(state, q.T, acc, input_precision=DOT_PRECISION)
+        out = partial_out + acc.T
         store_gated_norm(out_ptr, out, gate, weights.eps, rows, is_node, head, SHAPE)
     if USE_PDL:
         gdc_wait()
@@ -130,13 +156,21 @@ def _delta_tree_kernel(
 
 def _launch(
     out: Tensor, z: Tensor, weights: DeltaWeights, state: DeltaState, batch: Batch,
-    scratch_start: int, after_prefill: bool,
+    scratch_start: int,
 ) -> None:  # fmt: skip
-    shape = state.shape
-    _delta_tree_kernel[(min(len(out) * shape.num_value_heads, 2 * NUM_SMS),)](
-        out, z, z.stride(0), weights, state, batch, scratch_start, batch.parents.stride(0),
-        SHAPE=shape, B=len(batch.query_lens), BLOCK_M=16, AFTER_PREFILL=after_prefill,
-        num_warps=8, num_stages=1, maxnreg=128, **pdl_options(out.device),
+    shape, block_h = state.shape, 2
+    max_nodes, num_heads = min(len(out), len(state.node_inputs)), shape.num_value_heads
+    queries = state.recurrent.new_empty(max_nodes, num_heads, shape.block_k)
+    partial_out = state.recurrent.new_empty(max_nodes, num_heads, shape.block_v)
+    options = {"SHAPE": shape, "B": len(batch.query_lens), **pdl_options(out.device)}
+    _walk_paths_kernel[(triton.cdiv(num_heads, block_h), max_nodes)](
+        queries, partial_out, state.nodes, batch, batch.parents.stride(0),
+        BLOCK_H=block_h, STEPS=4, num_warps=1, **options,
+    )  # fmt: skip
+    _query_state_kernel[(min(max_nodes * num_heads, 4 * NUM_SMS),)](
+        out, queries, partial_out, z, z.stride(0), weights, state.recurrent, batch, scratch_start,
+        BLOCK_M=16, BLOCK_K=min(shape.block_k, 32), NUM_STAGES=3, maxnreg=128,
+        DOT_PRECISION=PRECISION.value if out.dtype == torch.float32 else "tf32", **options,
     )  # fmt: skip
 
 

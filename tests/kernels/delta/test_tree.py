@@ -11,7 +11,7 @@ from tests.kernels.delta.layer import QWEN, SMALL, assert_near, follow, random_l
 def tree_args(round, inputs, weights, state):
     delta_conv.reference(inputs, weights, state, round.batch, round.scratch_start)
     out = torch.zeros_like(inputs.z)
-    return out, inputs.z, weights, state, round.batch, round.scratch_start, False
+    return out, inputs.z, weights, state, round.batch, round.scratch_start
 
 
 def along_each_path(round, inputs, weights, state):

@@ -88,11 +88,11 @@ def gated_delta_rule(
     if batch.mode is ForwardMode.DECODE:
         return delta_step(inputs, weights, state, layout, scratch_start)
     operands = delta_conv(inputs, weights, state, layout, scratch_start)
-    if has_prefill := batch.mode is ForwardMode.MIXED:
+    if batch.mode is ForwardMode.MIXED:
         out = delta_prefill(inputs.z, operands, weights, state, layout)
     else:
         out = inputs.z.new_empty(inputs.z.shape)
-    delta_tree(out, inputs.z, weights, state, layout, scratch_start, has_prefill)
+    delta_tree(out, inputs.z, weights, state, layout, scratch_start)
     return out
 
 
