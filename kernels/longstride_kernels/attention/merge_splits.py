@@ -59,7 +59,7 @@ def merge_splits(
 ) -> None:  # fmt: skip
     """Write `out`. A query with more than `usual_splits` splits only takes longer."""
     num_tokens, num_heads, head_dim = out.shape
-    block_s = min(triton.next_power_of_2(usual_splits), 64 if block_d > 128 else 16)
+    block_s = min(triton.next_power_of_2(usual_splits), 16)
     _merge_attention_splits_kernel[(num_heads, num_tokens)](
         gate, out, partial_out, partial_lse, split_info,
         HEAD_DIM=head_dim, BLOCK_M=block_m, BLOCK_D=block_d, BLOCK_S=block_s,

@@ -29,7 +29,6 @@ from longstride_kernels.delta.tables import (
     load_rows,
     qkv_channels,
 )
-from longstride_kernels.gemm.tile import prefetch_l2
 from longstride_kernels.gemm.tiling import NUM_SMS
 from longstride_kernels.operation import Operation
 from longstride_kernels.pdl import pdl_options
@@ -130,27 +129,25 @@ def _query_state_kernel(
         index, block = find_segment(block_counts, item // SHAPE.num_value_heads)
         entry = load_entry(batch, index, scratch_start)
         state_ptr = recurrent_ptr + (entry.future_index * SHAPE.num_value_heads + head) * STATE_SIZE
-        if USE_PDL and item == first:  # Memory is idle during the walk.
-            lines = 32 * tl.arange(0, SHAPE.block_v * SHAPE.block_k // 32)
-            prefetch_l2(state_ptr + tl.minimum(lines, STATE_SIZE - 1))
+        if USE_PDL and item == first:  # The batch was ready before the pass began.
             gdc_wait()
 
         nodes = block * BLOCK_M + tl.arange(0, BLOCK_M)
         is_node = nodes < entry.num_nodes
         rows = (entry.first_row + entry.prefix_len + nodes).to(tl.int64)
         walked = (entry.first_node + nodes) * SHAPE.num_value_heads + head
-        partial_ptrs = partial_out_ptr + walked * SHAPE.block_v
-        partial_out = load_rows(partial_ptrs, is_node, SHAPE.value_dim, SHAPE.block_v)
-        gate = load_gate(z_ptr, z_stride, weights, rows, is_node, head, SHAPE)
         acc = tl.zeros([tl.constexpr(SHAPE.block_v), BLOCK_M], tl.float32)
         for k in tl.range(0, SHAPE.block_k, BLOCK_K, num_stages=NUM_STAGES):
             in_state = (offs_v < SHAPE.value_dim) & (k + offs_k < SHAPE.key_dim)
             state = tl.load(state_ptr + k + offs_v * SHAPE.key_dim + offs_k, in_state, other=0)
             q = load_rows(queries_ptr + k + walked * SHAPE.block_k, is_node, BLOCK_K, BLOCK_K)
             acc = tl.dot(state, q.T, acc, input_precision=DOT_PRECISION)
+        partial_ptrs = partial_out_ptr + walked * SHAPE.block_v
+        partial_out = load_rows(partial_ptrs, is_node, SHAPE.value_dim, SHAPE.block_v)
+        gate = load_gate(z_ptr, z_stride, weights, rows, is_node, head, SHAPE)
         out = partial_out + acc.T
         store_gated_norm(out_ptr, out, gate, weights.eps, rows, is_node, head, SHAPE)
-    if USE_PDL:
+    if USE_PDL:  # A program without items must wait too.
         gdc_wait()
 
 
