@@ -69,4 +69,4 @@ def run(args: argparse.Namespace) -> None:
         print("Interrupted. Repeat the command to resume.", file=sys.stderr)
         raise
     print(f"Wrote {args.output} in {trainer.clock():.0f} s.")
-    print(f"Held out: {score:.2f} tokens a round as a chain; served as a tree, it gets more.")
+    print(f"Held out: {score:.2f} tokens a round as a chain; a tree usually gets more.")

@@ -36,6 +36,17 @@ def test_each_node_gets_the_recurrence_along_its_path(compare, dtype, sizes):
     assert torch.equal(state.recurrent, before)
 
 
+def test_trees_among_prefixes_with_fewer_scratch_rows_than_tokens(compare):
+    specs = [(9, 1, random_tree(17)), (0, 37, []), (7, 1, chain(range(4))), (5, 2, [])]
+    round = Round(specs).prepare()
+    inputs, weights, state = random_layer(round, SMALL, torch.float32)
+    state, num_nodes = state.layer(0), sum(1 + len(tree) for _, _, tree in specs)
+    state = state._replace(node_inputs=state.node_inputs[:num_nodes])
+    out, *args = tree_args(round, inputs, weights, state)
+    compare(delta_tree, out, *args)
+    assert out.any(1).sum() == num_nodes
+
+
 @in_each_dtype
 def test_a_deep_chain_of_one_repeated_token_stays_accurate(run_kernel, dtype):
     round = Round([(9, 1, chain([5] * (MAX_RUN - 1)))], padding=0).prepare()
