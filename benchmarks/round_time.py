@@ -110,7 +110,7 @@ SERVERS = {
     "unquant-128": (DFLASH | nodes(128) | {"draft_quantization": "unquant"}, [case("1 request")]),
     "dflash2-64": (DFLASH2 | nodes(64), [case("1 request", Target(0.85, SGLANG_27B_ROUND))]),
     "dflash2-8": (
-        DFLASH2 | nodes(8),
+        DFLASH2 | nodes(8) | {"kv_tokens": 65536},  # 64 requests outgrow the usual pool.
         [case("1 request"), *(case(f"{users} requests", users=users) for users in (8, 32, 64))],
     ),
     "mtp-64": ({"simulate_accept_length": 3} | nodes(64), [case("1 request")]),
@@ -129,7 +129,7 @@ def resolve(name, folder):
     """The settings of the server called `name`."""
     server, shape = split(name)
     settings = SERVERS[server][0].copy()
-    return simulate(folder, shape, settings.pop("drafter", None)) | settings | {"kv_tokens": 36864}
+    return simulate(folder, shape, settings.pop("drafter", None)) | {"kv_tokens": 36864} | settings
 
 
 def run(client, users, prompt, http, options):
