@@ -157,7 +157,16 @@ class Config:
     chat_template_kwargs: str | None = option(
         None, "JSON object of default template variables", "api"
     )
+    tool_call_parser: str = option(
+        "auto", "the format of the model's tool calls; auto detects it from the template", "api"
+    )
+    reasoning_parser: str = option(
+        "auto", "the format of the model's reasoning; auto detects it from the template", "api"
+    )
     request_log: bool = option(True, "log a JSON line for each request", "api")
+    otlp_traces_endpoint: str | None = option(
+        None, "OpenTelemetry collector that gets each request's spans", "api"
+    )
 
     gpu_memory_utilization: float = option(
         0.9,
@@ -198,6 +207,9 @@ class Config:
 
     api_key_file: str | None = option(None, "file of API keys, one per line", "security")
     allow_no_api_key: bool = option(False, "listen beyond loopback without API keys", "security")
+    allowed_origins: str | None = option(
+        None, "origins whose web pages may call the HTTP API: ORIGIN,... or *", "security"
+    )
     share_prefix_cache: bool = option(
         False,
         "let API keys share cached prompts, which lets one key's holder guess another's",
@@ -360,7 +372,12 @@ class Config:
     @property
     def model_name(self) -> str:
         """The model's name in the APIs and in metrics."""
-        return self.served_model_name or self.model
+        return self.model_names[0]
+
+    @property
+    def model_names(self) -> list[str]:
+        """Every name that a request may give the model."""
+        return [self.served_model_name or self.model]
 
 
 # Every field except `model`, which is a positional argument.

@@ -27,6 +27,8 @@ class CallSpec:
     stream: bool = True  # If False, the outputs are read only at the end, so rounds are merged.
     default_max_tokens: int | None = None  # None is the rest of the context.
     echo: bool = False  # Each choice of the response repeats its prompt, which limits their size.
+    request_id: str = ""  # Given in the body. It replaces the one from the header.
+    ignored_fields: Sequence[str] = ()  # The paths of the body's unknown fields.
 
 
 class Call:

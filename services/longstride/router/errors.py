@@ -73,6 +73,12 @@ def refused(param: str, rule: str, given: object = None) -> ApiError:
     return invalid(param, rule if given is None else f"{rule}, not {given}", reason=rule)
 
 
+def unsupported(param: str, advice: str = "") -> ApiError:
+    """Report a field that would change the output and cannot be followed."""
+    problem = f"is not supported: {advice}" if advice else "is not supported"
+    return invalid(param, problem, "unsupported_parameter", reason="is not supported")
+
+
 def too_long(param: str, problem: str, context: int) -> ApiError:
     """Report a context overflow in OpenAI's words, which make clients shorten a conversation."""
     message = f"This model's maximum context length is {context} tokens. However, {param} {problem}"

@@ -13,10 +13,10 @@ from longstride.router.formats.parser import ReplyParser
 from longstride.router.jobs import PreparedPrompt
 from longstride.router.text.detokenizer import Detokenizer
 from longstride.v1.inference_pb2 import GenerateResponse, Logprob, Speculation, Usage
-from longstride.v1.job_pb2 import FINISH_ERROR, FINISH_LENGTH, FINISH_STOP, Run, Score
+from longstride.v1.job_pb2 import FINISH_ABORT, FINISH_ERROR, FINISH_LENGTH, FINISH_STOP, Run, Score
 from longstride.v1.scheduler_pb2 import Update
 
-_FINISH_REASONS = {FINISH_STOP: "stop", FINISH_LENGTH: "length"}
+_FINISH_REASONS = {FINISH_STOP: "stop", FINISH_LENGTH: "length", FINISH_ABORT: "abort"}
 # The most tokens to merge into one response, without and with scores, so that reading it is quick.
 MAX_MERGED_TOKENS, MAX_MERGED_SCORES = 256, 32
 
@@ -60,7 +60,10 @@ class Output:
         self._prompt_scores: list[_UnreadChunk] = []  # Held until the first token comes.
         self._next_scored_position = 1  # The prompt's first token has no score.
         self._num_rounds = self._num_drafted = self.num_cached_tokens = 0
-        self._arrival = self.first_token_at = self._last_token_at = arrival
+        self._arrival = self.first_token_at = self.last_token_at = arrival
+        self.submitted_at = time.monotonic()
+        self.queue_seconds = 0.0  # In the replica's queue, before the prefill.
+        self.weights_version = ""  # Set by the placement.
 
     def restart(self) -> None:
         """Prepare for a new replica, which sends the prompt's scores again if no token has come."""
@@ -72,7 +75,7 @@ class Output:
         if run.finish == FINISH_ERROR:
             raise _to_api_error(update)
         if not self.token_ids:
-            self.num_cached_tokens = update.cached_tokens
+            self.num_cached_tokens, self.queue_seconds = update.cached_tokens, update.queue_seconds
             self._add_prompt_scores(run.prompt_scores)
         token_ids = run.token_ids[:]
         if not token_ids and not run.finish:
@@ -108,6 +111,7 @@ class Output:
             made_calls = self._parser and self._parser.num_calls and self.finish_reason == "stop"
             response.finish_reason = "tool_calls" if made_calls else self.finish_reason
             response.usage.CopyFrom(self.usage())
+            response.weights_version = self.weights_version
         return response
 
     def usage(self) -> Usage:
@@ -153,11 +157,11 @@ class Output:
         if self.token_ids:
             self._num_rounds += 1
             self._num_drafted += run.drafted
-            metrics.CHUNK_GAP.observe(now - self._last_token_at)
+            metrics.CHUNK_GAP.observe(now - self.last_token_at)
         else:
             self.first_token_at = now
             metrics.FIRST_TOKEN.observe(now - self._arrival)
-        self._last_token_at = now
+        self.last_token_at = now
         unread.token_ids += token_ids
         self.token_ids += token_ids
 
@@ -168,7 +172,7 @@ class Output:
         self.finish_reason = "stop" if hit_stop_string else _FINISH_REASONS[run.finish]
         if len(self.token_ids) > 1:
             metrics.PER_TOKEN.observe(
-                (self._last_token_at - self.first_token_at) / (len(self.token_ids) - 1)
+                (self.last_token_at - self.first_token_at) / (len(self.token_ids) - 1)
             )
 
 

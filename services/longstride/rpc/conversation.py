@@ -1,7 +1,8 @@
 """Converts chat messages and tools from OpenAI's format to protobuf, for the APIs and the client.
 
-Each field is either used, or ignored because it is known to mean nothing to a model, or rejected
-with an error that names it. An empty field counts as absent.
+A known field is used, or ignored because it means nothing to a model, or rejected with an error
+that names it. An unknown field's path is added to the list `unknown`; without that list, it is
+rejected too. An empty field counts as absent.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -19,6 +20,8 @@ _IGNORED_FIELDS = {
     *("model", "provider", "usage", "finish_reason", "stop_reason", "logprobs", "token_ids"),
     *("signature", "thought_signature", "extra_content", "reasoning_opaque", "encrypted_content"),
 }
+# These would change the output, so they are never ignored.
+_UNSUPPORTED_FIELDS = ("function_call", "tools", "prefix", "partial")
 _REASONING_FIELDS = (
     *("reasoning_content", "reasoning", "thinking", "reasoning_text", "reasoningContent"),
     *("reasoning_details", "thinking_blocks", "reasoning_items"),
@@ -46,10 +49,10 @@ class FieldError(ValueError):
 class _Fields:
     """Reads the fields of a JSON object, and tracks which of them are still unread."""
 
-    def __init__(self, value: Any, path: str) -> None:
+    def __init__(self, value: Any, path: str, unknown: list[str] | None) -> None:
         if not isinstance(value, Mapping):
             raise FieldError(path, "must be an object")
-        self.path, self._unread = path, dict(value)
+        self.path, self._unread, self._unknown = path, dict(value), unknown
 
     def take(self, name: str, types: type | tuple[type, ...] = object, expected: str = "") -> Any:
         """Remove and return a field, or None. `expected` describes `types` in an error."""
@@ -74,7 +77,9 @@ class _Fields:
         if self.text("type") not in ("", "function"):
             raise FieldError(f"{self.path}.type", "must be 'function'")
         function = self.take("function")
-        return self if function is None else _Fields(function, f"{self.path}.function")
+        if function is None:
+            return self
+        return _Fields(function, f"{self.path}.function", self._unknown)
 
     def reject_media(self) -> None:
         kind = self._unread.get("type")
@@ -85,10 +90,14 @@ class _Fields:
                 rule = f"is {_MEDIA_NAMES[name]} input, which is not supported: only text is"
                 raise FieldError(f"{self.path}.{field}", rule)
 
-    def reject_unread(self) -> None:
+    def report_unread(self) -> None:
         for name, value in self._unread.items():
             if value and name not in _IGNORED_FIELDS and not str(name).startswith("_"):
-                raise FieldError(f"{self.path}.{name!s:.100}", "is not supported")
+                path = f"{self.path}.{name!s:.100}"
+                if self._unknown is None or name in _UNSUPPORTED_FIELDS:
+                    raise FieldError(path, "is not supported")
+                self._unknown.append(path)
+        self._unread.clear()
 
 
 def as_json(value: Any) -> str:
@@ -96,9 +105,9 @@ def as_json(value: Any) -> str:
     return replace_surrogates(value) if isinstance(value, str) else dumps(value)
 
 
-def read_tool(value: Any, path: str) -> Tool:
+def read_tool(value: Any, path: str, unknown: list[str] | None = None) -> Tool:
     """Convert one tool definition. `path` locates it in error messages."""
-    fields = _Fields(value, path)
+    fields = _Fields(value, path, unknown)
     function = fields.function()
     description = function.take("description", str, "a string")
     tool = Tool(
@@ -107,39 +116,45 @@ def read_tool(value: Any, path: str) -> Tool:
         parameters=function.json("parameters"),
         strict=any([each.take("strict", bool, "true or false") for each in (function, fields)]),
     )
-    function.reject_unread()
-    fields.reject_unread()
+    function.report_unread()
+    fields.report_unread()
     return tool
 
 
-def read_messages(values: Iterable[Any]) -> list[Message]:
-    return [_read_message(value, f"messages.{index}") for index, value in enumerate(values)]
+def read_messages(values: Iterable[Any], unknown: list[str] | None = None) -> list[Message]:
+    return [
+        _read_message(value, f"messages.{index}", unknown) for index, value in enumerate(values)
+    ]
 
 
-def _read_message(value: Any, path: str) -> Message:
-    fields = _Fields(value, path)
+def _read_message(value: Any, path: str, unknown: list[str] | None) -> Message:
+    fields = _Fields(value, path, unknown)
     if len(value) == 2 and isinstance(value.get("content"), str):  # A fast path for most messages.
         return Message(role=fields.text("role", required=True), content=fields.text("content"))
     fields.reject_media()
-    content, reasoning_parts = read_content(fields.take("content"), f"{path}.content")
+    content, reasoning_parts = read_content(fields.take("content"), f"{path}.content", unknown)
     names = (name for name in _REASONING_FIELDS if name in value)
-    variants = [_read_reasoning(fields.take(name), f"{path}.{name}") for name in names]
+    variants = [_read_reasoning(fields.take(name), f"{path}.{name}", unknown) for name in names]
     if isinstance(extras := fields.take("provider_specific_fields"), Mapping):  # LiteLLM's.
-        variants += [_read_reasoning(extras.get(name), path) for name in _REASONING_FIELDS]
+        variants += [_read_reasoning(extras.get(name), path, unknown) for name in _REASONING_FIELDS]
     calls = fields.take("tool_calls", Sequence, "a list") or ()
     message = Message(
         role=fields.text("role", required=True),
         content=_join_lines([*content, *filter(None, [fields.text("refusal")])]),
         name=next(filter(None, [fields.text("name"), fields.text("tool_name")]), ""),
-        tool_calls=[_read_call(call, f"{path}.tool_calls.{i}") for i, call in enumerate(calls)],
+        tool_calls=[
+            _read_call(call, f"{path}.tool_calls.{i}", unknown) for i, call in enumerate(calls)
+        ],
         tool_call_id=fields.text("tool_call_id"),
         reasoning_content=_join_distinct([*variants, _join_lines(reasoning_parts)]),
     )
-    fields.reject_unread()
+    fields.report_unread()
     return message
 
 
-def read_content(content: Any, path: str) -> tuple[list[str], list[str]]:
+def read_content(
+    content: Any, path: str, unknown: list[str] | None = None
+) -> tuple[list[str], list[str]]:
     """Split a message's content, a string or a list of parts, into (texts, reasoning texts)."""
     if content is None or isinstance(content, str):
         return [replace_surrogates(content)] if content else [], []
@@ -148,17 +163,17 @@ def read_content(content: Any, path: str) -> tuple[list[str], list[str]]:
     texts: list[str] = []
     reasoning_parts: list[str] = []
     for index, value in enumerate(content):
-        part = _Fields(value, f"{path}.{index}")
+        part = _Fields(value, f"{path}.{index}", unknown)
         part.reject_media()
         kind = part.text("type")
         if kind in (*_REASONING_PARTS, "redacted_thinking"):
-            reasoning_parts += filter(None, [_read_reasoning(value, part.path)])
+            reasoning_parts += filter(None, [_read_reasoning(value, part.path, unknown)])
             continue
         if kind not in ("", "text", "input_text", "output_text", "refusal"):
             raise FieldError(f"{part.path}.type", "is not supported: only text parts are")
         text = part.text("refusal" if kind == "refusal" else "text", required=True)
         (reasoning_parts if part.take("thought") else texts).append(text)
-        part.reject_unread()
+        part.report_unread()
     return texts, reasoning_parts
 
 
@@ -167,32 +182,36 @@ def is_media_part(value: Any) -> bool:
     return isinstance(value, Mapping) and str(value.get("type")) in _MEDIA_NAMES
 
 
-def _read_call(value: Any, path: str) -> ToolCall:
+def _read_call(value: Any, path: str, unknown: list[str] | None) -> ToolCall:
     if isinstance(value, ToolCall):
         return value
-    fields = _Fields(value, path)
+    fields = _Fields(value, path, unknown)
     function = fields.function()
     call = ToolCall(
         id=fields.text("id"),
         name=function.text("name", required=True),
         arguments=function.json("arguments") or "{}",
     )
-    function.reject_unread()
-    fields.reject_unread()
+    function.report_unread()
+    fields.report_unread()
     return call
 
 
-def _read_reasoning(value: Any, path: str) -> str:
+def _read_reasoning(value: Any, path: str, unknown: list[str] | None) -> str:
     """Return the reasoning text in a string, a block or a list of blocks."""
     if not value or isinstance(value, str):
         return replace_surrogates(value or "")
     if isinstance(value, Sequence):
-        return _join_lines([text for block in value if (text := _read_reasoning(block, path))])
-    block = _Fields(value, path)
-    texts = [_read_reasoning(text, path) for name in _BLOCK_TEXT if (text := block.take(name))]
+        return _join_lines(
+            [text for block in value if (text := _read_reasoning(block, path, unknown))]
+        )
+    block = _Fields(value, path, unknown)
+    texts = [
+        _read_reasoning(text, path, unknown) for name in _BLOCK_TEXT if (text := block.take(name))
+    ]
     for name in _BLOCK_OPAQUE:
         block.take(name)
-    block.reject_unread()
+    block.report_unread()
     return next(filter(None, texts), "")
 
 

@@ -45,6 +45,17 @@ class Options(TypedDict, total=False):
     chat_template_kwargs: Mapping[str, Any] | None
     prediction: str | None
     cache_salt: str | None
+    n: int | None
+    priority: int | None
+    allowed_tools: Sequence[str] | None
+    continue_final_message: bool | None
+    add_generation_prompt: bool | None
+    reasoning_effort: str | None
+    separate_reasoning: bool | None
+    add_special_tokens: bool | None
+    skip_special_tokens: bool | None
+    include_stop_str_in_output: bool | None
+    return_prompt_token_ids: bool | None
     timeout: float | None
     request_id: str | None
 

@@ -12,13 +12,15 @@ class Finish(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     FINISH_STOP: _ClassVar[Finish]
     FINISH_LENGTH: _ClassVar[Finish]
     FINISH_ERROR: _ClassVar[Finish]
+    FINISH_ABORT: _ClassVar[Finish]
 FINISH_UNSPECIFIED: Finish
 FINISH_STOP: Finish
 FINISH_LENGTH: Finish
 FINISH_ERROR: Finish
+FINISH_ABORT: Finish
 
 class Job(_message.Message):
-    __slots__ = ("prompt", "max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop_token_ids", "min_tokens", "speculation", "frequency_penalty", "presence_penalty", "repetition_penalty", "logit_bias", "logprobs", "prompt_logprobs", "grammar", "grammar_start_token", "prediction", "request_id", "cache_salt")
+    __slots__ = ("prompt", "max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop_token_ids", "min_tokens", "speculation", "frequency_penalty", "presence_penalty", "repetition_penalty", "logit_bias", "logprobs", "prompt_logprobs", "grammar", "grammar_start_token", "prediction", "request_id", "cache_salt", "tenant", "priority")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -47,6 +49,8 @@ class Job(_message.Message):
     PREDICTION_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
     prompt: _containers.RepeatedScalarFieldContainer[int]
     max_tokens: int
     temperature: float
@@ -68,7 +72,9 @@ class Job(_message.Message):
     prediction: _containers.RepeatedScalarFieldContainer[int]
     request_id: str
     cache_salt: bytes
-    def __init__(self, prompt: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., min_tokens: _Optional[int] = ..., speculation: bool = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., grammar: _Optional[str] = ..., grammar_start_token: _Optional[int] = ..., prediction: _Optional[_Iterable[int]] = ..., request_id: _Optional[str] = ..., cache_salt: _Optional[bytes] = ...) -> None: ...
+    tenant: bytes
+    priority: int
+    def __init__(self, prompt: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., min_tokens: _Optional[int] = ..., speculation: bool = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., grammar: _Optional[str] = ..., grammar_start_token: _Optional[int] = ..., prediction: _Optional[_Iterable[int]] = ..., request_id: _Optional[str] = ..., cache_salt: _Optional[bytes] = ..., tenant: _Optional[bytes] = ..., priority: _Optional[int] = ...) -> None: ...
 
 class Score(_message.Message):
     __slots__ = ("logprob", "top_token_ids", "top_logprobs")

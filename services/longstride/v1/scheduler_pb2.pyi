@@ -59,15 +59,17 @@ class Updates(_message.Message):
     def __init__(self, replica: _Optional[_Union[_job_pb2.Replica, _Mapping]] = ..., updates: _Optional[_Iterable[_Union[Update, _Mapping]]] = ..., load: _Optional[int] = ..., draining: bool = ...) -> None: ...
 
 class Update(_message.Message):
-    __slots__ = ("id", "run", "cached_tokens", "invalid", "busy")
+    __slots__ = ("id", "run", "cached_tokens", "invalid", "busy", "queue_seconds")
     ID_FIELD_NUMBER: _ClassVar[int]
     RUN_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     INVALID_FIELD_NUMBER: _ClassVar[int]
     BUSY_FIELD_NUMBER: _ClassVar[int]
+    QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     id: int
     run: _job_pb2.Run
     cached_tokens: int
     invalid: bool
     busy: bool
-    def __init__(self, id: _Optional[int] = ..., run: _Optional[_Union[_job_pb2.Run, _Mapping]] = ..., cached_tokens: _Optional[int] = ..., invalid: bool = ..., busy: bool = ...) -> None: ...
+    queue_seconds: float
+    def __init__(self, id: _Optional[int] = ..., run: _Optional[_Union[_job_pb2.Run, _Mapping]] = ..., cached_tokens: _Optional[int] = ..., invalid: bool = ..., busy: bool = ..., queue_seconds: _Optional[float] = ...) -> None: ...

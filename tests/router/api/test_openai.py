@@ -179,7 +179,6 @@ CALL = {"id": "1", "function": {"name": "f", "arguments": "{}"}}
     ("fields", "param"),
     [
         ({"best_of": 2}, "best_of"),
-        ({"reasoning_effort": "low"}, "reasoning_effort"),
         ({"functions": [{"name": "f"}]}, "functions"),
         ({"temperature": "hot"}, "temperature"),
         ({"temperature": -1}, "temperature"),

@@ -7,8 +7,10 @@ server owns the rest: key checks, size and time limits, status codes, logging an
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
+from grpc import StatusCode
 from pydantic_core import to_json
 
 from longstride.router.call import CallSpec
@@ -96,7 +98,30 @@ class HttpApi(ABC):
     def error_body(self, error: ApiError) -> Json:
         """Return the JSON that reports an error. The server sets the status and the headers."""
 
+    def check_model(self, name: str) -> None:
+        """Refuse a request that names another model."""
+        if name and name not in self.router.config.model_names:
+            message = f"this server has only the model {self.model_name!r}, not {name!r}"
+            raise ApiError(StatusCode.NOT_FOUND, message, "model", "model_not_found")
+
 
 def sse_event(data: Json) -> bytes:
     """Encode a server-sent event. To name the event, put an `event:` line before the result."""
     return b"data: %b\n\n" % to_json(data, ensure_ascii=True)  # Some readers split at U+2028.
+
+
+def merge_responses(responses: Sequence[GenerateResponse]) -> GenerateResponse:
+    """Merge the parts of a finished output, leaving out its token ids and log-probabilities."""
+    merged = GenerateResponse(
+        text="".join(response.text for response in responses),
+        reasoning_content="".join(response.reasoning_content for response in responses),
+        finish_reason=responses[-1].finish_reason,
+        stop_string=responses[-1].stop_string,
+        usage=responses[-1].usage,
+    )
+    parts = (part for response in responses for part in response.tool_calls)
+    for index, group in groupby(parts, lambda part: part.index):
+        call = list(group)
+        arguments = "".join(part.arguments for part in call)
+        merged.tool_calls.add(index=index, id=call[0].id, name=call[0].name, arguments=arguments)
+    return merged

@@ -1,11 +1,12 @@
 """Pydantic types and checks for reading any API's JSON body at a bounded cost."""
 
+from collections.abc import Collection, Iterator, Mapping
 from decimal import Decimal
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
 
-from longstride.router.errors import invalid, json_object
+from longstride.router.errors import invalid, json_object, unsupported
 from longstride.router.limits import MAX_ENTRIES, check_count
 
 
@@ -18,8 +19,14 @@ def read_fields(data: bytes) -> dict[str, Any]:
     return fields
 
 
-class JsonObject(BaseModel):
+class JsonObject(BaseModel, extra="allow"):
     """A JSON object in which a null field counts as absent."""
+
+    # Fields of the API that cannot change the output. They are accepted and not read.
+    fields_without_effect: ClassVar[Collection[str]] = ()
+    # Fields that would change the output and are not supported, each with the values that change
+    # nothing. Any other value is refused.
+    neutral_values: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
 
     @classmethod
     def from_fields(cls, fields: dict[str, Any]) -> Self:
@@ -31,6 +38,22 @@ class JsonObject(BaseModel):
             param = ".".join(f"{key!s:.100}" for key in error["loc"])
             problem = f"is not valid: {error['msg'].removeprefix('Value error, ')}"
             raise invalid(param, problem, reason=f"is not valid: {error['type']}") from None
+
+    def take_unknown_fields(self, prefix: str = "") -> Iterator[str]:
+        """Drop the undeclared fields at every depth, and yield the paths of the unknown ones."""
+        extra, self.__pydantic_extra__ = self.__pydantic_extra__ or {}, {}
+        for name, value in extra.items():
+            if name in self.neutral_values:
+                if value not in self.neutral_values[name]:
+                    raise unsupported(prefix + name)
+            elif name not in self.fields_without_effect:
+                yield prefix + name
+        for name, value in self.__dict__.items():
+            if isinstance(value, JsonObject):
+                yield from value.take_unknown_fields(f"{prefix}{name}.")
+            elif isinstance(value, list) and value and isinstance(value[0], JsonObject):
+                for index, item in enumerate(value):
+                    yield from item.take_unknown_fields(f"{prefix}{name}.{index}.")
 
     @model_validator(mode="before")
     @classmethod

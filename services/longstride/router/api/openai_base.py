@@ -4,68 +4,43 @@ import time
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from itertools import groupby
-from typing import Annotated, Any, Literal, Protocol, Self
+from typing import Any, ClassVar, Literal, Protocol
 
-from grpc import StatusCode
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 from pydantic_core import to_json
 
-from longstride.router.api.base import GetRoute, HttpApi, Json, ResponseWriter, sse_event
-from longstride.router.api.json_body import Int32, JsonObject, Number, read_fields
+from longstride.router.api.base import (
+    GetRoute,
+    HttpApi,
+    Json,
+    ResponseWriter,
+    merge_responses,
+    sse_event,
+)
+from longstride.router.api.generate_body import GenerateBody
+from longstride.router.api.json_body import Int32, JsonObject, Number
 from longstride.router.errors import ApiError, invalid, refused
 from longstride.router.jobs import PreparedPrompt, RawPrompt
 from longstride.router.router import Router
 from longstride.rpc.conversation import FieldError, read_content
-from longstride.rpc.messages import build_request
 from longstride.v1.inference_pb2 import GenerateRequest, GenerateResponse, Logprob, Usage
 
 LogprobLists = dict[str, list[Any]]  # A choice's `logprobs`: each list has an item for each token.
 
-# These fields cannot change the output.
-_IGNORED_FIELDS = {
-    "user",
-    "metadata",
-    "store",
-    "service_tier",
-    "safety_identifier",
-    "prompt_cache_key",
-    "prompt_cache_retention",
-}
-# These fields are not supported, but are accepted with the value that changes nothing.
-_NEUTRAL_VALUES = {
-    "best_of": 1,
-    "suffix": "",
-    "functions": [],
-    "modalities": ["text"],
-    "verbosity": "medium",
-}
-# These fields are dropped once they are in the GenerateRequest. As Python objects, they would take
-# many times the body's size for as long as the call runs.
-_LARGE_FIELDS = {
-    "prompt",
-    "messages",
-    "tools",
-    "tool_choice",
-    "chat_template_kwargs",
-    "response_format",
-    "prediction",
-}
+OPENAI_FIELDS_WITHOUT_EFFECT = (
+    *("user", "metadata", "store", "service_tier", "safety_identifier"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
+)
 
 
 class OpenAiApi(HttpApi):
-    """Gives an API OpenAI's key header, error shape and check of the model's name."""
+    """Gives an API OpenAI's key header and error shape."""
 
     def authorization(self, headers: Mapping[str, str]) -> str:
         return headers.get("Authorization", "")
 
     def error_body(self, error: ApiError) -> Json:
         return _error_body(error)
-
-    def check_model(self, name: str) -> None:
-        if name not in ("", self.model_name):
-            message = f"this server has only the model {self.model_name!r}, not {name!r}"
-            raise ApiError(StatusCode.NOT_FOUND, message, "model", "model_not_found")
 
 
 class ModelsApi(OpenAiApi):
@@ -113,77 +88,35 @@ class _StreamOptions(JsonObject):
     include_usage: bool = False
 
 
-def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
-
-
-class _GenerateOptions(JsonObject):
-    """The fields that GenerateRequest has under the same names. The router checks their ranges."""
-
-    max_tokens: Int32 | None = None
-    temperature: Number[float] | None = None
-    top_k: Int32 | None = None
-    top_p: Number[float] | None = None
-    min_p: Number[float] | None = None
-    seed: Number[Annotated[int, Field(ge=-(2**63), lt=2**63)]] | None = None
-    stop: Annotated[list[str], BeforeValidator(_as_list)] = Field(default_factory=list)
-    stop_token_ids: list[Int32] = Field(default_factory=list)
-    ignore_eos: bool = False
-    min_tokens: Int32 = 0
-    speculation: bool = True
-    frequency_penalty: Number[float] = 0
-    presence_penalty: Number[float] = 0
-    repetition_penalty: Number[float] | None = None
-    logit_bias: dict[Int32, Number[float]] = Field(default_factory=dict)
-    regex: str | None = None
-    grammar: str | None = None
-    cache_salt: str | None = None
-
-
-class OpenAiBody(_GenerateOptions):
+class OpenAiBody(GenerateBody):
     """The fields that the request bodies of chat and text completions share."""
 
-    model: str = Field("", max_length=1024)
+    fields_without_effect = OPENAI_FIELDS_WITHOUT_EFFECT
+    neutral_values: ClassVar = {
+        "best_of": (1,),
+        "suffix": ("",),
+        "functions": ([],),
+        "modalities": (["text"],),
+        "verbosity": ("medium",),
+    }
+    large_fields = (
+        *("prompt", "messages", "tools", "tool_choice"),
+        "response_format",
+        "prediction",
+    )
+
     n: Number[int] = Field(1, ge=1, le=128)
-    stream: bool = False
     echo: bool = False
     stream_options: _StreamOptions = _StreamOptions()
     max_completion_tokens: Int32 | None = None
     response_format: _ResponseFormat | None = None
     prediction: _Prediction | None = None
-    _request: GenerateRequest
-
-    @classmethod
-    def parse(cls, data: bytes) -> Self:
-        """Validate a body and translate it. Afterwards its large fields are only in `request()`."""
-        fields = read_fields(data)
-        for name, value in fields.items():
-            known = name in cls.__pydantic_fields__ or name in _IGNORED_FIELDS
-            if not known and value not in (None, _NEUTRAL_VALUES.get(name)):
-                raise unsupported(name)
-        body = cls.from_fields(fields)
-        try:
-            body._request = body._translate()
-        except FieldError as error:
-            raise refused(error.path, error.rule) from None
-        for name in _LARGE_FIELDS & body.model_fields_set:
-            setattr(body, name, None)
-        return body
-
-    def request(self) -> GenerateRequest:
-        return self._request
-
-    @abstractmethod
-    def _translate(self) -> GenerateRequest:
-        """Pass the prompt and the subclass's own fields to `_build_request`."""
 
     def _build_request(self, prompt: RawPrompt, **options: Any) -> GenerateRequest:
-        """Make a GenerateRequest from `prompt`, `options` and the shared fields."""
-        options |= {name: getattr(self, name) for name in _GenerateOptions.model_fields}
         if self.max_completion_tokens is not None:
             options["max_tokens"] = self.max_completion_tokens
         if self.prediction:
-            texts, _ = read_content(self.prediction.content, "prediction.content")
+            texts, _ = read_content(self.prediction.content, "prediction.content", self._unknown)
             options["prediction"] = "".join(texts)
         if wanted := self.response_format:
             options["json_object"] = wanted.type == "json_object"
@@ -192,7 +125,7 @@ class OpenAiBody(_GenerateOptions):
                     raise refused("response_format", "needs json_schema.schema")
                 options["json_schema"] = wanted.json_schema.schema_
         try:
-            return build_request(prompt, options)
+            return super()._build_request(prompt, **options)
         except FieldError:
             raise
         except ValueError as error:
@@ -269,7 +202,7 @@ class OpenAiWriter(ResponseWriter):
                 if items:
                     pieces.append((b"," if pieces else b"") + to_json(items)[1:-1])
             yield b""  # There is nothing to send yet, but other calls may run.
-        yield _unclosed_json(self._choice_fields(index, _merge(seen))) + b',"logprobs":'
+        yield _unclosed_json(self._choice_fields(index, merge_responses(seen))) + b',"logprobs":'
         for number, (name, pieces) in enumerate(lists.items()):
             yield b"%b%b:[" % (b"," if number else b"{", to_json(name))
             yield from pieces
@@ -304,10 +237,6 @@ class OpenAiWriter(ResponseWriter):
         }
 
 
-def unsupported(name: str) -> ApiError:
-    return invalid(name, "is not supported", "unsupported_parameter", reason="is not supported")
-
-
 def token_text(entry: Logprob) -> str:
     """Return a token as text, or as OpenAI's `bytes:` escapes if it is not whole UTF-8."""
     try:
@@ -325,22 +254,6 @@ def _error_body(error: ApiError) -> Json:
 def _unclosed_json(fields: Json) -> bytes:
     """Encode an object without its closing brace, so that more fields can follow."""
     return to_json(fields)[:-1]
-
-
-def _merge(responses: Sequence[GenerateResponse]) -> GenerateResponse:
-    """Merge the parts of a finished output, leaving out its token ids and log-probabilities."""
-    merged = GenerateResponse(
-        text="".join(response.text for response in responses),
-        reasoning_content="".join(response.reasoning_content for response in responses),
-        finish_reason=responses[-1].finish_reason,
-        usage=responses[-1].usage,
-    )
-    parts = (part for response in responses for part in response.tool_calls)
-    for index, group in groupby(parts, lambda part: part.index):
-        call = list(group)
-        arguments = "".join(part.arguments for part in call)
-        merged.tool_calls.add(index=index, id=call[0].id, name=call[0].name, arguments=arguments)
-    return merged
 
 
 def _sum_fields(messages: Collection[object], *names: str) -> Json:

@@ -14,10 +14,9 @@ from longstride.router.api.openai_base import (
     OpenAiBody,
     OpenAiWriter,
     token_text,
-    unsupported,
 )
 from longstride.router.call import CallSpec
-from longstride.router.errors import refused
+from longstride.router.errors import refused, unsupported
 from longstride.router.jobs import PreparedPrompt
 from longstride.rpc.conversation import read_messages, read_tool
 from longstride.v1.inference_pb2 import GenerateRequest, GenerateResponse, Logprob, ToolCall
@@ -30,8 +29,7 @@ class ChatApi(OpenAiApi):
     def _parse(self, data: bytes) -> tuple[CallSpec, "ChatWriter"]:
         body = ChatBody.parse(data)
         self.check_model(body.model)
-        spec = CallSpec(body.request(), num_choices=body.n, stream=body.stream)
-        return spec, ChatWriter(body, self.model_name)
+        return body.call_spec(num_choices=body.n), ChatWriter(body, self.model_name)
 
 
 class ChatBody(OpenAiBody):
@@ -41,7 +39,6 @@ class ChatBody(OpenAiBody):
     tools: list[Any] = Field(default_factory=list)
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
     def _translate(self) -> GenerateRequest:
         if self.top_logprobs and not self.logprobs:
@@ -57,7 +54,6 @@ class ChatBody(OpenAiBody):
             tool_choice=None if names_a_tool else choice,
             required_tool=read_tool(choice, "tool_choice").name if names_a_tool else None,
             parallel_tool_calls=self.parallel_tool_calls,
-            chat_template_kwargs=self.chat_template_kwargs or None,
         )
         request.messages.extend(read_messages(self.messages))
         return request

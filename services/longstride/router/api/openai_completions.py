@@ -33,11 +33,9 @@ class CompletionsApi(OpenAiApi):
     def _parse(self, data: bytes) -> tuple[CallSpec, "CompletionWriter"]:
         body = CompletionBody.parse(data)
         self.check_model(body.model)
-        spec = CallSpec(
-            body.request(),
+        spec = body.call_spec(
             extra_prompts=body.extra_prompts(),
             num_choices=body.n,
-            stream=body.stream,
             default_max_tokens=DEFAULT_MAX_TOKENS,
             echo=body.echo,
         )
@@ -54,7 +52,7 @@ class CompletionBody(OpenAiBody):
     _extra_prompts: Sequence[RawPrompt] = ()
 
     def extra_prompts(self) -> Sequence[RawPrompt]:
-        """Return a batch's prompts after the first, which is in `request()`."""
+        """Return a batch's prompts after the first, which is in the GenerateRequest."""
         return self._extra_prompts
 
     def _translate(self) -> GenerateRequest:
