@@ -13,7 +13,7 @@ RUN apt-get update \
 COPY constraints.txt /src/
 RUN pip install --no-cache-dir --constraint /src/constraints.txt torch
 COPY . /src/
-RUN pip install --no-cache-dir --constraint /src/constraints.txt /src
+RUN pip install --no-cache-dir --constraint /src/constraints.txt "/src[otel]"
 
 # Only /models and /tmp are written to. Some clusters mount the driver under /usr/local/nvidia.
 ENV HF_HOME=/models
