@@ -83,3 +83,13 @@ def test_earlier_tool_calls_are_refused_because_the_template_drops_them(model):
     message = model.chat(WEATHER, tools=TOOLS).message
     with pytest.raises(openai.BadRequestError, match="which the chat template would drop"):
         model.chat("", messages=[*HI, message, RESULT], tools=TOOLS)
+
+
+@pytest.mark.parametrize("tool_choice", ["auto", "required"])
+def test_only_allowed_tools_can_be_called_though_the_prompt_lists_all(model, tool_choice):
+    model.server.scheduler.runs = [model.ids(CLOCK)]
+    options = {"tools": TOOLS, "tool_choice": tool_choice, "allowed_tools": ["clock"]}
+    model.server.client.generate(HI, **options)
+    assert "weather" in model.prompt()
+    assert model.allows(CLOCK) and not model.allows(WEATHER)
+    assert model.allows("Hello") == (tool_choice == "auto")

@@ -227,7 +227,7 @@ def json_schema(schema):
         ({"extra_body": {"grammar": "start: " + "(" * 9999}}, "grammar cannot be compiled"),
         ({"extra_body": {"grammar": ""}}, "grammar "),
         ({"extra_body": {"grammar": "root ::= ("}}, "grammar is not valid"),
-        ({"extra_body": {"regex": "a"}, **json_schema({})}, "only one of"),
+        ({"extra_body": {"regex": "a"}, **json_schema({})}, "one of"),
         ({"extra_body": {"regex": "a", "min_tokens": 5}}, "min_tokens"),
         ({"tools": TOOLS * 2}, "twice"),
         ({"tools": [{"type": "function", "function": {"name": 'a"b'}}]}, "need names"),

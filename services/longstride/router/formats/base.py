@@ -23,6 +23,7 @@ class ReasoningMarkers:
 
     start: str
     end: str
+    padding: str = "\n"  # What the model writes between each marker and its reasoning.
 
 
 @dataclass(frozen=True)
@@ -97,8 +98,10 @@ class ReplyLayout:
     """What the reply to one request may hold besides plain text."""
 
     reasoning: ReasoningMarkers | None = None  # None if the model cannot reason, or is told not to.
-    starts_in_reasoning: bool = False  # The prompt ends with the reasoning's start marker.
+    starts_in_reasoning: bool = False  # The prompt holds the reasoning's start marker.
     tool_format: ReplyFormat | None = None  # None if the model is shown no tools.
-    tools: Mapping[str, Tool] = field(default_factory=dict)  # by name
+    tools: Mapping[str, Tool] = field(default_factory=dict)  # that it may call, by name
     argument_types: Mapping[str, ArgumentTypes | None] = field(default_factory=dict)  # by tool
     has_grammar: bool = False
+    continues_reasoning: bool = False  # The prompt also holds the first part of the reasoning.
+    separates_reasoning: bool = True  # Otherwise it stays in the text, with its markers.

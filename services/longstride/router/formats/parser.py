@@ -58,15 +58,16 @@ class ReplyParser:
         """Consume the reply's reasoning, if it has any, with the newlines around it."""
         stream, writer = self._stream, self._writer
         # The model may repeat the start marker, even if the prompt ends with it.
-        while (yield from self._take_after_whitespace(markers.start)):
+        while (yield from self._take_reasoning_start(markers.start)):
             writer.in_reasoning = True
         if not writer.in_reasoning:
             return
-        yield from stream.skip(NEWLINES)
+        if not writer.layout.continues_reasoning:
+            writer.add_reasoning_markup((yield from stream.skip(NEWLINES)))
         if (yield from self._parse_text_and_calls(markers.end)):
             writer.end_reasoning()
             self._update_chars_before_answer()
-            yield from stream.skip(NEWLINES)
+            writer.add_reasoning_markup((yield from stream.skip(NEWLINES)))
             self._update_chars_before_answer()
 
     def _update_chars_before_answer(self, num_undecided: int = 0) -> None:
@@ -74,13 +75,14 @@ class ReplyParser:
         if not self._writer.answer_started:
             self.chars_before_answer = self._stream.num_consumed - num_undecided
 
-    def _take_after_whitespace(self, marker: str) -> Parsing[bool]:
+    def _take_reasoning_start(self, marker: str) -> Parsing[bool]:
         """Consume whitespace and `marker`, or nothing if `marker` does not follow."""
         stream = self._stream
         stream.set_checkpoint()
-        yield from stream.skip(WHITESPACE)
+        space = yield from stream.skip(WHITESPACE)
         if found := (yield from stream.take(marker)):
             stream.drop_checkpoint()
+            self._writer.add_reasoning_markup(space + marker)
         else:
             stream.rewind()
         return found
@@ -107,6 +109,7 @@ class ReplyParser:
             if not marker:
                 yield
             elif marker == end_marker:
+                writer.add_reasoning_markup("".join(newlines) + marker)
                 return True
             else:
                 assert tool_format

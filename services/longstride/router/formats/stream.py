@@ -81,14 +81,16 @@ class TextStream:
         self.cursor = found.start() + len(marker)
         return self.buffer[start : found.start()], marker
 
-    def skip(self, run: re.Pattern[str]) -> Parsing[None]:
-        """Consume a run of characters such as WHITESPACE, and wait for what follows it."""
+    def skip(self, run: re.Pattern[str]) -> Parsing[str]:
+        """Consume a run of characters such as WHITESPACE, and return it once it has ended."""
+        pieces = []
         while True:
             found = run.match(self.buffer, self.cursor)
             assert found
+            pieces.append(found[0])
             self.cursor = found.end()
             if self.cursor < len(self.buffer) or self.is_complete:
-                return
+                return "".join(pieces)
             yield
 
     def starts_with(self, text: str) -> Parsing[bool]:

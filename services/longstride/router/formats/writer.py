@@ -42,17 +42,26 @@ class ReplyWriter:
 
     def add_text(self, text: str) -> None:
         """Write text that is no part of a call, as reasoning or as answer."""
-        if not self.answer_started:
+        if not self.layout.separates_reasoning:
+            self._new_text.append(text)
+        elif not self.answer_started:
             self._new_reasoning.append(text)
         else:
             (self._undecided_text if self.in_reasoning else self._new_text).append(text)
+
+    def add_reasoning_markup(self, text: str) -> None:
+        """Take a reasoning marker or the space around it, which only unseparated text keeps."""
+        if not self.layout.separates_reasoning:
+            self._new_text.append(text)
 
     def begin_call(self, name: str) -> bool:
         """Start a call, or return False if a call of `name` does not count here.
 
         Without a marker, or inside the reasoning, only a known name tells a call from other text.
+        Under a grammar, another name means that the model has spelled the marker to evade it.
         """
-        any_name_counts = self.call_has_marker and not self.in_reasoning
+        needs_known_name = self.in_reasoning or self.layout.has_grammar
+        any_name_counts = self.call_has_marker and not needs_known_name
         if not (name if any_name_counts else name in self.tools):
             return False
         self._call_name, self._call_arguments = name, []

@@ -21,12 +21,21 @@ def output_format(request: GenerateRequest) -> str | None:
     return None if name == "json_object" and not request.json_object else name
 
 
+def callable_tools(request: GenerateRequest) -> list[Tool]:
+    """Return the tools that the model may call. The prompt may list more."""
+    if request.tool_choice == "none":
+        return []
+    names = {request.required_tool} if request.required_tool else set(request.allowed_tools)
+    return [tool for tool in request.tools if not names or tool.name in names]
+
+
 def restricts_calls(request: GenerateRequest) -> bool:
     """Return whether the request limits its tool calls in a way that needs a grammar."""
-    if not request.tools or request.tool_choice == "none":
+    if not (tools := callable_tools(request)):
         return False
-    has_strict_tool = any(tool.strict for tool in request.tools)
-    return _requires_call(request) or not _allows_parallel_calls(request) or has_strict_tool
+    if len(tools) < len(request.tools) or any(tool.strict for tool in tools):
+        return True
+    return _requires_call(request) or not _allows_parallel_calls(request)
 
 
 async def build_grammar(
@@ -54,10 +63,9 @@ async def build_grammar(
 
 
 def _calls_spec(request: GenerateRequest, tool_format: ReplyFormat) -> CallsSpec:
-    tools = (tool for tool in request.tools if request.required_tool in ("", tool.name))
     return CallsSpec(
         tool_format,
-        tuple(map(_tool_spec, tools)),
+        tuple(map(_tool_spec, callable_tools(request))),
         required=_requires_call(request),
         parallel=_allows_parallel_calls(request),
     )

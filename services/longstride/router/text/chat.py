@@ -4,7 +4,6 @@
 """
 
 import inspect
-import re
 from functools import cache
 from typing import Any
 
@@ -13,9 +12,11 @@ from jinja2 import TemplateSyntaxError
 from longstride.errors import SetupError
 from longstride.router.errors import ApiError, invalid, json_object, refused, too_long
 from longstride.router.formats import registry
-from longstride.router.formats.base import ReasoningMarkers, ReplyLayout
+from longstride.router.formats.base import ReplyLayout
 from longstride.router.structured.argument_types import ArgumentTypes
+from longstride.router.structured.grammars import callable_tools
 from longstride.router.text.control_tokens import ControlTokens, TokenMarker, remove_marks
+from longstride.router.text.final_turn import FinalTurn
 from longstride.router.text.history import CALL_STYLES, CallStyle, History, ToolUse
 from longstride.router.text.template import (
     MAX_RENDER_SECONDS,
@@ -23,6 +24,13 @@ from longstride.router.text.template import (
     RenderTooLarge,
     RenderTooSlow,
     Template,
+)
+from longstride.router.text.thinking import (
+    break_markers,
+    effort_variables,
+    marker_end_pattern,
+    nearest_efforts,
+    trailing_marker,
 )
 from longstride.router.text.vocabulary import Vocabulary, check_num_chars, max_chars
 from longstride.v1.inference_pb2 import GenerateRequest, Message, Tool
@@ -54,6 +62,7 @@ class ChatTemplate:
         self._tool_format = registry.detect_tool_format(source)
         self._reasoning = registry.detect_reasoning(source)
         self._cached_call_style = cache(self._find_call_style)
+        self._cached_effort = cache(self._find_effort)
 
     def encode(
         self, request: GenerateRequest, vocabulary: Vocabulary, max_model_len: int
@@ -66,7 +75,8 @@ class ChatTemplate:
             marked, layout = self._render_marked(request, RenderBudget(4 * limit))
         except RenderTooLarge:
             raise too_long("prompt", f"has more than {limit} characters", max_model_len) from None
-        return self._control.encode(marked, vocabulary, max_model_len), layout
+        ids = self._control.encode(marked, vocabulary, max_model_len)
+        return self._control.add_special_tokens(ids) if request.add_special_tokens else ids, layout
 
     def render(self, request: GenerateRequest) -> tuple[str, ReplyLayout]:
         """Return the conversation as text, where a caller's special tokens look like real ones."""
@@ -82,7 +92,8 @@ class ChatTemplate:
             problem = f"need a chat template in a known format ({names}); see --chat-template"
             raise refused("tools", problem)
         template = self._select_template(bool(tools))
-        history = History(request.messages, tools, self._mark_model_text)
+        final_turn = FinalTurn(request, self._reasoning)
+        history = History(final_turn.messages, tools, self._mark_model_text)
         kwargs = request.chat_template_kwargs or "{}"
         variables = json_object("chat_template_kwargs", kwargs, history.long_numbers.add)
         if name := self._find_reserved_name(variables):
@@ -91,23 +102,50 @@ class ChatTemplate:
         if dropped:
             problem = f"hold {dropped}, which the chat template would drop; see --chat-template"
             raise refused("messages", problem)
+        if request.reasoning_effort:
+            variables = self._cached_effort(request.reasoning_effort, template) | variables
         variables |= history.variables(style)
-        marked = self._run(template, variables, budget)
+        variables["add_generation_prompt"] = final_turn.add_generation_prompt
+        marked, last_marker = self._run_to_reply(template, variables, final_turn, budget)
         reasoning = self._reasoning
-        last_marker = _trailing_marker(marked, reasoning) if reasoning else ""
-        # The marker is the template's only if it stays when the caller's strings cannot make one.
-        if reasoning and last_marker:
-            harmless = _break_markers(variables, _marker_end_pattern(reasoning))
-            if harmless != variables:
-                last_marker = _trailing_marker(self._run(template, harmless, budget), reasoning)
+        may_reason = reasoning and last_marker != reasoning.end and not final_turn.continues_answer
         layout = ReplyLayout(
-            reasoning=None if reasoning and last_marker == reasoning.end else reasoning,
+            reasoning=reasoning if may_reason else None,
             starts_in_reasoning=reasoning is not None and last_marker == reasoning.start,
             tool_format=self._tool_format if tools else None,
-            tools={tool.name: tool for tool in tools},
+            tools={tool.name: tool for tool in callable_tools(request)},
             argument_types=self._argument_types(variables["tools"] or [], budget),
+            continues_reasoning=bool(final_turn.open_reasoning),
+            separates_reasoning=request.separate_reasoning
+            or not request.HasField("separate_reasoning"),
         )
         return history.long_numbers.restore(marked), layout
+
+    def _run_to_reply(
+        self,
+        template: Template,
+        variables: dict[str, Any],
+        final_turn: FinalTurn,
+        budget: RenderBudget,
+    ) -> tuple[str, str]:
+        """Return the marked prompt, and the reasoning marker that it leaves in force, if any."""
+        marked, reasoning = self._run(template, variables, budget), self._reasoning
+        if final_turn.continues_answer:
+            return final_turn.cut_after_answer(marked), ""
+        if not reasoning:
+            return marked, ""
+        # The marker is the template's only if it stays when the caller's strings cannot make one.
+        if last_marker := trailing_marker(marked, reasoning):
+            harmless = break_markers(variables, marker_end_pattern(reasoning))
+            if harmless != variables:
+                last_marker = trailing_marker(self._run(template, harmless, budget), reasoning)
+        if not (text := final_turn.open_reasoning):
+            return marked, last_marker
+        if last_marker == reasoning.end:
+            raise refused("continue_final_message", "cannot continue reasoning with thinking off")
+        if last_marker:
+            text = text.removeprefix(reasoning.start).lstrip("\n")
+        return marked + self._mark_model_text(text), reasoning.start
 
     def _argument_types(
         self, tools: list[dict[str, Any]], budget: RenderBudget
@@ -143,10 +181,15 @@ class ChatTemplate:
             raise invalid("messages", f"{problem}: {cause}", reason=problem) from None
 
     def _render_sample(
-        self, template: Template, messages: list[Message], tools: list[Tool], style: CallStyle
+        self,
+        template: Template,
+        messages: list[Message],
+        tools: list[Tool],
+        style: CallStyle,
+        **variables: Any,
     ) -> str | None:
         """Return a sample conversation's marked text, or None if the template refuses it."""
-        variables = History(messages, tools, self._mark_model_text).variables(style)
+        variables |= History(messages, tools, self._mark_model_text).variables(style)
         try:
             return self._run(template, variables, RenderBudget())
         except ApiError:
@@ -186,6 +229,14 @@ class ChatTemplate:
                 return style, ""
         return CallStyle(), dropped
 
+    def _find_effort(self, effort: str, template: Template) -> dict[str, Any]:
+        """Return the variables for the level nearest to `effort` that the template takes."""
+        sample = [Message(role="user", content="Hm.")]
+        for variables in map(effort_variables, nearest_efforts(effort)):
+            if self._render_sample(template, sample, [], CallStyle(), **variables) is not None:
+                return variables
+        return effort_variables(effort)
+
     def _find_reserved_name(self, variables: dict[str, Any]) -> str | None:
         return min(self._reserved_names & variables.keys(), default=None)
 
@@ -202,29 +253,3 @@ def _min_rendered_chars(request: GenerateRequest) -> int:
     if request.tool_choice != "none":
         length += sum(len(tool.description) + len(tool.parameters) for tool in request.tools)
     return max(length, longest)
-
-
-def _trailing_marker(prompt: str, markers: ReasoningMarkers) -> str:
-    """Return the reasoning marker with which the prompt ends, or an empty string."""
-    return next(filter(prompt.rstrip().endswith, (markers.end, markers.start)), "")
-
-
-@cache
-def _marker_end_pattern(markers: ReasoningMarkers) -> re.Pattern[str]:
-    """Match a character that could close a marker, such as the bracket of "<word>".
-
-    That is one after the marker's word, or one at the end of a string, which a template may join
-    to another.
-    """
-    tails = {re.findall(r"\w*\W+", marker)[-1] for marker in (markers.start, markers.end)}
-    options = (rf"{re.escape(tail[-1])}(?:(?<={re.escape(tail)})|(?=\s*\Z))" for tail in tails)
-    return re.compile("|".join(options))
-
-
-def _break_markers(value: Any, marker_end: re.Pattern[str]) -> Any:
-    """Return a copy of `value` in which no string can complete a reasoning marker."""
-    if isinstance(value, dict):
-        return type(value)({key: _break_markers(item, marker_end) for key, item in value.items()})
-    if isinstance(value, list):
-        return [_break_markers(item, marker_end) for item in value]
-    return marker_end.sub(")", value) if isinstance(value, str) else value

@@ -63,6 +63,14 @@ class ControlTokens:
             if backend.model.token_to_id(token) == token_id
             and token != getattr(backend.model, "unk_token", None)
         }
+        sample = backend.encode("a", add_special_tokens=True)
+        in_text = [index for index, added in enumerate(sample.special_tokens_mask) if not added]
+        self._before_text = sample.ids[: min(in_text, default=len(sample))]
+        self._after_text = sample.ids[max(in_text, default=len(sample)) + 1 :]
+
+    def add_special_tokens(self, ids: list[int]) -> list[int]:
+        """Add the tokens that the tokenizer puts around any text, such as BOS."""
+        return [*self._before_text, *ids, *self._after_text]
 
     def find_unmarked(self, marked: str) -> set[str]:
         """Return the special tokens that the text holds without a mark."""
