@@ -284,7 +284,11 @@ def test_a_malformed_call_is_refused_logged_and_counted(
 
 
 def test_the_log_gives_the_cause_and_quotes_nothing(server, log_lines):
-    for fields in {"hush": 1}, {"tool_choice": "hush"}, {"messages": [HI[0] | {"hush": 1}]}:
+    for fields in (
+        {"suffix": "hush"},
+        {"tool_choice": "hush"},
+        {"messages": [{"prefix": "hush"} | HI[0]]},
+    ):
         refusal_message(server, CHAT, {"messages": HI} | fields)
     assert [line["reason"] for line in log_lines()] == [
         "a field is not supported",

@@ -21,12 +21,13 @@ _HTTP_STATUS = {
     StatusCode.INTERNAL: 500,
     StatusCode.UNAVAILABLE: 503,
 }
+CONTEXT_EXCEEDED = "context_length_exceeded"
 _OVERLOADED_CODE = "rate_limit_exceeded"
 # Only these field names are logged, since an unknown field's name is the caller's own text.
 _LOGGABLE_FIELDS = {
     *GenerateRequest.DESCRIPTOR.fields_by_name,
     *("body", "model", "n", "stream", "stream_options", "echo", "max_completion_tokens"),
-    *("response_format", "top_logprobs"),
+    *("response_format", "top_logprobs", "structured_outputs", "tokens"),
 }
 
 
@@ -83,8 +84,7 @@ def too_long(param: str, problem: str, context: int) -> ApiError:
     """Report a context overflow in OpenAI's words, which make clients shorten a conversation."""
     message = f"This model's maximum context length is {context} tokens. However, {param} {problem}"
     reason = f"{param} exceeds the context"
-    code = "context_length_exceeded"
-    return ApiError(StatusCode.INVALID_ARGUMENT, message, param, code, reason=reason)
+    return ApiError(StatusCode.INVALID_ARGUMENT, message, param, CONTEXT_EXCEEDED, reason=reason)
 
 
 def unavailable(message: str) -> ApiError:

@@ -8,9 +8,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from longstride.config import MAX_STOP_TOKENS
-from longstride.router.errors import refused, too_long
+from longstride.router.errors import CONTEXT_EXCEEDED, ApiError, refused, too_long
 from longstride.router.formats.base import ReplyLayout
-from longstride.router.limits import MAX_REPEATED_TOKENS, check_ids, check_request
+from longstride.router.limits import (
+    MAX_COUNTED_TOKENS,
+    MAX_REPEATED_TOKENS,
+    check_ids,
+    check_request,
+)
 from longstride.router.prediction import Prediction
 from longstride.router.structured.grammars import build_grammar, output_format, restricts_calls
 from longstride.router.text.model_files import ModelFiles
@@ -40,6 +45,7 @@ class PreparedPrompt:
     reply_layout: ReplyLayout
     vocabulary: Vocabulary | None
     prediction: Prediction
+    max_model_len: int
 
     @property
     def scores_only(self) -> bool:
@@ -64,28 +70,26 @@ def prepare_prompts(
     """Check and tokenize a call's prompts one at a time, and yield each with its index.
 
     The request's own prompt has index 0, and `more_prompts` take their options from it. The order
-    is not that of the indices.
+    is not that of the indices. With no `choices`, a prompt may be empty or exceed the context.
     """
     max_model_len = replica.max_model_len
-    check_request(request, replica.vocab_size)
-    prompts = [request.prompt or request.token_ids, *more_prompts]
-    job, reply_layout = _build_shared_job(request, files, replica, cache_scope), ReplyLayout()
+    check_request(request, replica.vocab_size, needs_prompt=choices > 0)
+    prompts = [request.token_ids or request.prompt, *more_prompts]
+    job = _build_shared_job(request, files, replica, cache_scope)
     if len(job.prediction) * len(prompts) * choices > MAX_REPEATED_TOKENS:
         raise refused("prediction", f"tokens times choices may be at most {MAX_REPEATED_TOKENS}")
     prediction = Prediction(job.prediction)
-    repeats_prompt = echo or request.HasField("prompt_logprobs")
+    repeats_prompt = echo or request.return_prompt_token_ids or request.HasField("prompt_logprobs")
     num_copies = choices * (1 + request.prompt_logprobs) if repeats_prompt else 0
     total_prompt_tokens = 0
-    prompt: Sequence[int]
+    encode = _encode_prompt if choices else _encode_for_counting
     for index, given in _order_for_early_refusal(prompts, files, max_model_len):
-        if request.messages:
-            prompt, reply_layout = _encode_conversation(request, files, max_model_len)
-        elif isinstance(given, str):
-            vocabulary = _require_vocabulary(files, "prompt")
-            prompt = vocabulary.encode("prompt", given, max_model_len, add_special=True)
-        else:
-            prompt = given
-        max_tokens = _resolve_max_tokens(request, len(prompt), max_model_len, default_max_tokens)
+        prompt, reply_layout = encode(request, given, files, max_model_len)
+        max_tokens = 0
+        if choices:
+            max_tokens = _resolve_max_tokens(
+                request, len(prompt), max_model_len, default_max_tokens
+            )
         total_prompt_tokens += len(prompt)
         if total_prompt_tokens * num_copies > MAX_REPEATED_TOKENS:
             rule = "tokens that are echoed or scored, times n, times 1 + logprobs, may be at most"
@@ -94,14 +98,23 @@ def prepare_prompts(
         check_ids("prompt", ids, replica.vocab_size)
         seed = request.seed % 2**64 if request.HasField("seed") else random.getrandbits(64)
         prepared = PreparedPrompt(
-            request, job, ids, text, max_tokens, seed, reply_layout, files.vocabulary, prediction
+            request,
+            job,
+            ids,
+            text,
+            max_tokens,
+            seed,
+            reply_layout,
+            files.vocabulary,
+            prediction,
+            max_model_len,
         )
         yield index, prepared
 
 
 async def add_grammar(prepared: PreparedPrompt, files: ModelFiles) -> None:
     """Compile the request's grammar, and put it in the job that the call's prompts share."""
-    job, vocabulary = prepared.job, _require_vocabulary(files, "a grammar")
+    job, vocabulary = prepared.job, require_vocabulary(files, "a grammar")
     grammar = await build_grammar(
         prepared.request, prepared.reply_layout, vocabulary.added_ids, job.cache_salt
     )
@@ -141,32 +154,65 @@ def _build_shared_job(
         frequency_penalty=request.frequency_penalty,
         presence_penalty=request.presence_penalty,
         logit_bias=request.logit_bias,
+        priority=request.priority,
         **_resolve_sampling(request, files, replica.vocab_size),
     )
     for name in ("logprobs", "prompt_logprobs"):
         if request.HasField(name):
-            _require_vocabulary(files, name)
+            require_vocabulary(files, name)
             setattr(job, name, min(getattr(request, name), replica.vocab_size))
     if cache_scope or request.cache_salt:
         job.cache_salt = cache_scope + hashlib.sha256(request.cache_salt.encode()).digest()
     if any(request.stop):
-        _require_vocabulary(files, "stop")
+        require_vocabulary(files, "stop")
     if request.prediction:
         job.prediction.extend(_encode_prediction(request, files, replica))
     return job
 
 
-def _require_vocabulary(files: ModelFiles, param: str) -> Vocabulary:
+def require_vocabulary(files: ModelFiles | PreparedPrompt, param: str) -> Vocabulary:
     """Return the model's tokenizer, or refuse the request's field `param`, which needs one."""
     if files.vocabulary is None:
         raise refused(param, "needs a tokenizer, and this model has none: send only token ids")
     return files.vocabulary
 
 
+def _encode_prompt(
+    request: GenerateRequest, given: RawPrompt, files: ModelFiles, max_model_len: int
+) -> tuple[Sequence[int], ReplyLayout]:
+    """Return the ids of the request's messages, or else of `given`, and what the reply may hold."""
+    if request.messages:
+        return _encode_conversation(request, files, max_model_len)
+    if isinstance(given, str):
+        add_special = request.add_special_tokens or not request.HasField("add_special_tokens")
+        given = require_vocabulary(files, "prompt").encode(
+            "prompt", given, max_model_len, add_special
+        )
+    return given, ReplyLayout()
+
+
+def _encode_for_counting(
+    request: GenerateRequest, given: RawPrompt, files: ModelFiles, max_model_len: int
+) -> tuple[Sequence[int], ReplyLayout]:
+    """Encode a prompt that need not fit, since callers count tokens to learn how much to cut."""
+    limit = max(MAX_COUNTED_TOKENS, 2 * max_model_len)
+    try:
+        ids, layout = _encode_prompt(request, given, files, limit)
+    except ApiError as error:
+        if error.code != CONTEXT_EXCEEDED:
+            raise
+    else:
+        if len(ids) <= limit:
+            return ids, layout
+    raise too_long(
+        "prompt", f"is too long even to count: the limit is {limit} tokens", max_model_len
+    )
+
+
 def _encode_conversation(
     request: GenerateRequest, files: ModelFiles, max_model_len: int
 ) -> tuple[list[int], ReplyLayout]:
-    vocabulary = _require_vocabulary(files, "prompt")
+    vocabulary = require_vocabulary(files, "prompt")
     if files.template is None:
         raise refused("messages", "need a chat template; this model has none: see --chat-template")
     ids, layout = files.template.encode(request, vocabulary, max_model_len)
@@ -218,7 +264,7 @@ def _resolve_stop_token_ids(
 
 
 def _encode_prediction(request: GenerateRequest, files: ModelFiles, replica: Replica) -> list[int]:
-    vocabulary, max_model_len = _require_vocabulary(files, "prediction"), replica.max_model_len
+    vocabulary, max_model_len = require_vocabulary(files, "prediction"), replica.max_model_len
     ids = vocabulary.encode("prediction", request.prediction, max_model_len)
     if len(ids) > max_model_len:
         raise too_long("prediction", f"has {len(ids)} tokens", max_model_len)

@@ -28,6 +28,8 @@ MAX_GRAMMAR_CHARS = 64 * 2**10
 MAX_STOP_CHARS = 256
 MAX_SALT_CHARS = 1024
 MAX_CHOICES = 1024
+# A prompt that is only tokenized may have this many tokens, or twice the context if that is more.
+MAX_COUNTED_TOKENS = 2**18
 SEND_SECONDS = 60.0  # The time that a caller has to send its body.
 READ_SECONDS = 600.0  # The time that it has to read what is left once its outputs have ended.
 
@@ -52,13 +54,16 @@ MAX_ENTRIES = {
     "stop_token_ids": MAX_STOP_TOKENS,
     "logit_bias": MAX_LOGIT_BIAS,
     "tools": 128,
+    "allowed_tools": 128,
 }
 ROLES = ("system", "developer", "user", "assistant", "tool")
+REASONING_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
-def check_request(request: GenerateRequest, vocab_size: int) -> None:
+def check_request(request: GenerateRequest, vocab_size: int, needs_prompt: bool = True) -> None:
     """Make every check that needs no tokenizer. Entries are counted before they are looked at."""
-    if sum(map(bool, (request.prompt, request.messages, request.token_ids))) != 1:
+    num_prompts = sum(map(bool, (request.prompt, request.messages, request.token_ids)))
+    if num_prompts > 1 or (needs_prompt and not num_prompts):
         raise refused("prompt", "must be given, and only once: as text, messages or token_ids")
     for name, limit in MAX_ENTRIES.items():
         check_count(name, len(getattr(request, name)), limit)
@@ -73,6 +78,8 @@ def check_request(request: GenerateRequest, vocab_size: int) -> None:
         raise refused("stop", f"strings may have at most {MAX_STOP_CHARS} characters")
     if len(request.cache_salt) > MAX_SALT_CHARS:
         raise refused("cache_salt", f"may have at most {MAX_SALT_CHARS} characters")
+    if (effort := request.reasoning_effort) and effort not in REASONING_EFFORTS:
+        raise refused("reasoning_effort", f"must be one of {', '.join(REASONING_EFFORTS)}", effort)
     for message in request.messages:
         if message.role not in ROLES:
             raise refused("messages", f"have the roles {', '.join(ROLES)}", message.role)
@@ -116,6 +123,9 @@ def _check_tools(request: GenerateRequest) -> None:
         raise refused("tool_choice", "requires a call, but there are no tools")
     if request.HasField("required_tool") and request.required_tool not in names:
         raise refused("tool_choice", "must name one of the tools", request.required_tool)
+    for name in request.allowed_tools:
+        if name not in names:
+            raise refused("tool_choice", "may allow only the request's tools", name)
 
 
 def _check_embedded_json(request: GenerateRequest) -> None:

@@ -44,7 +44,7 @@ class Output:
     ) -> None:
         self.seed = (prepared.seed + choice) % 2**64
         self.prepared = prepared
-        self.finish_reason = ""
+        self.finish_reason = self._stop_string = ""
         self.unread: deque[_UnreadChunk] = deque()
         self._max_unread = max_unread
         self._max_merged = (
@@ -87,7 +87,7 @@ class Output:
             unread.extendleft(reversed(self._prompt_scores))
             self._prompt_scores = []
         if self._scores_only:
-            self.finish_reason = "length"
+            self.finish_reason = "abort" if run.finish == FINISH_ABORT else "length"
             return
         if token_ids:
             self._add_tokens(token_ids, run)
@@ -111,16 +111,20 @@ class Output:
             made_calls = self._parser and self._parser.num_calls and self.finish_reason == "stop"
             response.finish_reason = "tool_calls" if made_calls else self.finish_reason
             response.usage.CopyFrom(self.usage())
-            response.weights_version = self.weights_version
+            response.weights_version, response.stop_string = self.weights_version, self._stop_string
         return response
 
     def usage(self) -> Usage:
         job, num_tokens = self.prepared.job, len(self.token_ids)
         num_predicted = self.prepared.prediction.accepted_tokens(self.token_ids)
+        num_reasoning = 0
+        if self._parser and self._detokenizer:
+            num_reasoning = self._detokenizer.count_tokens(self._parser.chars_before_answer)
         return Usage(
             prompt_tokens=len(self.prepared.prompt),
             completion_tokens=num_tokens,
             cached_tokens=self.num_cached_tokens,
+            reasoning_tokens=num_reasoning,
             speculation=Speculation(
                 rounds=self._num_rounds,
                 drafted=self._num_drafted,
@@ -150,7 +154,7 @@ class Output:
         if self._detokenizer:
             text, num_kept = self._detokenizer.add(token_ids)
             unread.text += text
-            if self._detokenizer.hit_stop_string:
+            if self._detokenizer.stop_string:
                 token_ids, self.finish_reason = token_ids[:num_kept], "stop"
         if run.scores:
             unread.scores += _serialize_scores(run.scores)
@@ -168,8 +172,8 @@ class Output:
     def _finish(self, run: Run) -> None:
         if self._detokenizer:
             self.unread[-1].text += self._detokenizer.finish()
-        hit_stop_string = self._detokenizer and self._detokenizer.hit_stop_string
-        self.finish_reason = "stop" if hit_stop_string else _FINISH_REASONS[run.finish]
+            self._stop_string = self._detokenizer.stop_string
+        self.finish_reason = "stop" if self._stop_string else _FINISH_REASONS[run.finish]
         if len(self.token_ids) > 1:
             metrics.PER_TOKEN.observe(
                 (self.last_token_at - self.first_token_at) / (len(self.token_ids) - 1)

@@ -78,6 +78,9 @@ class Router:
             drafter="+".join(filter(None, (replica.drafter, suffix))),
             random_weights=config.random_weights,
             simulated_accept_length=config.simulate_accept_length,
+            max_running_requests=sum(
+                stream.replica.max_running_requests for stream in self.replicas.ready
+            ),
         )
 
     @contextmanager
@@ -118,7 +121,8 @@ class Router:
         `key_digest` identifies the caller's API key, which has its own part of the prefix cache.
         """
         prompts = await self._prepare_prompts(record, key_digest, spec)
-        prompts[0].job.request_id = record.id  # All prompts share this message.
+        job = prompts[0].job  # All prompts share this message.
+        job.request_id, job.tenant = record.id, key_digest
         loop, read_timeout = asyncio.get_running_loop(), asyncio.timeout(None)
         max_unread = MAX_UNREAD_ROUNDS if spec.stream else 1
         call = record.call = Call(

@@ -20,8 +20,6 @@ _IGNORED_FIELDS = {
     *("model", "provider", "usage", "finish_reason", "stop_reason", "logprobs", "token_ids"),
     *("signature", "thought_signature", "extra_content", "reasoning_opaque", "encrypted_content"),
 }
-# These would change the output, so they are never ignored.
-_UNSUPPORTED_FIELDS = ("function_call", "tools", "prefix", "partial")
 _REASONING_FIELDS = (
     *("reasoning_content", "reasoning", "thinking", "reasoning_text", "reasoningContent"),
     *("reasoning_details", "thinking_blocks", "reasoning_items"),
@@ -90,11 +88,12 @@ class _Fields:
                 rule = f"is {_MEDIA_NAMES[name]} input, which is not supported: only text is"
                 raise FieldError(f"{self.path}.{field}", rule)
 
-    def report_unread(self) -> None:
+    def report_unread(self, *unsupported: str) -> None:
+        """The `unsupported` fields would change the output, so they are never just listed."""
         for name, value in self._unread.items():
             if value and name not in _IGNORED_FIELDS and not str(name).startswith("_"):
                 path = f"{self.path}.{name!s:.100}"
-                if self._unknown is None or name in _UNSUPPORTED_FIELDS:
+                if self._unknown is None or name in unsupported:
                     raise FieldError(path, "is not supported")
                 self._unknown.append(path)
         self._unread.clear()
@@ -116,9 +115,13 @@ def read_tool(value: Any, path: str, unknown: list[str] | None = None) -> Tool:
         parameters=function.json("parameters"),
         strict=any([each.take("strict", bool, "true or false") for each in (function, fields)]),
     )
-    function.report_unread()
+    function.report_unread("input_schema", "inputSchema")
     fields.report_unread()
     return tool
+
+
+def read_tools(values: Iterable[Any], path: str, unknown: list[str] | None = None) -> list[Tool]:
+    return [read_tool(value, f"{path}.{index}", unknown) for index, value in enumerate(values)]
 
 
 def read_messages(values: Iterable[Any], unknown: list[str] | None = None) -> list[Message]:
@@ -148,7 +151,7 @@ def _read_message(value: Any, path: str, unknown: list[str] | None) -> Message:
         tool_call_id=fields.text("tool_call_id"),
         reasoning_content=_join_distinct([*variants, _join_lines(reasoning_parts)]),
     )
-    fields.report_unread()
+    fields.report_unread("function_call", "tools", "prefix", "partial")
     return message
 
 
@@ -192,7 +195,7 @@ def _read_call(value: Any, path: str, unknown: list[str] | None) -> ToolCall:
         name=function.text("name", required=True),
         arguments=function.json("arguments") or "{}",
     )
-    function.report_unread()
+    function.report_unread("args", "input")
     fields.report_unread()
     return call
 

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable
-from importlib import metadata
 
 import grpc
 import prometheus_client
@@ -10,6 +9,7 @@ import prometheus_client
 from longstride.config import Config
 from longstride.errors import SetupError
 from longstride.v1 import metrics_pb2, metrics_pb2_grpc
+from longstride.version import package_version
 
 # Holds only longstride_* metrics. Each series belongs to one service, so that the four services'
 # /metrics pages can be merged.
@@ -22,11 +22,7 @@ _info_labels: dict[str, str] = {}
 
 def set_service_info(service: str, config: Config) -> None:
     """Label this process's longstride_info metric with its service, model and version."""
-    try:
-        version = metadata.version("longstride")
-    except metadata.PackageNotFoundError:  # The package runs from a checkout and is not installed.
-        version = "unknown"
-    set_info(service=service, model=config.model_name, version=version)
+    set_info(service=service, model=config.model_name, version=package_version())
 
 
 def set_info(**labels: str) -> None:

@@ -85,7 +85,6 @@ def test_langchains_notes_on_a_part_are_ignored():
         ({"images": ["aGk="]}, "images"),
         ({"function_call": FUNCTION}, "function_call"),
         ({"reasoning": 5}, "reasoning"),
-        ({"reasoning": {"steps": ["a"]}}, "reasoning.steps"),
         ({"content": 5}, "content"),
         ({"content": [{"type": "image_url", "text": "a"}]}, "content.0.type"),
         ({"content": [ANSWER | {"image_url": "a"}]}, "content.0.image_url"),
@@ -124,6 +123,11 @@ def test_a_tool_loses_no_field(read):
     for name, value in ("input_schema", {"type": "object"}), ("strict", "false"):
         with pytest.raises((ApiError, FieldError), match=rf"^tools\.0\.function\.{name} "):
             read(tools=[{"function": {"name": "f", name: value}}])
+
+
+def test_the_client_refuses_an_unknown_field_since_it_has_no_header_to_list_it_in():
+    with pytest.raises(FieldError, match=r"^messages\.0\.reasoning\.steps "):
+        in_python([{"role": "assistant", "reasoning": {"steps": ["a"]}}])
 
 
 def test_the_client_refuses_two_choices_of_tool():

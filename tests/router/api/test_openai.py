@@ -197,7 +197,7 @@ CALL = {"id": "1", "function": {"name": "f", "arguments": "{}"}}
         ({"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs"),
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
         ({"tool_choice": "sometimes"}, "tool_choice"),
-        ({"tool_choice": {"type": "allowed_tools"}}, "tool_choice.type"),
+        ({"tool_choice": {"type": "custom"}}, "tool_choice.type"),
         ({"messages": [{"role": "assistant", "function_call": CALL}]}, "messages.0.function_call"),
     ],
 )

@@ -29,7 +29,7 @@ class Reader:
 
     def add(self, ids, final=False):
         text, _ = self.detokenizer.add(ids)
-        final = final or self.detokenizer.hit_stop_string
+        final = final or bool(self.detokenizer.stop_string)
         text += self.detokenizer.finish() if final else ""
         self.parser.parse(text, final, response := GenerateResponse())
         return response
@@ -38,7 +38,7 @@ class Reader:
         responses = []
         for start in range(0, len(ids), size):
             responses.append(self.add(ids[start : start + size], start + size >= len(ids)))
-            if self.detokenizer.hit_stop_string:
+            if self.detokenizer.stop_string:
                 break
         reasoning = "".join(response.reasoning_content for response in responses)
         return reasoning, "".join(response.text for response in responses), self.parser.num_calls

@@ -4,6 +4,7 @@ An API owns its wire format: routes, request bodies, events, whole responses and
 server owns the rest: key checks, size and time limits, status codes, logging and cancellation.
 """
 
+import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -61,6 +62,32 @@ class ResponseWriter(ABC):
         """
 
 
+class PromptWriter(ResponseWriter):
+    """Answers a call of no choices, which only has its prompt tokenized and is never streamed."""
+
+    @abstractmethod
+    def describe(self, prompt: PreparedPrompt) -> Json:
+        """Return the response's body. This runs in a thread."""
+
+    async def start(self, request_id: str, prompts: Sequence[PreparedPrompt]) -> None:
+        self._body = await asyncio.to_thread(lambda: to_json(self.describe(prompts[0])))
+
+    def whole(self, outputs: Iterable[Iterable[GenerateResponse]]) -> Iterator[bytes]:
+        yield self._body
+
+    def opening_events(self) -> bytes:
+        return b""
+
+    def events(self, index: int, response: GenerateResponse) -> bytes:
+        return b""
+
+    def closing_events(self) -> bytes:
+        return b""
+
+    def error_events(self, error: ApiError) -> bytes:
+        return b""
+
+
 @dataclass(frozen=True)
 class GetRoute:
     """A route without a body. `answer` gets the path's variables, such as `name` in `/a/{name}`."""
@@ -111,7 +138,7 @@ def sse_event(data: Json) -> bytes:
 
 
 def merge_responses(responses: Sequence[GenerateResponse]) -> GenerateResponse:
-    """Merge the parts of a finished output, leaving out its token ids and log-probabilities."""
+    """Merge the parts of a finished output, leaving out its log-probabilities."""
     merged = GenerateResponse(
         text="".join(response.text for response in responses),
         reasoning_content="".join(response.reasoning_content for response in responses),
@@ -119,6 +146,8 @@ def merge_responses(responses: Sequence[GenerateResponse]) -> GenerateResponse:
         stop_string=responses[-1].stop_string,
         usage=responses[-1].usage,
     )
+    for response in responses:
+        merged.token_ids.extend(response.token_ids)
     parts = (part for response in responses for part in response.tool_calls)
     for index, group in groupby(parts, lambda part: part.index):
         call = list(group)

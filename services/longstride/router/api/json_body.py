@@ -29,13 +29,13 @@ class JsonObject(BaseModel, extra="allow"):
     neutral_values: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
 
     @classmethod
-    def from_fields(cls, fields: dict[str, Any]) -> Self:
-        """Validate the fields, or raise an ApiError that names the first bad one."""
+    def from_fields(cls, fields: Any, *path: str) -> Self:
+        """Validate the object at `path`, or raise an ApiError that names the first bad one."""
         try:
             return cls.model_validate(fields)
         except ValidationError as errors:
             error = errors.errors(include_input=False)[0]
-            param = ".".join(f"{key!s:.100}" for key in error["loc"])
+            param = ".".join(f"{key!s:.100}" for key in (*path, *error["loc"]))
             problem = f"is not valid: {error['msg'].removeprefix('Value error, ')}"
             raise invalid(param, problem, reason=f"is not valid: {error['type']}") from None
 
@@ -47,7 +47,7 @@ class JsonObject(BaseModel, extra="allow"):
                 if value not in self.neutral_values[name]:
                     raise unsupported(prefix + name)
             elif name not in self.fields_without_effect:
-                yield prefix + name
+                yield prefix + name[:100]
         for name, value in self.__dict__.items():
             if isinstance(value, JsonObject):
                 yield from value.take_unknown_fields(f"{prefix}{name}.")

@@ -1,16 +1,16 @@
-"""What OpenAI's chat and text completions share, and OpenAI's `/v1/models`."""
+"""What OpenAI's chat and text completions share."""
 
 import time
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Literal, Protocol
+from typing import Annotated, Any, ClassVar, Literal, Protocol
 
 from pydantic import Field
 from pydantic_core import to_json
 
+from longstride.config import MAX_LOGPROBS
 from longstride.router.api.base import (
-    GetRoute,
     HttpApi,
     Json,
     ResponseWriter,
@@ -19,10 +19,9 @@ from longstride.router.api.base import (
 )
 from longstride.router.api.generate_body import GenerateBody
 from longstride.router.api.json_body import Int32, JsonObject, Number
-from longstride.router.errors import ApiError, invalid, refused
+from longstride.router.errors import ApiError, refused
 from longstride.router.jobs import PreparedPrompt, RawPrompt
-from longstride.router.router import Router
-from longstride.rpc.conversation import FieldError, read_content
+from longstride.rpc.conversation import read_content
 from longstride.v1.inference_pb2 import GenerateRequest, GenerateResponse, Logprob, Usage
 
 LogprobLists = dict[str, list[Any]]  # A choice's `logprobs`: each list has an item for each token.
@@ -43,34 +42,9 @@ class OpenAiApi(HttpApi):
         return _error_body(error)
 
 
-class ModelsApi(OpenAiApi):
-    """Lists the one model that is served."""
-
-    def __init__(self, router: Router) -> None:
-        super().__init__(router)
-        self._created = int(time.time())
-
-    def routes(self) -> list[GetRoute]:
-        return [GetRoute("/v1/models", self._list), GetRoute("/v1/models/{name:.+}", self._get)]
-
-    def _list(self, _: Mapping[str, str]) -> Json:
-        return {"object": "list", "data": [self._model()]}
-
-    def _get(self, variables: Mapping[str, str]) -> Json:
-        self.check_model(variables["name"])
-        return self._model()
-
-    def _model(self) -> Json:
-        return {
-            "id": self.model_name,
-            "object": "model",
-            "created": self._created,
-            "owned_by": "longstride",
-            "max_model_len": self.router.model().max_model_len,
-        }
-
-
 class _Schema(JsonObject):
+    fields_without_effect = ("name", "description", "strict")
+
     schema_: dict[str, Any] = Field(alias="schema")
 
 
@@ -85,6 +59,8 @@ class _Prediction(JsonObject):
 
 
 class _StreamOptions(JsonObject):
+    fields_without_effect = ("include_obfuscation",)
+
     include_usage: bool = False
 
 
@@ -93,17 +69,14 @@ class OpenAiBody(GenerateBody):
 
     fields_without_effect = OPENAI_FIELDS_WITHOUT_EFFECT
     neutral_values: ClassVar = {
-        "best_of": (1,),
         "suffix": ("",),
         "functions": ([],),
         "modalities": (["text"],),
-        "verbosity": ("medium",),
+        "function_call": ("none", "auto"),
+        "audio": (),
+        "web_search_options": (),
     }
-    large_fields = (
-        *("prompt", "messages", "tools", "tool_choice"),
-        "response_format",
-        "prediction",
-    )
+    large_fields = ("prompt", "messages", "tools", "tool_choice", "response_format", "prediction")
 
     n: Number[int] = Field(1, ge=1, le=128)
     echo: bool = False
@@ -111,8 +84,16 @@ class OpenAiBody(GenerateBody):
     max_completion_tokens: Int32 | None = None
     response_format: _ResponseFormat | None = None
     prediction: _Prediction | None = None
+    prompt_logprobs: Number[Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]] | None = None
+    return_token_ids: bool = False
 
     def _build_request(self, prompt: RawPrompt, **options: Any) -> GenerateRequest:
+        if self.prompt_logprobs is not None:
+            if self.stream:
+                raise refused("prompt_logprobs", "cannot be streamed")
+            options["prompt_logprobs"] = max(
+                self.prompt_logprobs, options.get("prompt_logprobs") or 0
+            )
         if self.max_completion_tokens is not None:
             options["max_tokens"] = self.max_completion_tokens
         if self.prediction:
@@ -124,12 +105,7 @@ class OpenAiBody(GenerateBody):
                 if wanted.json_schema is None:
                     raise refused("response_format", "needs json_schema.schema")
                 options["json_schema"] = wanted.json_schema.schema_
-        try:
-            return super()._build_request(prompt, **options)
-        except FieldError:
-            raise
-        except ValueError as error:
-            raise invalid("response_format", f"conflicts with another field: {error}") from None
+        return super()._build_request(prompt, **options)
 
 
 class Choice(Protocol):
@@ -145,9 +121,14 @@ class Choice(Protocol):
 class OpenAiWriter(ResponseWriter):
     """Writes what surrounds the choices, in one whole object or in chunks that share an id."""
 
+    # Whether `prompt_token_ids` and `prompt_logprobs` are fields of each choice or of the response.
+    prompt_in_choices: ClassVar[bool]
+
     def __init__(self, body: OpenAiBody, model_name: str, id_prefix: str, object_name: str) -> None:
         self._num_choices, self._include_usage = body.n, body.stream_options.include_usage
         self._model_name, self._id_prefix, self._object_name = model_name, id_prefix, object_name
+        self._returns_ids, self._num_prompt_logprobs = body.return_token_ids, body.prompt_logprobs
+        self._unsent_prompts: dict[int, PreparedPrompt] = {}  # By the output that describes each.
         self._header: Json = {}  # The fields that every chunk repeats.
         self._choices: Sequence[Choice] = ()
         self._usages: dict[int, Usage] = {}  # Finished outputs only, by index.
@@ -158,6 +139,8 @@ class OpenAiWriter(ResponseWriter):
 
     async def start(self, request_id: str, prompts: Sequence[PreparedPrompt]) -> None:
         self._choices = await self.make_choices(prompts)
+        num_described = len(self._choices) if self.prompt_in_choices else 1
+        self._unsent_prompts = {i: prompts[i // self._num_choices] for i in range(num_described)}
         self._header = {
             "id": f"{self._id_prefix}-{request_id}",
             "object": self._object_name,
@@ -171,7 +154,11 @@ class OpenAiWriter(ResponseWriter):
     def events(self, index: int, response: GenerateResponse) -> bytes:
         choice = self._choice_fields(index, response)
         choice["logprobs"] = self._choices[index].logprobs(response)
-        return sse_event({**self._header, "choices": [choice]})
+        chunk = {**self._header, "choices": [choice]}
+        if self._returns_ids and (prepared := self._unsent_prompts.pop(index, None)):
+            holder = choice if self.prompt_in_choices else chunk
+            holder["prompt_token_ids"] = prepared.prompt.tolist()
+        return sse_event(chunk)
 
     def closing_events(self) -> bytes:
         done = b"data: [DONE]\n\n"
@@ -184,15 +171,25 @@ class OpenAiWriter(ResponseWriter):
 
     def whole(self, outputs: Iterable[Iterable[GenerateResponse]]) -> Iterator[bytes]:
         yield _unclosed_json(self._header) + b',"choices":['
+        response_fields: list[bytes] = []
         for index, responses in enumerate(outputs):
             if index:
                 yield b","
-            yield from self._whole_choice(index, responses)
-        yield b'],"usage":%b}' % to_json(self._usage())
+            parts: list[GenerateResponse] = []
+            yield from self._unclosed_choice(index, responses, parts)
+            for piece in self._prompt_fields(index, parts):
+                if not self.prompt_in_choices:
+                    response_fields.append(piece)
+                yield piece if self.prompt_in_choices else b""
+            yield b"}"
+        yield b"]"
+        yield from response_fields
+        yield b',"usage":%b}' % to_json(self._usage())
 
-    def _whole_choice(self, index: int, responses: Iterable[GenerateResponse]) -> Iterator[bytes]:
-        """Yield one choice's JSON. Its log-probabilities can be huge, so they come in pieces."""
-        seen = []
+    def _unclosed_choice(
+        self, index: int, responses: Iterable[GenerateResponse], seen: list[GenerateResponse]
+    ) -> Iterator[bytes]:
+        """Yield a choice's JSON in pieces, since log-probabilities can be huge, and fill `seen`."""
         # For each list in `logprobs`, the pieces of JSON that go between its brackets.
         lists: dict[str, list[bytes]] = defaultdict(list)
         for response in responses:
@@ -207,12 +204,27 @@ class OpenAiWriter(ResponseWriter):
             yield b"%b%b:[" % (b"," if number else b"{", to_json(name))
             yield from pieces
             yield b"]"
-        yield b"}}" if lists else b"null}"
+        yield b"}" if lists else b"null"
+
+    def _prompt_fields(self, index: int, parts: Sequence[GenerateResponse]) -> Iterator[bytes]:
+        """Yield the JSON of the fields that describe an output's prompt, each after a comma."""
+        if not (prepared := self._unsent_prompts.pop(index, None)):
+            return
+        if self._returns_ids:
+            yield b',"prompt_token_ids":%b' % to_json(prepared.prompt.tolist())
+        if (num_top := self._num_prompt_logprobs) is not None:
+            yield b',"prompt_logprobs":[null'  # Nothing predicts a prompt's first token.
+            for part in parts:
+                entries = (_logprobs_by_id(entry, num_top) for entry in part.prompt_logprobs)
+                yield b"".join(b"," + to_json(entry) for entry in entries)
+            yield b"]"
 
     def _choice_fields(self, index: int, response: GenerateResponse) -> Json:
         """Return every field of a choice but `logprobs`, and keep its usage if it has finished."""
         choice = self._choices[index].content(response)
         choice["index"], choice["finish_reason"] = index, response.finish_reason or None
+        if self._returns_ids:
+            choice["token_ids"] = response.token_ids[:]
         if response.finish_reason:
             self._usages[index] = response.usage
         return choice
@@ -229,7 +241,10 @@ class OpenAiWriter(ResponseWriter):
             "total_tokens": prompt_tokens + completion_tokens,
             "prompt_tokens_details": _sum_fields(prompts, "cached_tokens"),
             "completion_tokens_details": _sum_fields(
-                usages, "accepted_prediction_tokens", "rejected_prediction_tokens"
+                usages,
+                "reasoning_tokens",
+                "accepted_prediction_tokens",
+                "rejected_prediction_tokens",
             ),
             "speculation": _sum_fields(
                 [usage.speculation for usage in usages], "rounds", "drafted", "accepted"
@@ -243,6 +258,19 @@ def token_text(entry: Logprob) -> str:
         return entry.token.decode()
     except UnicodeDecodeError:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in entry.token)
+
+
+def _logprobs_by_id(entry: Logprob, num_top: int) -> dict[int, Json]:
+    """Write a prompt token and the likeliest at its place. A rank is known only for the latter."""
+    ranks = {top.token_id: rank for rank, top in enumerate(entry.top, 1)}
+    return {
+        each.token_id: {
+            "logprob": each.logprob,
+            "rank": ranks.get(each.token_id),
+            "decoded_token": token_text(each),
+        }
+        for each in (entry, *entry.top[:num_top])
+    }
 
 
 def _error_body(error: ApiError) -> Json:

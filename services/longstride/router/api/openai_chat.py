@@ -1,13 +1,13 @@
 """OpenAI's chat completions: `POST /v1/chat/completions`."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field
 
 from longstride.config import MAX_LOGPROBS
 from longstride.router.api.base import Json, PostRoute
-from longstride.router.api.json_body import Number
+from longstride.router.api.json_body import JsonObject, Number
 from longstride.router.api.openai_base import (
     LogprobLists,
     OpenAiApi,
@@ -18,7 +18,8 @@ from longstride.router.api.openai_base import (
 from longstride.router.call import CallSpec
 from longstride.router.errors import refused, unsupported
 from longstride.router.jobs import PreparedPrompt
-from longstride.rpc.conversation import read_messages, read_tool
+from longstride.router.limits import MAX_ENTRIES
+from longstride.rpc.conversation import read_messages, read_tool, read_tools
 from longstride.v1.inference_pb2 import GenerateRequest, GenerateResponse, Logprob, ToolCall
 
 
@@ -32,6 +33,11 @@ class ChatApi(OpenAiApi):
         return body.call_spec(num_choices=body.n), ChatWriter(body, self.model_name)
 
 
+class _AllowedTools(JsonObject):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[Any] = Field(min_length=1, max_length=MAX_ENTRIES["allowed_tools"])
+
+
 class ChatBody(OpenAiBody):
     messages: list[Any] = Field(min_length=1)
     logprobs: bool = False
@@ -39,27 +45,52 @@ class ChatBody(OpenAiBody):
     tools: list[Any] = Field(default_factory=list)
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    reasoning_effort: str | None = None
+    separate_reasoning: bool | None = None
+    include_reasoning: bool = True
+    verbosity: Literal["low", "medium", "high"] | None = None
 
     def _translate(self) -> GenerateRequest:
         if self.top_logprobs and not self.logprobs:
             raise refused("top_logprobs", "needs logprobs to be true")
         if self.echo:
             raise unsupported("echo")
-        choice = self.tool_choice
-        names_a_tool = not isinstance(choice, str)
+        if self.verbosity:
+            self.chat_template_kwargs = {"verbosity": self.verbosity} | (
+                self.chat_template_kwargs or {}
+            )
         request = self._build_request(
             "",
             logprobs=self.top_logprobs if self.logprobs else None,
-            tools=self.tools,
-            tool_choice=None if names_a_tool else choice,
-            required_tool=read_tool(choice, "tool_choice").name if names_a_tool else None,
             parallel_tool_calls=self.parallel_tool_calls,
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=self.continue_final_message,
+            reasoning_effort=self.reasoning_effort,
+            separate_reasoning=self.separate_reasoning,
+            **self._read_tool_choice(),
         )
-        request.messages.extend(read_messages(self.messages))
+        request.tools.extend(read_tools(self.tools, "tools", self._unknown))
+        request.messages.extend(read_messages(self.messages, self._unknown))
         return request
+
+    def _read_tool_choice(self) -> dict[str, Any]:
+        """Return the options of GenerateRequest that `tool_choice` stands for."""
+        choice = self.tool_choice
+        if isinstance(choice, str):
+            return {"tool_choice": choice}
+        if not (isinstance(choice, dict) and choice.get("type") == "allowed_tools"):
+            return {"required_tool": read_tool(choice, "tool_choice", self._unknown).name}
+        path = "tool_choice.allowed_tools"
+        allowed = _AllowedTools.from_fields(choice.get("allowed_tools"), path)
+        tools = read_tools(allowed.tools, f"{path}.tools", self._unknown)
+        return {"tool_choice": allowed.mode, "allowed_tools": [tool.name for tool in tools]}
 
 
 class ChatWriter(OpenAiWriter):
+    prompt_in_choices = False
+
     def __init__(self, body: ChatBody, model_name: str) -> None:
         object_name = "chat.completion.chunk" if body.stream else "chat.completion"
         super().__init__(body, model_name, "chatcmpl", object_name)
@@ -84,7 +115,7 @@ class ChatChoice:
         message: Json = {"content": response.text}
         if not self._role_sent:
             message["role"], self._role_sent = "assistant", True
-        if response.reasoning_content:
+        if response.reasoning_content and self._body.include_reasoning:
             message["reasoning_content"] = response.reasoning_content
         if response.tool_calls:
             message["tool_calls"] = [self._tool_call(call) for call in response.tool_calls]

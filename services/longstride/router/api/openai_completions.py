@@ -37,7 +37,7 @@ class CompletionsApi(OpenAiApi):
             extra_prompts=body.extra_prompts(),
             num_choices=body.n,
             default_max_tokens=DEFAULT_MAX_TOKENS,
-            echo=body.echo,
+            echo=body.echo or body.return_token_ids,
         )
         return spec, CompletionWriter(body, self.model_name)
 
@@ -61,7 +61,7 @@ class CompletionBody(OpenAiBody):
         batch = given if is_batch else [given]
         if (num_outputs := len(batch) * self.n) > MAX_CHOICES:
             raise refused("prompt", f"and n may ask for {MAX_CHOICES} choices", num_outputs)
-        first, *self._extra_prompts = map(_read_prompt, batch)
+        first, *self._extra_prompts = (read_prompt("prompt", each) for each in batch)
         texts = (text for text in batch if isinstance(text, str))
         if len(batch) > 1 and sum(len(text.encode()) for text in texts) > MAX_BATCH_TEXT_BYTES:
             raise refused(
@@ -72,6 +72,8 @@ class CompletionBody(OpenAiBody):
 
 
 class CompletionWriter(OpenAiWriter):
+    prompt_in_choices = True
+
     def __init__(self, body: CompletionBody, model_name: str) -> None:
         super().__init__(body, model_name, "cmpl", "text_completion")
         self._body = body
@@ -93,8 +95,7 @@ class EchoedPrompt:
         self.offset = 0  # Where the first token starts in `text`.
         if vocabulary := prepared.vocabulary:
             ids = prepared.prompt.tolist()
-            # Unlike `decode`, this releases the GIL.
-            self.text = self.text or vocabulary.backend.decode_batch([ids], False)[0]
+            self.text = self.text or vocabulary.decode(ids)
             if prepared.job.HasField("prompt_logprobs"):
                 tokens = list(map(vocabulary.token_bytes, ids))
                 self.first_token = Logprob(token=tokens[0])
@@ -106,7 +107,7 @@ class TextChoice:
     """Writes one choice of a text completion."""
 
     def __init__(self, body: CompletionBody, echo: EchoedPrompt | None) -> None:
-        self._wants_logprobs = body.logprobs is not None
+        self._num_top, self._echoes = body.logprobs, echo is not None
         # These two are kept only until they have been written.
         self._prompt = echo.text if echo else ""
         self._first_token = echo.first_token if echo else None
@@ -118,10 +119,11 @@ class TextChoice:
         return {"text": prompt + response.text}
 
     def logprobs(self, response: GenerateResponse) -> LogprobLists | None:
-        if not self._wants_logprobs:
+        if self._num_top is None:
             return None
         first, self._first_token = self._first_token, None
-        entries = [*([first] if first else []), *response.prompt_logprobs, *response.logprobs]
+        echoed = response.prompt_logprobs if self._echoes else ()
+        entries = [*([first] if first else []), *echoed, *response.logprobs]
         offsets = []
         for entry in entries:
             offsets.append(max(0, self._offset))
@@ -129,7 +131,9 @@ class TextChoice:
         lists: LogprobLists = {
             "tokens": [token_text(entry) for entry in entries],
             "token_logprobs": [entry.logprob for entry in entries],
-            "top_logprobs": [_logprobs_by_text([*entry.top, entry]) for entry in entries],
+            "top_logprobs": [
+                _logprobs_by_text([*entry.top[: self._num_top], entry]) for entry in entries
+            ],
             "text_offset": offsets,
         }
         if first:  # Nothing predicts a prompt's first token.
@@ -137,15 +141,16 @@ class TextChoice:
         return lists
 
 
-def _read_prompt(given: Any) -> RawPrompt:
+def read_prompt(param: str, given: Any) -> RawPrompt:
+    """Read text or a list of token ids."""
     if isinstance(given, str):
         return given
     if not isinstance(given, list) or not set(map(type, given)) <= {int}:
-        raise refused("prompt", "must be text, token ids, or a list of either")
+        raise refused(param, "must be text, token ids, or a list of either")
     try:
         return array("i", given)
     except OverflowError:
-        raise refused("prompt", "has a token id outside the vocabulary") from None
+        raise refused(param, "has a token id outside the vocabulary") from None
 
 
 def _logprobs_by_text(entries: Sequence[Logprob]) -> dict[str, float]:

@@ -1,6 +1,7 @@
 """Turns an output's tokens into text as they arrive, up to the first stop string in its answer."""
 
 import codecs
+from array import array
 from bisect import bisect_left
 from collections.abc import Sequence
 
@@ -21,17 +22,22 @@ class Detokenizer:
     def __init__(
         self, request: GenerateRequest, job: Job, layout: ReplyLayout, vocabulary: Vocabulary
     ) -> None:
-        self.hit_stop_string = False
+        self.stop_string = ""  # The one that has ended the output.
         self._vocabulary = vocabulary
         self._stop_strings = sorted(stop for stop in request.stop if stop)
         self._min_tokens_left = job.min_tokens  # No stop string counts within these.
-        self._stop_ids = frozenset(job.stop_token_ids)
+        self._keeps_stop = request.include_stop_str_in_output
+        self._hidden_stop_ids = frozenset(() if self._keeps_stop else job.stop_token_ids)
+        skips_special = request.skip_special_tokens or not request.HasField("skip_special_tokens")
+        self._hidden_special_ids = vocabulary.special_ids if skips_special else frozenset()
         is_chat = bool(request.messages)
         # Special tokens are dropped, except for those that the reply's parser must see.
         markers = all_markers() if is_chat else ()
         self._marker_ids = {vocabulary.added_ids.get(marker) for marker in markers}
         # SentencePiece drops the space that opens a text, but a completion continues its prompt.
-        self._drops_next_space = is_chat and vocabulary.drops_first_space
+        opens_text = is_chat and not request.continue_final_message
+        self._drops_next_space = opens_text and vocabulary.drops_first_space
+        self._token_starts = array("q", [0])  # Where each token, and the next, starts in the text.
         self._utf8 = _Utf8Decoder("replace")
         self._partial_stop = ""  # Text that is held back because a stop string may start with it.
         # This finds where the answer starts. The output's own parser runs too late for that,
@@ -43,20 +49,26 @@ class Detokenizer:
         """Return the text that is now safe to send, and how many tokens belong to the output."""
         pieces = []
         for token_id in token_ids:
-            pieces.append(self._apply_stop_strings(self._decode(token_id)))
-            if self.hit_stop_string:
+            piece = self._decode(token_id)
+            self._token_starts.append(self._token_starts[-1] + len(piece))
+            pieces.append(self._apply_stop_strings(piece))
+            if self.stop_string:
                 break
         return "".join(pieces), len(pieces)
 
     def finish(self) -> str:
         """Return the text that is still held back when the output ends."""
-        if self.hit_stop_string:
+        if self.stop_string:
             return ""
         text = self._apply_stop_strings(self._utf8.decode(b"", final=True), final=True)
         return text + self._partial_stop + "".join(self._undecided)
 
+    def count_tokens(self, num_chars: int) -> int:
+        """Return how many tokens start within the text's first `num_chars` characters."""
+        return bisect_left(self._token_starts, num_chars, hi=len(self._token_starts) - 1)
+
     def _decode(self, token_id: int) -> str:
-        is_hidden = token_id in self._vocabulary.special_ids or token_id in self._stop_ids
+        is_hidden = token_id in self._hidden_special_ids or token_id in self._hidden_stop_ids
         if is_hidden and token_id not in self._marker_ids:
             return ""
         data = self._vocabulary.token_bytes(token_id)
@@ -89,9 +101,9 @@ class Detokenizer:
 
     def _cut_at_stop(self, piece: str) -> str:
         text = self._partial_stop + piece
-        if found := [text.index(stop) for stop in self._stop_strings if stop in text]:
-            self.hit_stop_string, self._partial_stop = True, ""
-            return text[: min(found)]
+        if found := [(text.index(stop), stop) for stop in self._stop_strings if stop in text]:
+            (start, self.stop_string), self._partial_stop = min(found), ""
+            return text[:start] + (self.stop_string if self._keeps_stop else "")
         num_safe = max(0, len(text) - MAX_STOP_CHARS)
         while not self._is_stop_prefix(text[num_safe:]):
             num_safe += 1

@@ -49,6 +49,12 @@ class Vocabulary:
         check_num_tokens(self.backend, param, text, max_model_len)
         return tokenize(self.backend, text, add_special)
 
+    def decode(self, token_ids: list[int]) -> str:
+        """Return the text of a whole prompt, with its special tokens."""
+        return self.backend.decode_batch([token_ids], False)[
+            0
+        ]  # Only the batch form frees the GIL.
+
     def token_bytes(self, token_id: int) -> bytes:
         """Return a token's bytes in mid-text, or none if its id only pads the embedding."""
         if (data := self._bytes_cache.get(token_id)) is None:
