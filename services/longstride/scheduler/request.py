@@ -76,6 +76,7 @@ class Request:
         self.output = array("i", output)  # as reported so far
         self.weights_fingerprint = ""  # of the only weights that may continue it; empty for any
         self.arrival_time = time.monotonic()
+        self.queue_seconds = 0.0  # from its arrival to its first admission
         self.num_prompt_tokens = len(prompt.tokens)
         self.max_length = self.num_prompt_tokens + prompt.max_tokens
         self.started = False  # admitted at least once

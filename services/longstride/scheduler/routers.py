@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import deque
 from collections.abc import AsyncIterator
 from copy import copy
 from weakref import WeakValueDictionary
@@ -29,6 +30,7 @@ class RouterStream:
         self._job_ids: dict[Request, int] = {}
         self._calls: WeakValueDictionary[int, Call] = WeakValueDictionary()
         self._unsent = Updates(replica=loop.scheduler.replica)
+        self._earlier: deque[Updates] = deque()  # unsent messages from before an announcement
         self._wake = asyncio.Event()
         self._closing = False
         self._reported_load = 0
@@ -48,7 +50,13 @@ class RouterStream:
             self._loop.dispatch()
 
     def announce(self) -> None:
-        """Send the replica's description and state again."""
+        """Send the replica's description and state again, after the updates so far.
+
+        A router credits each update to the weights that it last heard of.
+        """
+        if self._unsent.updates:
+            self._earlier.append(self._unsent)
+            self._unsent = Updates()
         self._unsent.replica.CopyFrom(self._loop.scheduler.replica)
         self._wake.set()
 
@@ -94,7 +102,12 @@ class RouterStream:
 
     def _add_update(self, request: Request, run: Run, refusal: Refusal) -> None:
         job_id, updates = self._job_ids[request], self._unsent.updates
-        update = updates.add(id=job_id, run=run, cached_tokens=request.num_cached_tokens)
+        update = updates.add(
+            id=job_id,
+            run=run,
+            cached_tokens=request.num_cached_tokens,
+            queue_seconds=request.queue_seconds,
+        )
         if run.finish:
             update.invalid, update.busy = refusal == "invalid", refusal == "busy"
             del self._job_ids[request]
@@ -108,13 +121,18 @@ class RouterStream:
 
     async def _write(self) -> None:
         while True:
-            if self._unsent.updates or self._unsent.load or self._unsent.HasField("replica"):
+            if self._earlier:
+                await self._send(self._earlier.popleft())
+            elif self._unsent.updates or self._unsent.load or self._unsent.HasField("replica"):
                 message, self._unsent = self._unsent, Updates()
-                message.load = self._reported_load = self._loop.load
-                message.draining = self._loop.draining
-                await self._context.write(message)
+                await self._send(message)
             elif self._closing:
                 return
             else:
                 self._wake.clear()
                 await self._wake.wait()
+
+    async def _send(self, message: Updates) -> None:
+        message.load = self._reported_load = self._loop.load
+        message.draining = self._loop.draining
+        await self._context.write(message)

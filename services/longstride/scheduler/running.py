@@ -33,7 +33,8 @@ class RunningSet:
         if not request.started:
             request.started = True
             request.num_cached_tokens = min(num_hit_tokens, request.num_prompt_tokens)
-            metrics.QUEUE_TIME.observe(time.monotonic() - request.arrival_time)
+            request.queue_seconds = time.monotonic() - request.arrival_time
+            metrics.QUEUE_TIME.observe(request.queue_seconds)
             metrics.PROMPT_TOKENS.inc(request.num_prompt_tokens)
             metrics.CACHED_TOKENS.inc(request.num_cached_tokens)
         admission = Admission(

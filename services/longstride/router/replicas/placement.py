@@ -102,6 +102,8 @@ class Placement:
             if self._num_rounds or self.stream.state != "ready":
                 return self.on_replica_lost(update.run.error)
             return self.place(update.run.error)
+        if self.weights_fingerprint is None:
+            self.output.weights_version = self.stream.replica.weights_fingerprint
         try:
             self.output.add(update)
         except ApiError as error:
@@ -111,8 +113,7 @@ class Placement:
         if self._num_rounds < CLEARING_ROUNDS and update.run.token_ids:
             self._num_rounds += 1
             if self._num_rounds == 1:
-                if self.weights_fingerprint is None:
-                    self.weights_fingerprint = self.stream.replica.weights_fingerprint
+                self.weights_fingerprint = self.output.weights_version
                 metrics.FAILOVERS.inc(self.num_losses > 0)
             elif self._num_rounds == CLEARING_ROUNDS:
                 self._num_counted_losses, self._runs_with_other_suspects = 0, False
