@@ -2,17 +2,23 @@
 
 import asyncio
 import os
-from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import AsyncGenerator, Awaitable, Generator, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Generic, Self, TypeVar, Unpack
+from typing import Any, Self, TypeVar, Unpack
 
 import grpc
 
+from longstride.client.batch import Batch
+from longstride.client.errors import RequestError as RequestError
+from longstride.client.errors import managed_call
+from longstride.client.prompts import check_prompt, plain_prompt
+from longstride.client.results import Chunk, Result, join_chunks, read_chunk
+from longstride.client.window import RETRY_SECONDS, Window, window_size
 from longstride.rpc.auth import bearer
 from longstride.rpc.channels import CHANNEL_OPTIONS
 from longstride.rpc.messages import Options, Prompt, build_request
+from longstride.rpc.tasks import first_completed
 from longstride.v1 import inference_pb2 as pb
 from longstride.v1.inference_pb2_grpc import InferenceStub
 
@@ -21,43 +27,7 @@ _CANCEL_GRACE_SECONDS = 0.1
 
 # False for no TLS, True to trust gRPC's default roots, or a PEM file of certificates to trust.
 TlsRoots = bool | str | os.PathLike[str]
-_Usage = TypeVar("_Usage", pb.Usage, pb.Usage | None)
-
-
-@dataclass(frozen=True)
-class Output(Generic[_Usage]):
-    """Generated output: one round's when it comes from `stream`, and all of it from `generate`."""
-
-    text: str
-    token_ids: list[int]
-    finish_reason: str | None
-    usage: _Usage
-    reasoning_content: str
-    tool_calls: list[pb.ToolCall]
-    logprobs: list[pb.Logprob]
-    prompt_logprobs: list[pb.Logprob]
-    request_id: str = field(default="", compare=False)  # In a stream, set on the first chunk.
-
-
-Chunk = Output[pb.Usage | None]  # Only a stream's last chunk has a finish reason and usage.
-Result = Output[pb.Usage]
-
-
-class RequestError(grpc.RpcError):
-    """A call failed. `str(error)` is the server's message, and `code()` is its gRPC status."""
-
-    def __init__(self, code: grpc.StatusCode, details: str, request_id: str = "") -> None:
-        super().__init__(code, details)
-        self.request_id = request_id
-
-    def __str__(self) -> str:
-        return self.details()
-
-    def code(self) -> grpc.StatusCode:
-        return self.args[0]
-
-    def details(self) -> str:
-        return self.args[1]
+_Value = TypeVar("_Value")
 
 
 class _BaseClient:
@@ -79,6 +49,7 @@ class _BaseClient:
         self._metadata = bearer(self.api_key)
 
     def _generate(self, prompt: Prompt, options: Options) -> Any:
+        check_prompt(prompt := plain_prompt(prompt))
         metadata = self._metadata
         if request_id := options.get("request_id"):
             metadata += (("x-request-id", request_id),)
@@ -94,11 +65,42 @@ class Client(_BaseClient):
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Generator[Chunk, None, None]:
         """Yield a chunk for each round. Closing the generator early cancels the request."""
         with managed_call(self._generate(prompt, options)) as call:
-            yield from map(_to_chunk, call)
+            yield from map(read_chunk, call)
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Result:
         """Wait for the whole output of one request."""
+        options.setdefault("return_prompt_token_ids", True)
         return join_chunks(list(self.stream(prompt, **options)))
+
+    def generate_batch(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        per_prompt: Sequence[Options] | None = None,
+        concurrency: int | None = None,
+        retry_seconds: float = RETRY_SECONDS,
+        progress: bool = True,
+        **options: Unpack[Options],
+    ) -> list[Result]:
+        """Return a result for each prompt, in order. A prompt that fails has an `error`.
+
+        `per_prompt[i]` overrides `options` for prompt `i`. `concurrency` is the number of outputs
+        to keep open, by default enough to keep the server full. If the server is full or away, the
+        batch backs off, and gives up once nothing has been accepted for `retry_seconds`.
+        """
+
+        async def run() -> list[Result]:  # Blocking calls would each need a thread.
+            async with AsyncClient(self.address, api_key=self.api_key, tls=self.tls) as client:
+                return await client.generate_batch(
+                    prompts,
+                    per_prompt=per_prompt,
+                    concurrency=concurrency,
+                    retry_seconds=retry_seconds,
+                    progress=progress,
+                    **options,
+                )
+
+        return _run_in_new_loop(run())
 
     def model(self, timeout: float | None = None) -> pb.Model:
         """Describe the served model."""
@@ -129,12 +131,29 @@ class AsyncClient(_BaseClient):
         with managed_call(self._generate(prompt, options)) as call:
             self._num_unfinished_streams += 1
             async for response in call:
-                yield _to_chunk(response)
+                yield read_chunk(response)
             self._num_unfinished_streams -= 1
 
     async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Result:
         """Wait for the whole output of one request."""
+        options.setdefault("return_prompt_token_ids", True)
         return join_chunks([chunk async for chunk in self.stream(prompt, **options)])
+
+    async def generate_batch(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        per_prompt: Sequence[Options] | None = None,
+        concurrency: int | None = None,
+        retry_seconds: float = RETRY_SECONDS,
+        progress: bool = True,
+        **options: Unpack[Options],
+    ) -> list[Result]:
+        """Return a result for each prompt, in order, as `Client.generate_batch` does."""
+        batch = Batch(prompts, options, per_prompt)
+        model = await self.model(options.get("timeout"))  # A wrong address or key fails here.
+        size = window_size(model) if concurrency is None else concurrency
+        return await batch.run(self.stream, Window(size, retry_seconds, progress))
 
     async def model(self, timeout: float | None = None) -> pb.Model:
         """Describe the served model."""
@@ -156,54 +175,18 @@ class AsyncClient(_BaseClient):
         await self.close()
 
 
-def join_chunks(chunks: Sequence[Chunk]) -> Result:
-    """Concatenate the chunks of a finished stream into one result."""
-    parts: dict[int, list[pb.ToolCall]] = {}
-    for part in (part for chunk in chunks for part in chunk.tool_calls):
-        parts.setdefault(part.index, []).append(part)
-    calls = [
-        pb.ToolCall(
-            index=index,
-            id=fragments[0].id,
-            name=fragments[0].name,
-            arguments="".join(part.arguments for part in fragments),
-        )
-        for index, fragments in parts.items()
-    ]
-    return Output(
-        text="".join(chunk.text for chunk in chunks),
-        token_ids=[token for chunk in chunks for token in chunk.token_ids],
-        finish_reason=chunks[-1].finish_reason,
-        usage=chunks[-1].usage or pb.Usage(),
-        reasoning_content="".join(chunk.reasoning_content for chunk in chunks),
-        tool_calls=calls,
-        logprobs=[logprob for chunk in chunks for logprob in chunk.logprobs],
-        prompt_logprobs=chunks[0].prompt_logprobs,
-        request_id=chunks[0].request_id,
-    )
+def _run_in_new_loop(work: Awaitable[_Value]) -> _Value:
+    """Block until `work` is done. Ctrl-C cancels it, and waits for it to clean up.
 
+    The loop has its own thread, because the caller's may already run one, as a notebook's does.
+    """
+    interrupt: Future[Any] = Future()
 
-def _to_chunk(response: pb.GenerateResponse) -> Chunk:
-    return Chunk(
-        text=response.text,
-        token_ids=list(response.token_ids),
-        finish_reason=response.finish_reason or None,
-        usage=response.usage if response.finish_reason else None,
-        reasoning_content=response.reasoning_content,
-        tool_calls=list(response.tool_calls),
-        logprobs=list(response.logprobs),
-        prompt_logprobs=list(response.prompt_logprobs),
-        request_id=response.request_id,
-    )
+    async def run() -> _Value:
+        return await first_completed(work, asyncio.wrap_future(interrupt))
 
-
-@contextmanager
-def managed_call(call: Any) -> Iterator[Any]:
-    """Raise a gRPC call's failure as a RequestError, and cancel the call when the block ends."""
-    try:
-        yield call
-    except grpc.RpcError as error:
-        request_id = dict(tuple(error.trailing_metadata() or ())).get("x-request-id", "")
-        raise RequestError(error.code(), error.details() or error.code().name, request_id) from None
-    finally:
-        call.cancel()
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            return thread.submit(asyncio.run, run()).result()
+        finally:
+            interrupt.cancel()

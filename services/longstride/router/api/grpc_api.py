@@ -10,20 +10,21 @@ from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
+from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from longstride.router import limits
 from longstride.router.api.protobuf_body import decode, decode_request
 from longstride.router.call import Call, CallSpec
 from longstride.router.connection_limit import ConnectionLimit
-from longstride.router.errors import ApiError, unauthorized
+from longstride.router.errors import ApiError, refused, unauthorized
 from longstride.router.request_log import ID_HEADER, RequestRecord
 from longstride.router.router import Router
 from longstride.rpc.auth import AsyncAuthInterceptor, Keys
 from longstride.rpc.channels import SERVER_OPTIONS
-from longstride.v1.inference_pb2 import GenerateResponse, GetModelRequest, Model
+from longstride.v1.inference_pb2 import GenerateRequest, GenerateResponse, GetModelRequest, Model
 
 SERVICE_NAME = "longstride.v1.Inference"
+_MAX_N = 128
 _OPTIONS = {
     "grpc.max_receive_message_length": limits.MAX_REQUEST_BYTES,
     # By default gRPC cancels part of a burst of over 1,000 calls, before the router can answer.
@@ -34,18 +35,24 @@ _OPTIONS = {
 
 
 def _new_record(router: Router, context: grpc.aio.ServicerContext) -> RequestRecord:
-    given = dict(context.invocation_metadata()).get(ID_HEADER, "")
-    record = RequestRecord("grpc", given, router.config.request_log)
+    record = RequestRecord("grpc", dict(context.invocation_metadata()), router.config.request_log)
     context.set_trailing_metadata(((ID_HEADER, record.id),))
     return record
+
+
+async def _abort(error: ApiError, record: RequestRecord, context: grpc.aio.ServicerContext) -> None:
+    if error.http_status == 429:  # Its gRPC status is also that of a request that is too large.
+        context.set_trailing_metadata(((ID_HEADER, record.id), ("retry-after", "1")))
+    await context.abort(error.status, str(error))
 
 
 async def _refuse(
     router: Router, error: ApiError, _: object, context: grpc.aio.ServicerContext
 ) -> None:
     """Count, log and end a request that failed without being admitted."""
-    _new_record(router, context).fail(error)
-    await context.abort(error.status, str(error))
+    record = _new_record(router, context)
+    record.fail(error)
+    await _abort(error, record, context)
 
 
 async def _receive(context: grpc.aio.ServicerContext) -> bytes:
@@ -62,16 +69,27 @@ async def _receive(context: grpc.aio.ServicerContext) -> bytes:
     return data
 
 
+def _call_spec(request: GenerateRequest) -> CallSpec:
+    if not 0 <= request.n <= _MAX_N:
+        raise refused("n", f"must be from 1 to {_MAX_N}", request.n)
+    return CallSpec(request, num_choices=request.n or 1)
+
+
 async def _send(call: Call, request_id: str, context: grpc.aio.ServicerContext) -> None:
-    """Write a call's responses. The first has the id and all the prompt's log-probabilities."""
-    first: GenerateResponse | None = GenerateResponse(request_id=request_id)
+    """Write a call's responses. An output's first has the id and all that describes the prompt."""
+    (prepared,) = call.prompts
+    # For each output that has sent nothing yet, its first response so far.
+    firsts = {index: GenerateResponse(request_id=request_id) for index in range(len(call.outputs))}
     async for responses in call.stream():
-        for _, response in responses:
-            if first is not None:  # The prompt's log-probabilities come in parts, before any token.
-                first.MergeFrom(response)
-                if not (first.token_ids or first.finish_reason):
+        for index, response in responses:
+            if index in firsts:  # The prompt's log-probabilities come in parts, before any token.
+                firsts[index].MergeFrom(response)
+                if not (response.token_ids or response.finish_reason):
                     continue
-                response, first = first, None
+                response = firsts.pop(index)
+                if prepared.request.return_prompt_token_ids:
+                    response.prompt_token_ids.extend(prepared.prompt)
+            response.index = index
             await context.write(response)
 
 
@@ -99,10 +117,10 @@ class _InferenceService:
         try:
             with self._router.admit(record), self._connections.running_call(context.peer()):
                 request = await self._router.parse(record, decode_request, await _receive(context))
-                async with self._router.call(record, key_digest, CallSpec(request)) as call:
+                async with self._router.call(record, key_digest, _call_spec(request)) as call:
                     await _send(call, record.id, context)
         except ApiError as error:
-            await context.abort(error.status, str(error))
+            await _abort(error, record, context)
         except grpc.aio.InternalError:
             pass  # The caller left during a write.
 
@@ -156,6 +174,20 @@ class _DecodingInterceptor(grpc.aio.ServerInterceptor):
         )
 
 
+def _reflection_handlers() -> list[grpc.GenericRpcHandler]:
+    """Serve reflection v1 and v1alpha, which differ only in name. grpcio has just the latter."""
+    services = [SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME]
+    method = grpc.stream_stream_rpc_method_handler(
+        reflection.aio.ReflectionServicer(services).ServerReflectionInfo,
+        reflection_pb2.ServerReflectionRequest.FromString,
+        reflection_pb2.ServerReflectionResponse.SerializeToString,
+    )
+    return [
+        grpc.method_handlers_generic_handler(name, {"ServerReflectionInfo": method})
+        for name in ("grpc.reflection.v1.ServerReflection", reflection.SERVICE_NAME)
+    ]
+
+
 def grpc_server(
     router: Router, keys: Keys, health_service: health.aio.HealthServicer
 ) -> grpc.aio.Server:
@@ -169,6 +201,5 @@ def grpc_server(
         options=list((dict(SERVER_OPTIONS) | options).items()),
     )
     health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
-    services = [SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME]
-    reflection.enable_server_reflection(services, server)
+    server.add_generic_rpc_handlers(_reflection_handlers())
     return server
