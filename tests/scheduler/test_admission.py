@@ -51,7 +51,7 @@ def test_a_short_request_takes_a_future_index_from_a_wide_call():
 def test_wide_calls_end_up_with_equal_shares_and_keep_them():
     sim, calls = Simulation(PLAIN, max_running_requests=12), []
     for seed in range(3):
-        calls.append(sim.submit_call([random_tokens(10, seed)], 20, 60)[0].call)
+        calls.append(sim.submit_call([random_tokens(10, seed)], 20, 60)[0].share)
         step(sim, 6)
     assert [len(call.running) for call in calls] == [4, 4, 4]
     before = len(sim.plans)
@@ -124,7 +124,7 @@ def test_a_short_prompt_overtakes_groups_that_wait_for_one_prefill():
 def test_nobody_is_preempted_for_a_prompt_that_still_would_not_fit():
     sim = Simulation(PLAIN, pages=400, max_running_requests=32)
     sim.submit(random_tokens(800), 100)
-    wide = sim.submit_call([random_tokens(8, seed=1)], 8, 40)[0].call
+    wide = sim.submit_call([random_tokens(8, seed=1)], 8, 40)[0].share
     step(sim, 5)
     large = sim.submit(random_tokens(1200, seed=2))
     step(sim, 10)
@@ -138,7 +138,7 @@ def test_a_group_gives_pages_only_to_a_much_smaller_request(length, splits):
     step(sim, 110)
     other = sim.submit(random_tokens(length, seed=1), 2)
     step(sim, 5)
-    assert other.ended == group[0].call.group_was_split == splits
+    assert other.ended == group[0].share.group_was_split == splits
     drain_and_check(sim)
 
 

@@ -60,6 +60,8 @@ def submit_random_job(sim, rng):
         speculation=rng.random() < 0.8,
         stop_token_ids=[rng.randrange(VOCAB_SIZE)] if rng.random() < 0.3 else [],
         prompt_logprobs=0 if rng.random() < 0.2 else None,
+        tenant=rng.choice([b"", b"", b"other"]),
+        priority=rng.choice([0, 0, -1, 1]),
     )
 
 
@@ -131,6 +133,9 @@ def run_scenario(seed, **fields):
                 sim.report()
             sim.scheduler.reset_kv_cache()
             sim.device.forget()
+        elif action < 0.08:
+            sim.scheduler.pool.flush()
+            assert not sim.scheduler.pool._page_by_key and not sim.snapshots._by_key
         elif action < 0.6:
             planned = sim.plan()
             assert (

@@ -47,17 +47,17 @@ class AdmissionControl:
         running, free_indices = self._running, self._running.free_future_indices
         if not self._queue:
             return []
-        widest_call = max((len(request.call.running) for request in running.requests), default=0)
-        if not free_indices and widest_call < 2:
-            return []  # A call is never preempted from its only request.
+        widest = max((len(request.share.running) for request in running.requests), default=0)
+        if not free_indices and widest < 2:
+            return []  # A share is never preempted from its only request.
         self._prefilling = [r for r in running.requests if r.num_computed_tokens < r.prefill_end]
         self._head, self._num_reserved_pages, self._num_bytes_left = None, 0, MAX_ADMISSION_BYTES
 
-        # If a whole group would not fit, the calls that can preempt go first.
+        # If a whole group would not fit, the shares that can preempt go first.
         is_nearly_full = len(free_indices) < MAX_GROUP_SHARE * running.capacity
         num_free_soon = len(free_indices) + len(running.stopping)
         candidates: list[Candidate] = []
-        for candidate in self._ready_candidates(admit_new, widest_call if is_nearly_full else 0):
+        for candidate in self._ready_candidates(admit_new, widest if is_nearly_full else 0):
             has_index = len(candidates) < num_free_soon
             if not (has_index or self._preemptor.free_future_index(candidate.preemption_threshold)):
                 break
@@ -102,9 +102,9 @@ class AdmissionControl:
             return request.prefill_end - request.num_prefill_planned
         return request.num_tokens - self._kv_cache.estimate_hit_tokens(request)
 
-    def _ready_candidates(self, admit_new: bool, widest_call: int) -> Iterator[Candidate]:
+    def _ready_candidates(self, admit_new: bool, widest_share: int) -> Iterator[Candidate]:
         """Yield the front of the queue, without the requests that wait for another's prefill."""
-        order = self._queue.in_fair_order(widest_call, self._blocks_other_choices)
+        order = self._queue.in_fair_order(widest_share, self._blocks_other_choices)
         order = (candidate for candidate in order if admit_new or candidate.request.started)
         num_pages_hashed, offered_prompts = 0, set[Prompt]()
         # This takes a copy, because preemption changes the queue while the caller iterates.
@@ -160,12 +160,12 @@ class AdmissionControl:
         head, kv_cache = self._head, self._kv_cache
         if head is None or request is head:
             return True
-        call, head_call = request.call, head.call
-        if call.priority(len(call.running)) > head_call.priority(len(head_call.running)):
+        share = request.share
+        if share.rank(len(share.running)) > head.share.rank(len(head.share.running)):
             return False
         head_need = kv_cache.num_pages_needed(head)
         allowance = min(MAX_OVERTAKING_SHARE * head_need, kv_cache.pool.size - head_need)
         # Each request counts with its page of headroom.
         room = allowance - kv_cache.num_pages_needed(request) - 1
-        overtakers = (r for r in self._running.requests if r.arrival_time > head.arrival_time)
+        overtakers = (r for r in self._running.requests if r.place.number > head.place.number)
         return room >= 0 and sum(len(r.page_table.pages) + 1 for r in overtakers) <= room

@@ -87,13 +87,18 @@ class PagePool:
                 self._free.append(page)
 
     def flush(self) -> None:
-        """Evict every cached page. Pages in use keep their keys."""
+        """Make every page unfindable. Those in use stay with their requests until released."""
         while self._cached:
             self._free.append(self._evict())
+        for page in list(self._key_by_page):
+            self._unpublish(page)
 
     def _evict(self) -> int:
         page, _ = self._cached.popitem(last=False)
+        self._unpublish(page)
+        return page
+
+    def _unpublish(self, page: int) -> None:
         key = self._key_by_page.pop(page)
         del self._page_by_key[key]
         self._on_evict(key)
-        return page

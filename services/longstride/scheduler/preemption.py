@@ -17,14 +17,14 @@ GROUP_SPLIT_SHARE = 0.25
 
 
 class Preemptor:
-    """Takes requests only from calls that run more than a `Call.preemption_threshold`."""
+    """Takes requests only from shares that run more than a `Share.preemption_threshold`."""
 
     def __init__(self, running: RunningSet, kv_cache: KVCacheManager) -> None:
         self._running = running
         self._kv_cache = kv_cache
 
     def free_future_index(self, threshold: int) -> bool:
-        """Preempt one request, and return True, if any call runs more than `threshold`."""
+        """Preempt one request, and return True, if any share runs more than `threshold`."""
         victim = self._choose_victim(threshold)
         if victim:
             self._preempt(victim)
@@ -44,26 +44,28 @@ class Preemptor:
             self._preempt(victim)
 
     def _choose_victim(self, threshold: int) -> Request | None:
-        """Return the newest request of the calls that run the most, if that is over `threshold`."""
+        """Return the newest request of the shares that run the most, if that is over `threshold`."""
         newest_first = reversed(self._running.requests)
-        victim = max(newest_first, key=lambda request: len(request.call.running), default=None)
-        return victim if victim and len(victim.call.running) > threshold else None
+        victim = max(newest_first, key=lambda request: len(request.share.running), default=None)
+        return victim if victim and len(victim.share.running) > threshold else None
 
     def _max_preemptible_pages(self, threshold: int) -> int:
         """Return an upper bound on the pages that preemption can free."""
-        calls = {request.call for request in self._running.requests}
-        victims = (request for call in calls for request in islice(call.running, threshold, None))
+        shares = {request.share for request in self._running.requests}
+        victims = (
+            request for share in shares for request in islice(share.running, threshold, None)
+        )
         return sum(len(request.page_table.pages) for request in victims)
 
     def _may_take_pages(self, victim: Request, request: Request) -> bool:
         """Return False if that would split the victim's group for a request of similar size."""
-        call = victim.call
-        if len(call.running) > call.group_size:
+        share = victim.share
+        if len(share.running) > share.group_size:
             return True
-        group_pages = set[int]().union(*(choice.page_table.pages for choice in call.running))
+        group_pages = set[int]().union(*(choice.page_table.pages for choice in share.running))
         return self._kv_cache.num_pages_needed(request) < GROUP_SPLIT_SHARE * len(group_pages)
 
     def _preempt(self, victim: Request) -> None:
-        victim.call.group_was_split |= len(victim.call.running) <= victim.call.group_size
+        victim.share.group_was_split |= len(victim.share.running) <= victim.share.group_size
         self._running.stop(victim)
         metrics.PREEMPTIONS.inc()

@@ -3,7 +3,6 @@
 import itertools
 import time
 from array import array
-from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from hashlib import blake2s
 from typing import Self
@@ -11,6 +10,7 @@ from typing import Self
 import numpy as np
 
 from longstride.scheduler.pages import PageTable
+from longstride.scheduler.share import Place, Share
 from longstride.scheduler.snapshots import SnapshotTable
 from longstride.v1.job_pb2 import Job, Run
 
@@ -18,11 +18,7 @@ _CALL_IDS = itertools.count(1)
 
 
 class Call:
-    """The requests of one API call, which share their settings and one fair share of the replica.
-
-    The choices of a prompt share its pages only while they run together. So up to `group_size` of
-    them are admitted as a *group*, which counts as one request when calls are compared.
-    """
+    """The requests of one API call, which have the same settings and bring one fair share."""
 
     def __init__(self, job: Job) -> None:
         self.id = next(_CALL_IDS)
@@ -32,20 +28,9 @@ class Call:
         self.has_grammar = bool(job.grammar)
         # This uses another hash than the page keys do, so that no salt can pose as a prefix.
         self.salt = blake2s(job.cache_salt).digest()
-        # Ordered sets of the call's requests, oldest first.
-        self.waiting: OrderedDict[Request, None] = OrderedDict()
-        self.running: dict[Request, None] = {}
-        self.group_size = 1
-        self.group_was_split = False  # by a preemption; its choices then count one by one
-        self.num_dequeued = 0  # requests that have left the queue for the first time
-
-    def priority(self, num_running: int) -> int:
-        """Return the call's priority while it runs that many requests. The lowest goes first."""
-        return num_running if num_running >= self.group_size or self.group_was_split else 0
-
-    def preemption_threshold(self, num_running: int) -> int:
-        """Return how many requests another call may run before this one can preempt from it."""
-        return max(num_running + 1, self.group_size)
+        self.tenant, self.priority = job.tenant, job.priority
+        self.share = Share()
+        self.has_started = False  # whether any of its requests has been admitted
 
 
 class Prompt:
@@ -71,6 +56,7 @@ class Request:
         """`output` holds the tokens that another replica has already emitted for this choice."""
         self.prompt = prompt
         self.call = prompt.call
+        self.place = self.own_place = Place(self.call.share)  # PriorityOrder may trade `place`.
         self.seed = seed
         prompt.num_choices += 1
         self.output = array("i", output)  # as reported so far
@@ -104,6 +90,11 @@ class Request:
     def from_job(cls, job: Job, output: Sequence[int] = ()) -> Self:
         """Return the request of a call that has only this job's prompt, with one choice."""
         return cls(Prompt(Call(job), job.prompt, job.max_tokens), job.seed, output)
+
+    @property
+    def share(self) -> Share:
+        """The share that the request counts against, which is fixed once it has started."""
+        return self.place.share
 
     @property
     def job(self) -> Job:

@@ -24,14 +24,14 @@ class RunningSet:
     def start(self, request: Request, cache_hit: CacheHit) -> Admission:
         """Move a request here from the queue, and return the message that tells the workers."""
         self._queue.discard(request)
-        self.requests[request] = request.call.running[request] = None
+        self.requests[request] = request.share.running[request] = None
         self._kv_cache.allocate(request, cache_hit)
         num_hit_tokens = cache_hit.num_pages * self._kv_cache.page_size
         request.future_index = self.free_future_indices.pop()
         request.num_prefill_planned = request.num_computed_tokens = num_hit_tokens
         request.prefill_end = request.num_tokens
         if not request.started:
-            request.started = True
+            request.started = request.call.has_started = True
             request.num_cached_tokens = min(num_hit_tokens, request.num_prompt_tokens)
             request.queue_seconds = time.monotonic() - request.arrival_time
             metrics.QUEUE_TIME.observe(request.queue_seconds)
@@ -51,7 +51,7 @@ class RunningSet:
 
     def stop(self, request: Request) -> None:
         """Leave a request out of later rounds. It returns to the queue unless it has ended."""
-        del self.requests[request], request.call.running[request]
+        del self.requests[request], request.share.running[request]
         self.stopping.add(request)
         self.finish_stopping(request)
 
@@ -77,7 +77,7 @@ class RunningSet:
         return True
 
     def retract(self) -> None:
-        """Stop the newest request of the calls that run the most, counting a group as one."""
+        """Stop the newest request of the shares that run the most, counting a group as one."""
         newest_first = reversed(self.requests)
-        self.stop(max(newest_first, key=lambda r: r.call.priority(len(r.call.running) - 1)))
+        self.stop(max(newest_first, key=lambda r: r.share.rank(len(r.share.running) - 1)))
         metrics.RETRACTIONS.inc()

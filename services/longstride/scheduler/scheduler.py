@@ -183,8 +183,8 @@ class Scheduler:
         if sum(map(num_left, requests)) > token_budget:
             max_short = num_left(requests[0]) / 2
             short = [request for request in requests if num_left(request) <= max_short]
-            # Calls that run the fewest other requests go first, then the shortest prefills.
-            short.sort(key=lambda r: (len(r.call.running) - (r in self.running), num_left(r)))
+            # Shares that run the fewest other requests go first, then the shortest prefills.
+            short.sort(key=lambda r: (len(r.share.running) - (r in self.running), num_left(r)))
             add_chunks(short, token_budget // 2)
         add_chunks(requests, token_budget - sum(chunks.values()))
         if planner := self.kv_cache.snapshot_planner:

@@ -52,7 +52,7 @@ class SnapshotPlanner:
         # A request that has run before matches its own pages.
         if not request.started and (num_matched_pages - start) * page_size >= min_shared:
             # Only for a call's first request are the matched pages sure to be another call's.
-            proven = request.call.num_dequeued == 1
+            proven = not request.call.has_started
             if num_matched_pages < end:
                 shared = Snapshot(table, Kind.SHARED, num_matched_pages, num_matched_pages, proven)
                 if earlier and earlier.kind is Kind.DOCUMENT:
