@@ -224,7 +224,7 @@ def test_unknown_fields_are_listed_and_echoed_ones_are_not(model):
     items = [HI[0] | {"mood": "calm"}, *output]
     whole(model, input=items, chat_id=7, prompt_cache_key="a", text={"pace": 1})
     listed = model.server.headers["X-Longstride-Ignored-Fields"]
-    assert set(re.split(", ?", listed)) == {"chat_id", "text.pace", "input.0.mood"}
+    assert set(re.split(", ?", listed)) == {"chat_id", "text.pace", "input.*.mood"}
 
 
 def user(*parts):

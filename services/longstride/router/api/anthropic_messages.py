@@ -23,7 +23,7 @@ from longstride.router.jobs import PreparedPrompt
 from longstride.router.limits import MAX_ENTRIES
 from longstride.rpc import json_text
 from longstride.rpc.conversation import _Fields as Fields
-from longstride.v1.inference_pb2 import GenerateRequest, Tool
+from longstride.v1.inference_pb2 import GenerateRequest, Message, Tool
 
 _FIELD_NAMES = {
     "stop": "stop_sequences",
@@ -77,13 +77,11 @@ class MessagesApi(HttpApi):
         return {"type": "error", "error": _error_details(error)}
 
     def _parse(self, data: bytes) -> tuple[CallSpec, "MessagesWriter"]:
-        body = MessagesBody.parse(data)
-        self.check_model(body.model)
+        body = MessagesBody.parse_for(self, data)
         return body.call_spec(), MessagesWriter(self.model_name, body.max_tokens)
 
     def _parse_count(self, data: bytes) -> tuple[CallSpec, "CountWriter"]:
-        body = MessagesBody.parse(data)
-        self.check_model(body.model)
+        body = MessagesBody.parse_for(self, data)
         body.stream = False
         return body.call_spec(num_choices=0), CountWriter()
 
@@ -139,10 +137,8 @@ class MessagesBody(TurnsBody):
         for index, message in enumerate(self.messages):
             self._read_message(message, f"messages.{index}", turns)
         messages = turns.messages()
-        is_prefill = bool(messages) and messages[-1].role == "assistant"
-        if is_prefill and not (messages[-1].content or messages[-1].tool_calls):
+        if messages and messages[-1] == Message(role="assistant"):  # An empty prefill.
             del messages[-1]
-            is_prefill = False
         if not messages:
             raise refused("messages", "must have some content")
         choice, wanted = self.tool_choice, self.output_config.format or self.output_format
@@ -154,19 +150,15 @@ class MessagesBody(TurnsBody):
             required_tool=choice.name if choice.type == "tool" else None,
             parallel_tool_calls=not choice.disable_parallel_tool_use,
             json_schema=wanted and wanted.schema_,
-            continue_final_message=is_prefill and not messages[-1].tool_calls,
-            **self._thinking_options(),
+            continue_final_message=messages[-1].role == "assistant" and not messages[-1].tool_calls,
+            reasoning_effort=self._effort(),
         )
 
-    def _thinking_options(self) -> dict[str, Any]:
+    def _effort(self) -> str | None:
+        """Without `thinking` or an effort, the template decides whether the model thinks."""
         if self.thinking is None:
-            return {"reasoning_effort": self.output_config.effort}
-        if self.thinking.type == "disabled":
-            return {"reasoning_effort": "none"}
-        return {
-            "reasoning_effort": self.output_config.effort,
-            "chat_template_kwargs": {"enable_thinking": True} | (self.chat_template_kwargs or {}),
-        }
+            return self.output_config.effort
+        return "none" if self.thinking.type == "disabled" else self.output_config.effort or "high"
 
     def _read_system(self) -> str:
         text = self._read_text(self.system, "system")

@@ -67,8 +67,7 @@ class ResponsesApi(OpenAiApi):
         return super().error_body(in_callers_terms(error, _FIELD_NAMES))
 
     def _parse(self, data: bytes) -> tuple[CallSpec, "ResponsesWriter"]:
-        body = ResponsesBody.parse(data)
-        self.check_model(body.model)
+        body = ResponsesBody.parse_for(self, data)
         return body.call_spec(), ResponsesWriter(body, self)
 
 

@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
+from longstride.router.api.base import HttpApi
 from longstride.router.api.generate_body import GenerateBody
 from longstride.router.call import CallSpec
 from longstride.router.errors import ApiError
+from longstride.router.text.later_system import fit_later_system
 from longstride.rpc.conversation import read_content
 from longstride.v1.inference_pb2 import GenerateRequest, Message, Tool, ToolCall
 
@@ -72,6 +74,15 @@ class Turns:
 
 class TurnsBody(GenerateBody):
     """A body with a conversation, in which `max_tokens` may be more than the context has left."""
+
+    @classmethod
+    def parse_for(cls, api: HttpApi, data: bytes) -> Self:
+        """Parse a body, check its model, and fit its system messages to that model's template."""
+        body, files = cls.parse(data), api.router.files
+        api.check_model(body.model)
+        if files and files.template:
+            fit_later_system(body.request(), files.template)
+        return body
 
     def call_spec(self, **settings: Any) -> CallSpec:
         return super().call_spec(default_max_tokens=self.max_tokens, **settings)
