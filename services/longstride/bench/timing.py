@@ -12,10 +12,10 @@ from typing import Any
 
 import aiohttp
 
+from longstride.client.http import base_url, json_session
 from longstride.client.inference import AsyncClient, RequestError, TlsRoots
 from longstride.errors import SetupError
 from longstride.prompts.reading import ChatPrompt
-from longstride.rpc.auth import bearer
 from longstride.rpc.json_text import dumps
 from longstride.rpc.messages import Prompt
 
@@ -37,7 +37,6 @@ class Timing:
 
 # Sends one request, given its prompt and options, and waits for the whole answer.
 Send = Callable[[Prompt, dict[str, Any]], Awaitable[Timing]]
-_JSON_HEADERS = {"Content-Type": "application/json"}
 
 
 @asynccontextmanager
@@ -66,7 +65,7 @@ async def http_sender(
     address: str, model: str, api_key: str | None = None, tls: ssl.SSLContext | None = None
 ) -> AsyncIterator[Send]:
     """Yield a function that times one streamed request to the OpenAI API."""
-    url = f"{'https' if tls else 'http'}://{address}"
+    url = base_url(address, tls)
 
     async def send(prompt: Prompt, options: dict[str, Any]) -> Timing:
         is_chat = isinstance(prompt[0], dict)
@@ -78,7 +77,7 @@ async def http_sender(
         data = dumps(body).encode()
         sent_at, arrival_times = time.perf_counter(), []
         try:
-            async with session.post(path, data=data, headers=_JSON_HEADERS) as response:
+            async with session.post(path, data=data) as response:
                 async for event in _read_events(response):
                     if event["choices"]:
                         arrival_times.append(time.perf_counter())
@@ -92,13 +91,7 @@ async def http_sender(
             sent_at, arrival_times[0], arrival_times[-1], *counts, usage["speculation"]["rounds"]
         )
 
-    async with aiohttp.ClientSession(
-        url,
-        headers=bearer(api_key),
-        connector=aiohttp.TCPConnector(limit=0, ssl=tls or True),
-        timeout=aiohttp.ClientTimeout(total=None),
-        read_bufsize=2**22,  # Limits the size of an event, which can hold many logprobs.
-    ) as session:
+    async with json_session(address, api_key, tls) as session:
         yield send
 
 

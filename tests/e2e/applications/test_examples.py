@@ -59,6 +59,17 @@ def test_async_client(hermes):
     assert re.fullmatch(r".*Paris.*\n.*Rome.*\n.*Tokyo.*\n", output)
 
 
+def test_batch(hermes):
+    output = example("batch.py", hermes.server.grpc_address)
+    results = [json.loads(line) for line in output.splitlines()]
+    assert [len(result["choices"]) for result in results] == [2, 2, 2]
+    for result in results:
+        assert len(result["prompt_token_ids"]) == result["usage"]["prompt_tokens"]
+        for choice in result["choices"]:
+            assert [entry["token_id"] for entry in choice["logprobs"]] == choice["token_ids"]
+            assert choice["weights_version"]
+
+
 def test_openai_client(hermes):
     streamed, parsed = example("openai_client.py", hermes.server.http_address).splitlines()
     assert streamed.startswith(PARIS) and parsed.startswith("Capital(country=")
