@@ -109,6 +109,12 @@ def test_the_template_and_its_variables_are_those_of_serve(target, tmp_path, fai
     assert "cannot write its own prompts" in fails(target, tmp_path / "third", *arguments[2:])
 
 
+def test_a_shipped_template_is_found_by_its_name(target, tmp_path, fails):
+    assert "needs the token <|im_" in fails(
+        target, tmp_path / "draft", "--chat-template=chatml_tools"
+    )
+
+
 def test_a_token_beyond_the_embedding_costs_only_the_rows_that_hold_it(tmp_path, caplog):
     target, file = tmp_path / "target", tmp_path / "prompts.txt"
     rows = write_learnable(target).config.vocab_size

@@ -16,17 +16,19 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from longstride.errors import SetupError
+from longstride.router.text.shipped_templates import template_path
 from longstride.train.settings import Training
 
 
 class Workspace:
     def __init__(self, training: Training) -> None:
         self.output, self.progress = training.output, training.output / "progress"
+        template = training.chat_template
         text = {
             "model": training.model,
             "revision": training.revision,
             "prompts": _digest(training.prompts),
-            "chat template": _digest(training.chat_template),
+            "chat template": _digest(template and template_path(template)),
             "chat template kwargs": training.chat_template_kwargs,
         }
         # What each saved stage depends on.

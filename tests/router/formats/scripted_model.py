@@ -20,7 +20,7 @@ class ScriptedModel:
         self.ll_tokenizer = llguidance.hf.from_tokenizer(tokenizer, slices=[])
 
     def ids(self, text):
-        return [*self.tokenizer.encode(text), self.tokenizer.eos_token_id]
+        return [*self.tokenizer.encode(text, add_special_tokens=False), self.tokenizer.eos_token_id]
 
     def chat(self, reply, **options):
         """Send a chat request that the model answers with `reply`, and return the choice."""

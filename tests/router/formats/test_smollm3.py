@@ -1,6 +1,5 @@
 """SmolLM3 reasons and calls tools through the OpenAI API, with its real tokenizer and template."""
 
-import openai
 import pytest
 from transformers import AutoTokenizer
 
@@ -79,10 +78,15 @@ def test_a_result_reaches_the_model_after_a_call_that_is_given_as_content(model)
     assert message.content == "It is sunny."
 
 
-def test_earlier_tool_calls_are_refused_because_the_template_drops_them(model):
-    message = model.chat(WEATHER, tools=TOOLS).message
-    with pytest.raises(openai.BadRequestError, match="which the chat template would drop"):
-        model.chat("", messages=[*HI, message, RESULT], tools=TOOLS)
+def test_each_turn_of_a_tool_loop_extends_what_the_model_has_read_and_written(model):
+    messages, seen = [*HI], []
+    for reply in f"{WEATHER}\n{CLOCK}", f"And now:\n{WEATHER}", "It is sunny.":
+        message = model.chat(reply, messages=messages, tools=TOOLS).message
+        assert model.server.job.prompt[: len(seen)] == seen
+        seen = [*model.server.job.prompt, *model.ids(reply)]
+        results = [RESULT | {"tool_call_id": each.id} for each in message.tool_calls or ()]
+        messages += [message, *results]
+    assert model.prompt().count("Sunny") == 3 and message.content == "It is sunny."
 
 
 @pytest.mark.parametrize("tool_choice", ["auto", "required"])

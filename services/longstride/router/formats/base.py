@@ -26,6 +26,19 @@ class ReasoningMarkers:
     padding: str = "\n"  # What the model writes between each marker and its reasoning.
 
 
+THINK_TAGS = ReasoningMarkers("<think>", "</think>")
+
+
+@dataclass(frozen=True)
+class CallText:
+    """How the model writes a turn's calls, with the format's `call_separator` between them."""
+
+    call: str  # with $name and $arguments, which are JSON
+    before: str = ""  # the first call
+    after: str = ""  # the last call
+    after_text: str = ""  # What parts the calls from any text before them.
+
+
 @dataclass(frozen=True)
 class ReplyFormat(ABC):
     """How a family of models writes tool calls and reasoning.
@@ -35,13 +48,16 @@ class ReplyFormat(ABC):
     """
 
     name: ClassVar[str]  # as error messages show it
+    # The values of --tool-call-parser and --reasoning-parser that select it: vLLM's and SGLang's.
+    tool_parser_names: ClassVar[tuple[str, ...]] = ()
+    reasoning_parser_names: ClassVar[tuple[str, ...]] = ()
     # The marker that announces a call. If it is empty, only the start of an answer can hold calls,
     # and the format overrides `calls_rule` and `answer_alternatives`.
     call_start: ClassVar[str]
     # How a call begins if the model leaves out `call_start`. It counts only in the answer and for
     # a known tool, and not under a grammar, which would not hold it to its schema.
     unmarked_call_start: ClassVar[str] = ""
-    # What the grammar puts between one call and the next one's `call_start`.
+    # What comes between one call and the next.
     call_separator: ClassVar[str]
     # A regex for text that cannot begin a call. After it, reasoning has only named `call_start`.
     non_call_regex: ClassVar[str]
@@ -49,10 +65,23 @@ class ReplyFormat(ABC):
     other_markers: ClassVar[tuple[str, ...]] = ()
     # These apply to any chat template that contains them, whether or not it has this call format.
     reasoning: ClassVar[ReasoningMarkers | None] = None
+    # With this, earlier calls go into their message's content if the template would drop them.
+    call_text: ClassVar[CallText | None] = None
+    templates_garble_calls: ClassVar[bool] = False  # Then they always go there.
+    # What is added to the system message if the template ignores `tools`. It needs `call_text`,
+    # since $call becomes a sample call. $tools becomes a line of JSON for each tool.
+    tools_text: ClassVar[str] = ""
 
     @abstractmethod
     def detect(self, template_source: str) -> bool:
         """Return whether a chat template writes tool calls in this format."""
+
+    def convert_call_id(self, call_id: str) -> str:
+        """Return the id in a form that the model knows. This applies to new and earlier calls.
+
+        For the prefix cache, an id must always give the same result, and a result must give itself.
+        """
+        return call_id
 
     def argument_types(
         self, schema: dict[str, Any], check_time: Callable[[], None]
@@ -85,6 +114,13 @@ class ReplyFormat(ABC):
             return grammar.rules.rule(f"{call} ({next_start} {call})* {ANY_TEXT}")
         next_start = f"{literal(self.call_separator)} {grammar.rules.marker(self.call_start)}"
         return grammar.rules.rule(f"{call} ({next_start} {call})*")
+
+    def separated_calls(self, grammar: CallGrammar) -> str:
+        """Return the symbols for all of a reply's calls, if only `call_separator` parts them."""
+        call = self.call_rule(grammar)
+        if not grammar.calls.parallel:
+            return call
+        return f"{call} ({literal(self.call_separator)} {call})*"
 
     def answer_alternatives(self, grammar: CallGrammar, calls: str) -> list[str]:
         """Return the Lark alternatives for an answer, given the rule from `calls_rule`."""

@@ -1,4 +1,4 @@
-"""The parser and the grammar for a call that is written as {"name": ..., "arguments": {...}}.
+"""Parsers and a grammar for calls in JSON: {"name": ..., "arguments": {...}}, or only arguments.
 
 The arguments are passed on exactly as the model wrote them, so no digit or key is changed.
 """
@@ -25,16 +25,17 @@ _IGNORED_KEYS = ("type", "id")
 _EMPTY_TAIL = re.compile(r'(?:\s*+,\s*+"(?:type|id)"\s*+:\s*+(?:"[\w-]*"|\d+))*+\s*+\}?\s*+')
 # The characters that the scanner must look at, outside a string and inside one.
 _OUTSIDE_STRING, _INSIDE_STRING = re.compile(r'["{}\[\]<\\]'), re.compile(r'["\\\n]')
+_WORD = re.compile(r"[\w.:/-]{0,256}")  # a tool's name, or a call's id
 _PUNCTUATION = re.compile(r"[\s,:]*")
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str)
 
 
-def json_call_rule(grammar: CallGrammar, arguments_key: str) -> str:
+def json_call_rule(grammar: CallGrammar, arguments_key: str, more_members: str = "") -> str:
     """Return the rule for a call, spaced as the chat template will write it in the history."""
     alternatives = []
     for tool in grammar.calls.tools:
         head = literal(f'{{"name": "{tool.name}", "{arguments_key}": ')
-        alternatives.append(f'{head} {grammar.json_arguments(tool)} "}}"')
+        alternatives.append(f'{head} {grammar.json_arguments(tool)} {more_members} "}}"')
     return grammar.rules.rule(*alternatives)
 
 
@@ -62,6 +63,36 @@ def parse_json_call(stream: TextStream, writer: ReplyWriter, end_marker: str) ->
     writer.end_call()
     yield from stream.skip_end_marker(end_marker)
     return True
+
+
+def parse_json_list(stream: TextStream, writer: ReplyWriter) -> Parsing[bool]:
+    """Parse a list of calls, up to the first item that is none. Return False if it has no call."""
+    if not (yield from stream.take("[")) or not (yield from parse_json_call(stream, writer, ",")):
+        return False
+    while (yield from stream.attempt(parse_json_call(stream, writer, ","))):
+        pass
+    yield from stream.skip_end_marker("]")
+    return True
+
+
+def parse_json_arguments(stream: TextStream, writer: ReplyWriter, name: str) -> Parsing[bool]:
+    """Stream the object that comes next as a call of `name`. Return False if it is no call."""
+    if not (yield from stream.starts_with("{")) or not writer.begin_call(name):
+        return False
+    scanner = _JsonScanner(stream)
+    scanner.only_tags_break = True
+    yield from scanner.read(writer.add_arguments, until=lambda depth: depth == 0)
+    writer.end_call()
+    return True
+
+
+def take_word(stream: TextStream) -> Parsing[str]:
+    """Consume a name or id outside JSON, with the whitespace around it. It may be empty."""
+    yield from stream.skip(WHITESPACE)
+    word = yield from stream.peek(_WORD, 0)
+    stream.cursor += len(word)
+    yield from stream.skip(WHITESPACE)
+    return word
 
 
 class _JsonScanner:

@@ -11,7 +11,7 @@ from longstride.router.formats.stream import Parsing, TextStream
 from longstride.router.formats.writer import ReplyWriter
 from longstride.router.structured.call_grammar import CallGrammar
 from longstride.router.structured.containers import CLOSE_OBJECT, COLON, COMMA, OPEN_OBJECT
-from longstride.router.structured.lark import ANY_TEXT, literal
+from longstride.router.structured.lark import ANY_TEXT
 from longstride.router.structured.scalars import ANY_STRING, quoted
 from longstride.router.structured.spec import ToolSpec
 
@@ -21,6 +21,7 @@ _PYTHON_TAG = "<|python_tag|>"
 
 class Llama3(ReplyFormat):
     name = "Llama 3"
+    tool_parser_names = ("llama3_json", "llama3")
     call_start = ""
     call_separator = "; "
     non_call_regex = NOT_AN_OBJECT
@@ -37,10 +38,7 @@ class Llama3(ReplyFormat):
         return grammar.rules.rule(*(_optional_call(grammar, tool) for tool in grammar.calls.tools))
 
     def calls_rule(self, grammar: CallGrammar) -> str:
-        call = self.call_rule(grammar)
-        if not grammar.calls.parallel:
-            return call
-        return grammar.rules.rule(f"{call} ({literal(self.call_separator)} {call})*")
+        return grammar.rules.rule(self.separated_calls(grammar))
 
     def answer_alternatives(self, grammar: CallGrammar, calls: str) -> list[str]:
         if _PYTHON_TAG in grammar.rules.added_ids:

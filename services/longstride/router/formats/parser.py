@@ -58,7 +58,7 @@ class ReplyParser:
         """Consume the reply's reasoning, if it has any, with the newlines around it."""
         stream, writer = self._stream, self._writer
         # The model may repeat the start marker, even if the prompt ends with it.
-        while (yield from self._take_reasoning_start(markers.start)):
+        while (yield from stream.attempt(self._take_reasoning_start(markers.start))):
             writer.in_reasoning = True
         if not writer.in_reasoning:
             return
@@ -76,15 +76,9 @@ class ReplyParser:
             self.chars_before_answer = self._stream.num_consumed - num_undecided
 
     def _take_reasoning_start(self, marker: str) -> Parsing[bool]:
-        """Consume whitespace and `marker`, or nothing if `marker` does not follow."""
-        stream = self._stream
-        stream.set_checkpoint()
-        space = yield from stream.skip(WHITESPACE)
-        if found := (yield from stream.take(marker)):
-            stream.drop_checkpoint()
+        space = yield from self._stream.skip(WHITESPACE)
+        if found := (yield from self._stream.take(marker)):
             self._writer.add_reasoning_markup(space + marker)
-        else:
-            stream.rewind()
         return found
 
     def _parse_text_and_calls(self, end_marker: str = "") -> Parsing[bool]:
@@ -123,11 +117,8 @@ class ReplyParser:
         call_head = "" if marker == tool_format.call_start else marker
         writer.call_has_marker = bool(marker) and not call_head
         stream.put_back(call_head)
-        stream.set_checkpoint()
-        if not (yield from tool_format.parse_calls(stream, writer)):
-            stream.rewind()
+        if not (yield from stream.attempt(tool_format.parse_calls(stream, writer))):
             stream.cursor += len(call_head)
             return False
-        stream.drop_checkpoint()
         yield from stream.skip(WHITESPACE)
         return True

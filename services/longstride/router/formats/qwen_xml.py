@@ -21,7 +21,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from longstride.router.formats.bare_values import BareValue
-from longstride.router.formats.base import ReasoningMarkers, ReplyFormat
+from longstride.router.formats.base import THINK_TAGS, ReplyFormat
 from longstride.router.formats.stream import WHITESPACE, Parsing, TextStream
 from longstride.router.formats.writer import ReplyWriter
 from longstride.router.structured.argument_types import ArgumentTypes, read_argument_types
@@ -32,7 +32,6 @@ from longstride.router.structured.tagged_arguments import KEY_CHARACTER, MAX_KEY
 _CALL, _CALL_END = "<tool_call>", "</tool_call>"
 _FUNCTION, _FUNCTION_END = "<function=", "</function>"
 _PARAMETER, _PARAMETER_END = "<parameter=", "</parameter>"
-_REASONING = ReasoningMarkers("<think>", "</think>")
 _TAGS = Tags(_PARAMETER, ">\n", f"{_PARAMETER_END}\n", _FUNCTION_END)
 
 _GAP = re.compile(r"\s{0,64}")  # between two tags
@@ -44,25 +43,26 @@ _VALUE_ENDS = (
 )
 # The tags that show that a value has ended. The reply's end may stand for all but the first.
 _ENDINGS = (
-    *((_PARAMETER_END, _FUNCTION_END, tag) for tag in (_CALL_END, _FUNCTION, _REASONING.end)),
-    *((_PARAMETER_END, tag) for tag in (_PARAMETER, _CALL_END, _REASONING.end)),
+    *((_PARAMETER_END, _FUNCTION_END, tag) for tag in (_CALL_END, _FUNCTION, THINK_TAGS.end)),
+    *((_PARAMETER_END, tag) for tag in (_PARAMETER, _CALL_END, THINK_TAGS.end)),
     (_PARAMETER_END, _FUNCTION_END, _CALL),
     (_PARAMETER_END, _CALL, _FUNCTION),
     (_FUNCTION_END, _CALL, _FUNCTION),
     (_FUNCTION_END, _CALL_END, _CALL, _FUNCTION),
-    (_FUNCTION_END, _CALL_END, _REASONING.end),
+    (_FUNCTION_END, _CALL_END, THINK_TAGS.end),
     (_CALL_END, _CALL, _FUNCTION),
 )
 
 
 class QwenXml(ReplyFormat):
     name = "Qwen XML"
+    tool_parser_names = ("qwen3_coder", "qwen3_xml")
     call_start = _CALL
     unmarked_call_start = _FUNCTION  # Qwen3-Coder often leaves out <tool_call> after some text.
     call_separator = ""
     non_call_regex = r"\s*([^<\s]|<[^f])"
     other_markers = (_CALL_END,)
-    reasoning = _REASONING
+    reasoning = THINK_TAGS
 
     def detect(self, template_source: str) -> bool:
         return all(tag in template_source for tag in (_CALL, _FUNCTION, _PARAMETER))

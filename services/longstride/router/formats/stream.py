@@ -61,6 +61,15 @@ class TextStream:
             self.buffer = "".join(self._since_checkpoint) + self.buffer
         self.drop_checkpoint()
 
+    def attempt(self, parsing: Parsing[bool]) -> Parsing[bool]:
+        """Run `parsing`, and put back what it consumed if it fails. It replaces a checkpoint."""
+        self.set_checkpoint()
+        if succeeded := (yield from parsing):
+            self.drop_checkpoint()
+        else:
+            self.rewind()
+        return succeeded
+
     def take_available(self) -> str:
         """Consume and return all the text that has arrived."""
         text, self.cursor = self.buffer[self.cursor :], len(self.buffer)

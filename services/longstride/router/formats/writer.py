@@ -101,7 +101,8 @@ class ReplyWriter:
             self._new_text.clear()
 
     def _send_call(self, arguments: str) -> None:
-        call_id = f"call_{secrets.token_hex(12)}"
+        assert self.layout.tool_format
+        call_id = self.layout.tool_format.convert_call_id(f"call_{secrets.token_hex(12)}")
         self.response.tool_calls.add(
             index=self.num_calls, id=call_id, name=self._call_name, arguments=arguments
         )

@@ -1,20 +1,18 @@
 """Converts a request's messages and tools to the variables of a chat template, losing nothing."""
 
-import base64
-import hashlib
 import json
-import re
 from collections.abc import Callable, Sequence
 from itertools import dropwhile, product
+from string import Template
 from typing import Any, NamedTuple
 
 from longstride.router.errors import ApiError, json_object, refused
+from longstride.router.formats.base import ReplyFormat
 from longstride.router.text.template import AbsentText
 from longstride.rpc.json_text import DecimalPlaceholders
 from longstride.v1.inference_pb2 import Message, Tool, ToolCall
 
 _REASONING_NAMES = ("reasoning_content", "reasoning", "thinking")
-_MISTRAL_ID = re.compile(r"[a-zA-Z0-9]{9}")
 
 
 class CallStyle(NamedTuple):
@@ -23,11 +21,14 @@ class CallStyle(NamedTuple):
     one_call_per_message: bool = False
     null_content: bool = False
     arguments_as_text: bool = False
-    nine_character_ids: bool = False
+    in_content: bool = False  # They are written as the model wrote them, and have no field.
 
 
-# Every combination, the plainest first.
-CALL_STYLES = sorted((CallStyle(*flags) for flags in product((False, True), repeat=4)), key=sum)
+# Every style in which the template itself writes the calls, the plainest first.
+_TEMPLATE_STYLES = sorted(
+    (CallStyle(*flags) for flags in product((False, True), repeat=3)), key=sum
+)
+_SAMPLE_CALL = ToolCall(name="tool_name", arguments='{"parameter": "value"}')
 
 
 class ToolUse(NamedTuple):
@@ -68,10 +69,12 @@ class History:
         messages: Sequence[Message],
         tools: Sequence[Tool],
         mark_model_text: Callable[[str], str],
+        tool_format: ReplyFormat | None,
     ) -> None:
         """`mark_model_text` is applied to the text that the model itself wrote."""
         self.long_numbers = DecimalPlaceholders()  # Numbers that a float would change.
         self._messages, self._tools, self._mark_model_text = messages, tools, mark_model_text
+        self._format = tool_format
         self._with_calls = [message for message in messages if message.tool_calls]
         if any(message.role != "assistant" for message in self._with_calls):
             raise refused("messages", "may hold tool calls only in assistant turns")
@@ -96,6 +99,27 @@ class History:
             has_later_user_message=any(message.role == "user" for message in from_first_use),
         )
 
+    def call_styles(self) -> list[CallStyle]:
+        """Return the styles that the reply format makes possible, the best first."""
+        if not (self._format and self._format.call_text):
+            return _TEMPLATE_STYLES
+        if self._format.templates_garble_calls:
+            return [CallStyle(in_content=True), *_TEMPLATE_STYLES]
+        return [*_TEMPLATE_STYLES, CallStyle(in_content=True)]
+
+    def add_tools_text(self, variables: dict[str, Any]) -> None:
+        """Describe the tools in the last system message, which some templates keep alone."""
+        assert self._format
+        lines = (json.dumps(tool["function"], ensure_ascii=False) for tool in variables["tools"])
+        text = Template(self._format.tools_text).substitute(
+            tools="\n".join(lines), call=self._write_calls("", [_SAMPLE_CALL])
+        )
+        messages = variables["messages"]
+        if system := [message for message in messages if message["role"] == "system"]:
+            system[-1]["content"] += f"\n\n{text}"
+        else:
+            messages.insert(0, {"role": "system", "content": text})
+
     def variables(self, style: CallStyle) -> dict[str, Any]:
         messages = [item for each in self._messages for item in self._message_dicts(each, style)]
         return {"messages": messages, "tools": list(map(self._tool_dict, self._tools)) or None}
@@ -110,12 +134,15 @@ class History:
         elif message.role == "assistant":
             converted["content"] = self._mark_model_text(converted["content"])
             reasoning = self._mark_model_text(reasoning)
-        elif message.role == "tool" and style.nine_character_ids:
-            converted["tool_call_id"] = _nine_character_id(message.tool_call_id)
+        elif message.role == "tool" and (call_id := self._convert_id(message.tool_call_id)):
+            converted["tool_call_id"] = call_id
         if reasoning:
             converted |= dict.fromkeys(_REASONING_NAMES, reasoning)
         if not message.tool_calls:
             return [converted]
+        if style.in_content:
+            content = self._write_calls(converted["content"], converted.pop("tool_calls"))
+            return [converted | {"content": content}]
         calls = [self._call_dict(call, style) for call in message.tool_calls]
         first, *others = [[call] for call in calls] if style.one_call_per_message else [calls]
         no_text = None if style.null_content else ""
@@ -128,10 +155,33 @@ class History:
         text = call.arguments
         arguments = (text or "{}") if style.arguments_as_text else self._parsed_arguments[text]
         return {
-            "id": _nine_character_id(call.id) if style.nine_character_ids else call.id,
+            "id": self._convert_id(call.id),
             "type": "function",
             "function": {"name": call.name, "arguments": arguments},
         }
+
+    def _convert_id(self, call_id: str) -> str:
+        return self._format.convert_call_id(call_id) if self._format else call_id
+
+    def _write_calls(self, content: str, calls: Sequence[ToolCall]) -> str:
+        """Append calls to a message's content. Only the format's own markers are marked."""
+        assert self._format and self._format.call_text
+        text, mark = self._format.call_text, self._mark_model_text
+        pattern = Template(mark(text.call))
+        written = self._format.call_separator.join(
+            pattern.substitute(name=call.name, arguments=self._arguments_text(call))
+            for call in calls
+        )
+        if content and not content.endswith(text.after_text):
+            content += text.after_text
+        return content + mark(text.before) + written + mark(text.after)
+
+    def _arguments_text(self, call: ToolCall) -> str:
+        """Escape the reasoning's end marker in the JSON, since templates cut a message there."""
+        text = call.arguments or "{}"
+        if markers := self._format and self._format.reasoning:
+            return text.replace(markers.end, markers.end.replace("/", r"\/"))
+        return text
 
     def _parse_arguments(self, text: str) -> dict[str, Any] | str:
         """Return an object, as most templates want, or the text of a model's broken call."""
@@ -153,13 +203,6 @@ class History:
             {key: value for key, value in fields.items() if value or key in kept_if_empty}
         )
         return {"type": "function", "function": function}
-
-
-def _nine_character_id(call_id: str) -> str:
-    """Derive an id as Mistral wants it. It is the same in each request, for the prefix cache."""
-    if _MISTRAL_ID.fullmatch(call_id):
-        return call_id
-    return base64.b32encode(hashlib.sha256(call_id.encode()).digest())[:9].decode()
 
 
 class _FunctionDict(dict[str, Any]):
