@@ -33,12 +33,21 @@ groups:
           summary: More than 5% of calls fail.
           runbook: docs/operations.md#longstrideerrors
       - alert: LongstrideFrozen
-        expr: longstride_requests_running > 0 and rate(longstride_rounds_total[2m]) == 0
+        expr: |
+          longstride_requests_running > 0 and rate(longstride_rounds_total[2m]) == 0
+            unless longstride_paused == 1
         for: 2m
         labels: {severity: critical}
         annotations:
           summary: A replica has requests but finishes no round.
           runbook: docs/operations.md#longstridefrozen
+      - alert: LongstridePaused
+        expr: longstride_paused == 1 and rate(longstride_rounds_total[2m]) == 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: A replica has been paused for a long time.
+          runbook: docs/operations.md#longstridepaused
       - alert: LongstrideInstanceDown
         expr: |
           up{job="longstride"}

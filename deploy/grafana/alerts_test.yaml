@@ -111,6 +111,25 @@ tests:
             exp_annotations:
               summary: A replica has requests but finishes no round.
               runbook: docs/operations.md#longstridefrozen
+  - name: a paused replica is not frozen, but may be forgotten
+    interval: 1m
+    input_series:
+      - series: longstride_requests_running{instance="a"}
+        values: "3x40"
+      - series: longstride_rounds_total{instance="a"}
+        values: "7x40"
+      - series: longstride_paused{instance="a"}
+        values: "1x40"
+    alert_rule_test:
+      - {alertname: LongstrideFrozen, eval_time: 20m}
+      - {alertname: LongstridePaused, eval_time: 20m}
+      - alertname: LongstridePaused
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations:
+              summary: A replica has been paused for a long time.
+              runbook: docs/operations.md#longstridepaused
   - name: a replica keeps failing to load, beside a healthy one and another job
     interval: 1m
     input_series:

@@ -33,6 +33,11 @@ def in_event_loop(test):
     return run
 
 
+async def until(condition):
+    while not condition():
+        await asyncio.sleep(0.01)
+
+
 class FakeWorkers(worker_pb2_grpc.TargetWorkerServicer, worker_pb2_grpc.DraftWorkerServicer):
     """Both workers, over a simulated device. Clearing one of the events holds up that stage."""
 
@@ -68,6 +73,16 @@ class FakeWorkers(worker_pb2_grpc.TargetWorkerServicer, worker_pb2_grpc.DraftWor
         if self.drafter_is_stalled:
             self.verifying.set()
         return worker_pb2.RescueResponse(released=self.drafter_is_stalled)
+
+    async def Replace(self, steps, context):
+        """Take any folder as one tensor, with the folder's name as its fingerprint."""
+        async for step in steps:
+            if step.folder:
+                fingerprint = step.folder
+            if step.HasField("commit"):
+                assert not self.device.pending
+                self.device.forget()
+            yield worker_pb2.WeightReply(tensors=1, weights_fingerprint=fingerprint)
 
     async def Draft(self, plans, context):
         await self.linked.wait()
@@ -168,6 +183,7 @@ async def scheduler_service(start=True, **options):
         server = grpc.aio.server(options=[*SERVER_OPTIONS, ("grpc.http2.bdp_probe", 0)])
         worker_pb2_grpc.add_TargetWorkerServicer_to_server(workers, server)
         worker_pb2_grpc.add_DraftWorkerServicer_to_server(workers, server)
+        worker_pb2_grpc.add_WeightsServicer_to_server(workers, server)
         server.add_insecure_port(config.target_address)
         server.add_insecure_port(config.draft_address)
         await server.start()

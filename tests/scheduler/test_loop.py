@@ -6,13 +6,8 @@ import pytest
 
 from longstride.rpc.channels import CHANNEL_OPTIONS, SERVER_OPTIONS
 from longstride.scheduler.workers import WorkerLost
-from tests.scheduler.harness import MANY_TOKENS, in_event_loop, scheduler_service
+from tests.scheduler.harness import MANY_TOKENS, in_event_loop, scheduler_service, until
 from tests.scheduler.simulated_device import Simulation, expected_output, make_job, random_tokens
-
-
-async def until(condition):
-    while not condition():
-        await asyncio.sleep(0.01)
 
 
 @in_event_loop

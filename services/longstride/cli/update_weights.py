@@ -3,38 +3,20 @@ Running requests finish on the old weights. A checkpoint that does not match cha
 
 import argparse
 
-from longstride.config import Config
-from longstride.errors import SetupError
+from longstride.cli.admin import add_connection_arguments, connect
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("folder", metavar="DIR", help="a checkpoint that the worker can read")
     add("--drafter", action="store_true", help="update the drafter, not the target")
-    add(
-        "--address",
-        default=Config.scheduler_address,
-        help="the admin address that `serve` logs, which is the scheduler's (default: %(default)s)",
-    )
-    add("--service-secret-file", metavar="FILE", help="the server's secret, if it has one")
+    add("--abort", action="store_true", help="end the running requests, and do not wait for them")
+    add_connection_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    import grpc
-
-    from longstride.client.admin import AdminClient
-    from longstride.client.inference import RequestError
-    from longstride.rpc.auth import first_key
-
-    secret = first_key("--service-secret-file", args.service_secret_file)
-    try:
-        with AdminClient(args.address, secret) as admin:
-            num_tensors = admin.update_weights(args.folder, drafter=args.drafter)
-    except RequestError as error:
-        if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
-            raise SetupError(f"nothing was changed: {error}") from error
-        raise SetupError(
-            f"the update failed at {args.address}, which should be the admin address that `serve` "
-            f"logs: {error}"
-        ) from error
-    print(f"Replaced {num_tensors} tensors of the {'drafter' if args.drafter else 'target'}.")
+    with connect(args, "the update") as admin:
+        result = admin.update_weights(args.folder, drafter=args.drafter, abort=args.abort)
+    print(f"Replaced {result} tensors of the {'drafter' if args.drafter else 'target'}.")
+    if not args.drafter:
+        print(f"Outputs now have the weights_version {result.weights_version}.")

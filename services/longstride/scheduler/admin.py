@@ -1,30 +1,31 @@
-"""Weight updates: the workers stage them while serving, and commit once no request is running."""
+"""The admin API. Weight updates take turns, and the other calls never wait for one."""
 
 import asyncio
-import logging
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
-from typing import Any
+from contextlib import ExitStack
 
 import grpc
-from google.protobuf.message import DecodeError
+from grpc.aio import ServicerContext
 
 from longstride.errors import SetupError
 from longstride.scheduler.loop import POLL_SECONDS, SchedulerLoop
-from longstride.scheduler.updates import OwnHead, send_step
+from longstride.scheduler.weight_update import has_begun, update_weights
 from longstride.scheduler.workers import Workers
 from longstride.v1 import admin_pb2_grpc
-from longstride.v1.admin_pb2 import UpdateWeightsRequest, UpdateWeightsResponse
-from longstride.v1.worker_pb2 import Done, WeightReply, WeightStep
-
-log = logging.getLogger(__name__)
-
-# An upload that is silent for this long is dropped, so that it cannot block other updates.
-UPLOAD_TIMEOUT_SECONDS = 300
+from longstride.v1.admin_pb2 import (
+    PAUSE_MODE_ABORT,
+    PAUSE_MODE_WAIT,
+    AbortRequest,
+    AbortResponse,
+    PauseMode,
+    PauseRequest,
+    ReplicaStatus,
+    UpdateWeightsResponse,
+)
 
 
 class AdminService(admin_pb2_grpc.AdminServicer):
-    """Serves the admin API, one weight update at a time."""
+    """Serves the calls of `admin.proto`, which describes them."""
 
     loop: SchedulerLoop | None = None  # set once the replica serves
 
@@ -32,16 +33,14 @@ class AdminService(admin_pb2_grpc.AdminServicer):
         """`announce` tells the routers that the replica has changed."""
         self._workers, self._announce = workers, announce
 
-    async def UpdateWeights(
-        self, _: object, context: grpc.aio.ServicerContext
-    ) -> UpdateWeightsResponse:
-        if self.loop is None:
-            await context.abort(grpc.StatusCode.UNAVAILABLE, "the replica is still starting")
-        assert self.loop
+    async def UpdateWeights(self, _: object, context: ServicerContext) -> UpdateWeightsResponse:
+        loop = await self._serving_loop(context)
         try:
-            async with self.loop.maintenance_lock:
+            async with loop.maintenance_lock:
                 with ExitStack() as cleanup:
-                    return await self._update(self.loop, context, cleanup)
+                    return await update_weights(
+                        loop, self._workers, self._announce, context, cleanup
+                    )
         except SetupError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
             raise
@@ -49,104 +48,51 @@ class AdminService(admin_pb2_grpc.AdminServicer):
             await context.abort(error.code(), error.details() or "a worker failed")
             raise
 
-    async def _update(
-        self, loop: SchedulerLoop, context: grpc.aio.ServicerContext, cleanup: ExitStack
-    ) -> UpdateWeightsResponse:
-        """Stage the upload in the workers, wait for the started requests to end, and commit."""
-
-        def open_call(worker: str) -> Any:
-            call = self._workers.weights_stubs[worker].Replace()
-            cleanup.callback(call.cancel)  # The worker then drops what it has staged.
-            return call
-
-        request = await _read_request(context)
-        updated = "drafter" if request.drafter else "target"
-        has_draft_model = bool(self._workers.draft and loop.scheduler.replica.drafter)
-        if request.drafter and not has_draft_model:
-            raise SetupError("this server has no draft model running")
-        call = open_call(updated)
-        # A draft model uses the target's embedding and LM head, so it joins the target's update.
-        drafter_call = open_call("drafter") if has_draft_model and not request.drafter else None
-        own_head = OwnHead() if request.drafter else self._workers.own_head
-        head_tensors = await _upload(request, context, call, own_head, drafter_call)
-        reply = await send_step(call, WeightStep(end=Done()))
-        while reply.HasField("target_table"):
-            if drafter_call:
-                await send_step(drafter_call, WeightStep(target_table=reply.target_table))
-            reply = await call.read()
-        if not (tensors := reply.tensors + head_tensors):
-            raise SetupError("the update holds none of the model's tensors")
-
-        loop.scheduler.admitting = False
-        cleanup.callback(_resume_admission, loop)
-        while not loop.scheduler.drained:
+    async def Pause(self, request: PauseRequest, context: ServicerContext) -> ReplicaStatus:
+        loop = await self._serving_loop(context)
+        if request.mode not in PauseMode.values():
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"unknown mode {request.mode}")
+        if loop.draining:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "the replica is draining")
+        loop.set_paused(True, freeze=request.mode != PAUSE_MODE_WAIT)
+        if request.mode == PAUSE_MODE_ABORT:
+            loop.abort(has_begun)
+        self._announce()
+        while loop.paused and not loop.at_rest:
             await asyncio.sleep(POLL_SECONDS)
+        return _status(loop)
+
+    async def Resume(self, _: object, context: ServicerContext) -> ReplicaStatus:
+        loop = await self._serving_loop(context)
+        loop.set_paused(False)
+        self._announce()
+        return _status(loop)
+
+    async def Abort(self, request: AbortRequest, context: ServicerContext) -> AbortResponse:
+        loop, ids = await self._serving_loop(context), set(request.request_ids)
+        count = loop.abort(lambda each: request.all or each.call.job.request_id in ids)
+        return AbortResponse(aborted=count)
+
+    async def FlushCache(self, _: object, context: ServicerContext) -> ReplicaStatus:
+        loop = await self._serving_loop(context)
         loop.scheduler.pool.flush()
-        commit = asyncio.create_task(_commit(call, drafter_call))
-        try:
-            await asyncio.shield(commit)
-        finally:
-            # It is too late to cancel: no round may see half of the new weights.
-            committed, reached_drafter = await commit
-            if own_head.is_served and request.folder:
-                own_head.missed_folder = "" if reached_drafter else request.folder
-            if not request.drafter:
-                loop.set_weights(committed.weights_fingerprint)
-                self._announce()
-            log.info("replaced %d of the %s's tensors", tensors, updated)
-        return UpdateWeightsResponse(tensors=tensors)
+        return _status(loop)
+
+    async def GetStatus(self, _: object, context: ServicerContext) -> ReplicaStatus:
+        return _status(await self._serving_loop(context))
+
+    async def _serving_loop(self, context: ServicerContext) -> SchedulerLoop:
+        if self.loop is None:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "the replica is still starting")
+        assert self.loop
+        return self.loop
 
 
-async def _read_request(context: grpc.aio.ServicerContext) -> UpdateWeightsRequest:
-    try:
-        request = await asyncio.wait_for(context.read(), UPLOAD_TIMEOUT_SECONDS)
-    except TimeoutError:
-        raise SetupError(f"the upload was silent for {UPLOAD_TIMEOUT_SECONDS} s") from None
-    except DecodeError:
-        raise SetupError("the upload is not valid protobuf") from None
-    if request is grpc.aio.EOF or not request.WhichOneof("kind"):
-        raise SetupError("the upload is incomplete: give a folder, or tensors and then `end`")
-    return request
-
-
-async def _upload(
-    request: UpdateWeightsRequest,
-    context: grpc.aio.ServicerContext,
-    call: Any,
-    own_head: OwnHead,
-    drafter_call: Any,
-) -> int:
-    """Relay a folder's name, or the tensors up to `end`, to the workers that stage them.
-
-    What belongs to `own_head` goes to `drafter_call`. Return the number of those tensors.
-    """
-    updates_head = False
-    if request.HasField("folder"):
-        await send_step(call, WeightStep(folder=request.folder))
-        if updates_head := bool(own_head.is_served and drafter_call):
-            await send_step(drafter_call, WeightStep(folder=request.folder))
-    while request.HasField("tensor"):
-        is_head = own_head.holds(request.tensor)
-        if is_head and not drafter_call:
-            raise SetupError("the draft worker is not running, so the MTP head cannot be updated")
-        updates_head |= is_head
-        await send_step(drafter_call if is_head else call, WeightStep(tensor=request.tensor))
-        request = await _read_request(context)
-        if request.HasField("folder"):
-            raise SetupError("an update is a folder or tensors, not both")
-    return (await send_step(drafter_call, WeightStep(end=Done()))).tensors if updates_head else 0
-
-
-async def _commit(call: Any, drafter_call: Any) -> tuple[WeightReply, bool]:
-    """Return the reply of `call`, and whether `drafter_call` has committed too."""
-    reply = await send_step(call, WeightStep(commit=Done()))
-    if drafter_call:
-        with suppress(grpc.aio.AioRpcError):  # Decoding goes on without a drafter that has died.
-            await send_step(drafter_call, WeightStep(commit=Done()))
-            return reply, True
-    return reply, False
-
-
-def _resume_admission(loop: SchedulerLoop) -> None:
-    loop.scheduler.admitting = True
-    loop.dispatch()
+def _status(loop: SchedulerLoop) -> ReplicaStatus:
+    return ReplicaStatus(
+        weights_version=loop.scheduler.replica.weights_fingerprint,
+        paused=loop.paused,
+        draining=loop.draining,
+        running=len(loop.scheduler.running),
+        queued=len(loop.scheduler.queue),
+    )

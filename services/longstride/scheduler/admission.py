@@ -45,7 +45,7 @@ class AdmissionControl:
         Unless `admit_new` is set, only requests that have run before are considered.
         """
         running, free_indices = self._running, self._running.free_future_indices
-        if not self._queue:
+        if not (self._queue if admit_new else self._queue.num_started):
             return []
         widest = max((len(request.share.running) for request in running.requests), default=0)
         if not free_indices and widest < 2:

@@ -15,7 +15,7 @@ from longstride.scheduler import metrics
 from longstride.scheduler.request import Request
 from longstride.scheduler.scheduler import InvalidJob, Scheduler
 from longstride.scheduler.workers import WorkerLost, Workers
-from longstride.v1.job_pb2 import FINISH_ERROR, Run
+from longstride.v1.job_pb2 import FINISH_ABORT, FINISH_ERROR, Run
 
 log = logging.getLogger(__name__)
 
@@ -36,17 +36,26 @@ class SchedulerLoop:
     def __init__(self, config: Config, workers: Workers) -> None:
         self.scheduler = Scheduler(config, workers.replica)
         self.draining = False
+        self.paused = False  # by the operator: no new request is admitted
+        self.frozen = False  # by a pause that also holds the started requests still
+        self.updating = False  # A weight update admits no new request either.
         self.maintenance_lock = asyncio.Lock()  # held by a weight update, or while a drafter joins
         self._config, self._workers = config, workers
-        self._paused = False
+        self._halted = False  # while a drafter joins, and once the loop has ended
         self._listeners: dict[Request, Listener] = {}
         self._dispatch_times: deque[float] = deque()  # of the rounds in flight
         set_info(weights=workers.replica.weights_fingerprint)
+        metrics.PAUSED.set(False)
 
     @property
     def load(self) -> int:
         """The number of waiting and running requests, by which routers choose a replica."""
         return len(self._listeners)
+
+    @property
+    def at_rest(self) -> bool:
+        """Whether every round's output has been passed on, and no started request will run."""
+        return not self._dispatch_times and (self.frozen or self.scheduler.drained)
 
     def submit(self, requests: list[Request], listener: Listener) -> None:
         """Take a call's requests. Call `dispatch` after a batch of calls, or of cancellations."""
@@ -87,13 +96,36 @@ class SchedulerLoop:
             if request.weights_fingerprint not in ("", fingerprint):
                 self._fail(request, "the replica's weights were replaced", "busy")
 
+    def set_paused(self, paused: bool, freeze: bool = False) -> None:
+        """Stop or resume admission. With `freeze`, started requests get no more rounds either."""
+        if paused != self.paused:
+            log.info("%s with %d requests", "paused" if paused else "resumed", self.load)
+        self.paused, self.frozen = paused, freeze
+        metrics.PAUSED.set(paused)
+        self.dispatch()
+
+    def abort(self, is_chosen: Callable[[Request], bool]) -> int:
+        """End the chosen requests with the tokens that they have got, and return their number."""
+        # One that has ended is about to get its last run.
+        requests = [each for each in self._listeners if not each.ended and is_chosen(each)]
+        for request in requests:
+            if not request.started:
+                request.queue_seconds = time.monotonic() - request.arrival_time
+            self._listeners[request](request, Run(finish=FINISH_ABORT), None)
+            self.cancel(request)
+        metrics.ABORTS.inc(len(requests))
+        log.info("aborted %d requests", len(requests))
+        self.dispatch()
+        return len(requests)
+
     def cancel(self, request: Request) -> None:
         self._listeners.pop(request, None)
         self.scheduler.end(request)
 
     def dispatch(self) -> None:
         """Plan and send as many rounds as may be in flight."""
-        while not self._paused and (plan := self.scheduler.plan()):
+        self.scheduler.admitting = not (self.paused or self.updating)
+        while not (self.frozen or self._halted) and (plan := self.scheduler.plan()):
             self._workers.send(plan)
             self._dispatch_times.append(time.monotonic())
 
@@ -108,7 +140,7 @@ class SchedulerLoop:
             reason = str(error)
             raise
         finally:
-            self._paused = self.draining = True
+            self._halted = self.draining = True
             for request in list(self._listeners):
                 self._fail(request, reason, "busy")
 
@@ -167,12 +199,12 @@ class SchedulerLoop:
                 log.warning("the new draft worker missed a weight update, and must start again")
                 return stream.drop("is outdated")
             await self._workers.own_head.catch_up(self._workers.weights_stubs["drafter"])
-            self._paused = True
+            self._halted = True
             while self._dispatch_times:
                 await asyncio.sleep(POLL_SECONDS)
             self.scheduler.reset_kv_cache()
             self._workers.attach_drafter(stream, ready)
-            self.scheduler.budget.drafting, self._paused = True, False
+            self.scheduler.budget.drafting, self._halted = True, False
             self.dispatch()
 
     def _fail(self, request: Request, error: str, refusal: Refusal) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from prometheus_client import Counter, Histogram
+from prometheus_client import Counter, Gauge, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -44,6 +44,10 @@ RETRACTIONS = _counter(
 )
 PREEMPTIONS = _counter(
     "preemptions", "Running requests requeued to give another call its fair share."
+)
+ABORTS = _counter("aborts", "Requests that the operator ended.")
+PAUSED = Gauge(
+    "longstride_paused", "1 while the operator has paused the replica.", registry=REGISTRY
 )
 SNAPSHOTS_STORED = _counter("snapshots_stored", "Snapshots of recurrent state that were cached.")
 SNAPSHOTS_SKIPPED = _counter("snapshots_skipped", "Snapshots not taken, for lack of a slot.")

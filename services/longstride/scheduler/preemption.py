@@ -44,7 +44,7 @@ class Preemptor:
             self._preempt(victim)
 
     def _choose_victim(self, threshold: int) -> Request | None:
-        """Return the newest request of the shares that run the most, if that is over `threshold`."""
+        """Return the newest request of the shares that run the most, if over `threshold`."""
         newest_first = reversed(self._running.requests)
         victim = max(newest_first, key=lambda request: len(request.share.running), default=None)
         return victim if victim and len(victim.share.running) > threshold else None

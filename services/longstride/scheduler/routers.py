@@ -134,5 +134,5 @@ class RouterStream:
 
     async def _send(self, message: Updates) -> None:
         message.load = self._reported_load = self._loop.load
-        message.draining = self._loop.draining
+        message.draining, message.paused = self._loop.draining, self._loop.paused
         await self._context.write(message)

@@ -87,7 +87,7 @@ class Scheduler:
     @property
     def drained(self) -> bool:
         """Whether every request that has started has also ended, and no round is in flight."""
-        return not (self.running or self._in_flight or self.queue.has_started_requests)
+        return not (self.running or self._in_flight or self.queue.num_started)
 
     def plan(self) -> Plan | None:
         """Return the next round, or None if there is none until a result, job or cancellation."""

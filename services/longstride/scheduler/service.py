@@ -95,6 +95,7 @@ async def serve(config: Config, drain: asyncio.Event) -> None:
         await drain.wait()
         log.info("draining %d requests", loop.load)
         loop.draining = True
+        loop.set_paused(False)  # Its requests could not finish otherwise.
         service.announce()
         await status.set("", HealthCheckResponse.NOT_SERVING)
         await first_completed(_wait_until_idle(loop), asyncio.sleep(config.drain_seconds))

@@ -33,6 +33,7 @@ class WaitingQueue:
         self._shares: OrderedDict[Share, None] = OrderedDict()  # least recently served first
         self._priorities = PriorityOrder()
         self._num_requests = 0
+        self.num_started = 0  # of the waiting requests, those that have run before
 
     def __len__(self) -> int:
         return self._num_requests
@@ -40,17 +41,13 @@ class WaitingQueue:
     def __iter__(self) -> Iterator[Request]:
         return chain.from_iterable(share.waiting.values() for share in self._shares)
 
-    @property
-    def has_started_requests(self) -> bool:
-        """Whether any waiting request has run before. Such a request is the first of its share."""
-        return any(next(iter(share.waiting.values())).started for share in self._shares)
-
     def add(self, request: Request) -> None:
         """Queue a request. One that has run goes first in its share, and of all at rank 0."""
         share = request.share
         share.waiting[request.place], self._shares[share] = request, None
         self._num_requests += 1
         if request.started:
+            self.num_started += 1
             share.waiting.move_to_end(request.place, last=False)
             if share.rank(len(share.running)) == 0:
                 self._shares.move_to_end(share, last=False)
@@ -62,7 +59,9 @@ class WaitingQueue:
         """Remove a request if it is waiting. Its share moves to the back after each whole group."""
         if request.place not in request.share.waiting:
             return
-        if not request.started:
+        if request.started:
+            self.num_started -= 1
+        else:
             self._priorities.remove(request)
         share = request.share
         del share.waiting[request.place]

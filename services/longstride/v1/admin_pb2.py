@@ -25,17 +25,33 @@ _sym_db = _symbol_database.Default()
 from longstride.v1 import worker_pb2 as longstride_dot_v1_dot_worker__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19longstride/v1/admin.proto\x12\rlongstride.v1\x1a\x1alongstride/v1/worker.proto\"\x92\x01\n\x14UpdateWeightsRequest\x12\x0f\n\x07\x64rafter\x18\x01 \x01(\x08\x12\x10\n\x06\x66older\x18\x02 \x01(\tH\x00\x12+\n\x06tensor\x18\x03 \x01(\x0b\x32\x19.longstride.v1.TensorPartH\x00\x12\"\n\x03\x65nd\x18\x04 \x01(\x0b\x32\x13.longstride.v1.DoneH\x00\x42\x06\n\x04kind\"(\n\x15UpdateWeightsResponse\x12\x0f\n\x07tensors\x18\x01 \x01(\x05\x32\x65\n\x05\x41\x64min\x12\\\n\rUpdateWeights\x12#.longstride.v1.UpdateWeightsRequest\x1a$.longstride.v1.UpdateWeightsResponse(\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19longstride/v1/admin.proto\x12\rlongstride.v1\x1a\x1alongstride/v1/worker.proto\"\xa1\x01\n\x14UpdateWeightsRequest\x12\x0f\n\x07\x64rafter\x18\x01 \x01(\x08\x12\x10\n\x06\x66older\x18\x02 \x01(\tH\x00\x12+\n\x06tensor\x18\x03 \x01(\x0b\x32\x19.longstride.v1.TensorPartH\x00\x12\"\n\x03\x65nd\x18\x04 \x01(\x0b\x32\x13.longstride.v1.DoneH\x00\x12\r\n\x05\x61\x62ort\x18\x05 \x01(\x08\x42\x06\n\x04kind\"A\n\x15UpdateWeightsResponse\x12\x0f\n\x07tensors\x18\x01 \x01(\x05\x12\x17\n\x0fweights_version\x18\x02 \x01(\t\"6\n\x0cPauseRequest\x12&\n\x04mode\x18\x01 \x01(\x0e\x32\x18.longstride.v1.PauseMode\"\x0f\n\rResumeRequest\"0\n\x0c\x41\x62ortRequest\x12\x0b\n\x03\x61ll\x18\x01 \x01(\x08\x12\x13\n\x0brequest_ids\x18\x02 \x03(\t\" \n\rAbortResponse\x12\x0f\n\x07\x61\x62orted\x18\x01 \x01(\x05\"\x13\n\x11\x46lushCacheRequest\"\x12\n\x10GetStatusRequest\"k\n\rReplicaStatus\x12\x17\n\x0fweights_version\x18\x01 \x01(\t\x12\x0e\n\x06paused\x18\x02 \x01(\x08\x12\x10\n\x08\x64raining\x18\x03 \x01(\x08\x12\x0f\n\x07running\x18\x04 \x01(\x05\x12\x0e\n\x06queued\x18\x05 \x01(\x05*g\n\tPauseMode\x12\x1a\n\x16PAUSE_MODE_UNSPECIFIED\x10\x00\x12\x13\n\x0fPAUSE_MODE_KEEP\x10\x01\x12\x13\n\x0fPAUSE_MODE_WAIT\x10\x02\x12\x14\n\x10PAUSE_MODE_ABORT\x10\x03\x32\xcd\x03\n\x05\x41\x64min\x12\\\n\rUpdateWeights\x12#.longstride.v1.UpdateWeightsRequest\x1a$.longstride.v1.UpdateWeightsResponse(\x01\x12\x42\n\x05Pause\x12\x1b.longstride.v1.PauseRequest\x1a\x1c.longstride.v1.ReplicaStatus\x12\x44\n\x06Resume\x12\x1c.longstride.v1.ResumeRequest\x1a\x1c.longstride.v1.ReplicaStatus\x12\x42\n\x05\x41\x62ort\x12\x1b.longstride.v1.AbortRequest\x1a\x1c.longstride.v1.AbortResponse\x12L\n\nFlushCache\x12 .longstride.v1.FlushCacheRequest\x1a\x1c.longstride.v1.ReplicaStatus\x12J\n\tGetStatus\x12\x1f.longstride.v1.GetStatusRequest\x1a\x1c.longstride.v1.ReplicaStatusb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'longstride.v1.admin_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_PAUSEMODE']._serialized_start=610
+  _globals['_PAUSEMODE']._serialized_end=713
   _globals['_UPDATEWEIGHTSREQUEST']._serialized_start=73
-  _globals['_UPDATEWEIGHTSREQUEST']._serialized_end=219
-  _globals['_UPDATEWEIGHTSRESPONSE']._serialized_start=221
-  _globals['_UPDATEWEIGHTSRESPONSE']._serialized_end=261
-  _globals['_ADMIN']._serialized_start=263
-  _globals['_ADMIN']._serialized_end=364
+  _globals['_UPDATEWEIGHTSREQUEST']._serialized_end=234
+  _globals['_UPDATEWEIGHTSRESPONSE']._serialized_start=236
+  _globals['_UPDATEWEIGHTSRESPONSE']._serialized_end=301
+  _globals['_PAUSEREQUEST']._serialized_start=303
+  _globals['_PAUSEREQUEST']._serialized_end=357
+  _globals['_RESUMEREQUEST']._serialized_start=359
+  _globals['_RESUMEREQUEST']._serialized_end=374
+  _globals['_ABORTREQUEST']._serialized_start=376
+  _globals['_ABORTREQUEST']._serialized_end=424
+  _globals['_ABORTRESPONSE']._serialized_start=426
+  _globals['_ABORTRESPONSE']._serialized_end=458
+  _globals['_FLUSHCACHEREQUEST']._serialized_start=460
+  _globals['_FLUSHCACHEREQUEST']._serialized_end=479
+  _globals['_GETSTATUSREQUEST']._serialized_start=481
+  _globals['_GETSTATUSREQUEST']._serialized_end=499
+  _globals['_REPLICASTATUS']._serialized_start=501
+  _globals['_REPLICASTATUS']._serialized_end=608
+  _globals['_ADMIN']._serialized_start=716
+  _globals['_ADMIN']._serialized_end=1177
 # @@protoc_insertion_point(module_scope)

@@ -40,6 +40,31 @@ class AdminStub(object):
                 request_serializer=longstride_dot_v1_dot_admin__pb2.UpdateWeightsRequest.SerializeToString,
                 response_deserializer=longstride_dot_v1_dot_admin__pb2.UpdateWeightsResponse.FromString,
                 _registered_method=True)
+        self.Pause = channel.unary_unary(
+                '/longstride.v1.Admin/Pause',
+                request_serializer=longstride_dot_v1_dot_admin__pb2.PauseRequest.SerializeToString,
+                response_deserializer=longstride_dot_v1_dot_admin__pb2.ReplicaStatus.FromString,
+                _registered_method=True)
+        self.Resume = channel.unary_unary(
+                '/longstride.v1.Admin/Resume',
+                request_serializer=longstride_dot_v1_dot_admin__pb2.ResumeRequest.SerializeToString,
+                response_deserializer=longstride_dot_v1_dot_admin__pb2.ReplicaStatus.FromString,
+                _registered_method=True)
+        self.Abort = channel.unary_unary(
+                '/longstride.v1.Admin/Abort',
+                request_serializer=longstride_dot_v1_dot_admin__pb2.AbortRequest.SerializeToString,
+                response_deserializer=longstride_dot_v1_dot_admin__pb2.AbortResponse.FromString,
+                _registered_method=True)
+        self.FlushCache = channel.unary_unary(
+                '/longstride.v1.Admin/FlushCache',
+                request_serializer=longstride_dot_v1_dot_admin__pb2.FlushCacheRequest.SerializeToString,
+                response_deserializer=longstride_dot_v1_dot_admin__pb2.ReplicaStatus.FromString,
+                _registered_method=True)
+        self.GetStatus = channel.unary_unary(
+                '/longstride.v1.Admin/GetStatus',
+                request_serializer=longstride_dot_v1_dot_admin__pb2.GetStatusRequest.SerializeToString,
+                response_deserializer=longstride_dot_v1_dot_admin__pb2.ReplicaStatus.FromString,
+                _registered_method=True)
 
 
 class AdminServicer(object):
@@ -49,7 +74,44 @@ class AdminServicer(object):
     def UpdateWeights(self, request_iterator, context):
         """Replaces weights of the target or of the drafter. Running requests finish on the old weights while new ones
         wait, and the prefix cache is flushed. Concurrent updates run one after another. Nothing changes if the call fails
-        with INVALID_ARGUMENT, or is cancelled before the running requests have finished.
+        with INVALID_ARGUMENT, or is cancelled before the running requests have finished. Nor does it with
+        FAILED_PRECONDITION, which means that a pause keeps them from finishing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Pause(self, request, context):
+        """Stops admitting requests, and returns once no round runs. New requests wait in the queue. The pause lasts until
+        Resume, or until the replica drains or restarts, even if this call is cancelled.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Resume(self, request, context):
+        """Ends a pause, if there is one.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Abort(self, request, context):
+        """Ends running and queued requests. Their callers keep the tokens so far, with the finish reason "abort".
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FlushCache(self, request, context):
+        """Empties the prefix cache, snapshots included. Running requests are not disturbed.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetStatus(self, request, context):
+        """Changes nothing.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -62,6 +124,31 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.UpdateWeights,
                     request_deserializer=longstride_dot_v1_dot_admin__pb2.UpdateWeightsRequest.FromString,
                     response_serializer=longstride_dot_v1_dot_admin__pb2.UpdateWeightsResponse.SerializeToString,
+            ),
+            'Pause': grpc.unary_unary_rpc_method_handler(
+                    servicer.Pause,
+                    request_deserializer=longstride_dot_v1_dot_admin__pb2.PauseRequest.FromString,
+                    response_serializer=longstride_dot_v1_dot_admin__pb2.ReplicaStatus.SerializeToString,
+            ),
+            'Resume': grpc.unary_unary_rpc_method_handler(
+                    servicer.Resume,
+                    request_deserializer=longstride_dot_v1_dot_admin__pb2.ResumeRequest.FromString,
+                    response_serializer=longstride_dot_v1_dot_admin__pb2.ReplicaStatus.SerializeToString,
+            ),
+            'Abort': grpc.unary_unary_rpc_method_handler(
+                    servicer.Abort,
+                    request_deserializer=longstride_dot_v1_dot_admin__pb2.AbortRequest.FromString,
+                    response_serializer=longstride_dot_v1_dot_admin__pb2.AbortResponse.SerializeToString,
+            ),
+            'FlushCache': grpc.unary_unary_rpc_method_handler(
+                    servicer.FlushCache,
+                    request_deserializer=longstride_dot_v1_dot_admin__pb2.FlushCacheRequest.FromString,
+                    response_serializer=longstride_dot_v1_dot_admin__pb2.ReplicaStatus.SerializeToString,
+            ),
+            'GetStatus': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetStatus,
+                    request_deserializer=longstride_dot_v1_dot_admin__pb2.GetStatusRequest.FromString,
+                    response_serializer=longstride_dot_v1_dot_admin__pb2.ReplicaStatus.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -92,6 +179,141 @@ class Admin(object):
             '/longstride.v1.Admin/UpdateWeights',
             longstride_dot_v1_dot_admin__pb2.UpdateWeightsRequest.SerializeToString,
             longstride_dot_v1_dot_admin__pb2.UpdateWeightsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Pause(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/longstride.v1.Admin/Pause',
+            longstride_dot_v1_dot_admin__pb2.PauseRequest.SerializeToString,
+            longstride_dot_v1_dot_admin__pb2.ReplicaStatus.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Resume(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/longstride.v1.Admin/Resume',
+            longstride_dot_v1_dot_admin__pb2.ResumeRequest.SerializeToString,
+            longstride_dot_v1_dot_admin__pb2.ReplicaStatus.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Abort(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/longstride.v1.Admin/Abort',
+            longstride_dot_v1_dot_admin__pb2.AbortRequest.SerializeToString,
+            longstride_dot_v1_dot_admin__pb2.AbortResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FlushCache(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/longstride.v1.Admin/FlushCache',
+            longstride_dot_v1_dot_admin__pb2.FlushCacheRequest.SerializeToString,
+            longstride_dot_v1_dot_admin__pb2.ReplicaStatus.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetStatus(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/longstride.v1.Admin/GetStatus',
+            longstride_dot_v1_dot_admin__pb2.GetStatusRequest.SerializeToString,
+            longstride_dot_v1_dot_admin__pb2.ReplicaStatus.FromString,
             options,
             channel_credentials,
             insecure,

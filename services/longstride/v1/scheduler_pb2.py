@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from longstride.v1 import job_pb2 as longstride_dot_v1_dot_job__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dlongstride/v1/scheduler.proto\x12\rlongstride.v1\x1a\x17longstride/v1/job.proto\"P\n\x0bSubmissions\x12.\n\x0bsubmissions\x18\x01 \x03(\x0b\x32\x19.longstride.v1.Submission\x12\x11\n\tcancelled\x18\x02 \x03(\x04\"c\n\nSubmission\x12\x0c\n\x04\x63\x61ll\x18\x01 \x01(\x04\x12\x1f\n\x03job\x18\x02 \x01(\x0b\x32\x12.longstride.v1.Job\x12&\n\x07prompts\x18\x03 \x03(\x0b\x32\x15.longstride.v1.Prompt\"W\n\x06Prompt\x12\x11\n\ttoken_ids\x18\x01 \x01(\x0c\x12\x12\n\nmax_tokens\x18\x02 \x01(\x05\x12&\n\x07\x63hoices\x18\x03 \x03(\x0b\x32\x15.longstride.v1.Choice\"O\n\x06\x43hoice\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0c\n\x04seed\x18\x02 \x01(\x04\x12\x0e\n\x06output\x18\x03 \x03(\x05\x12\x1b\n\x13weights_fingerprint\x18\x04 \x01(\t\"z\n\x07Updates\x12\'\n\x07replica\x18\x01 \x01(\x0b\x32\x16.longstride.v1.Replica\x12&\n\x07updates\x18\x02 \x03(\x0b\x32\x15.longstride.v1.Update\x12\x0c\n\x04load\x18\x03 \x01(\x05\x12\x10\n\x08\x64raining\x18\x04 \x01(\x08\"\x82\x01\n\x06Update\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x1f\n\x03run\x18\x02 \x01(\x0b\x32\x12.longstride.v1.Run\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\x12\x0f\n\x07invalid\x18\x04 \x01(\x08\x12\x0c\n\x04\x62usy\x18\x05 \x01(\x08\x12\x15\n\rqueue_seconds\x18\x06 \x01(\x02\x32L\n\tScheduler\x12?\n\x05Serve\x12\x1a.longstride.v1.Submissions\x1a\x16.longstride.v1.Updates(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dlongstride/v1/scheduler.proto\x12\rlongstride.v1\x1a\x17longstride/v1/job.proto\"P\n\x0bSubmissions\x12.\n\x0bsubmissions\x18\x01 \x03(\x0b\x32\x19.longstride.v1.Submission\x12\x11\n\tcancelled\x18\x02 \x03(\x04\"c\n\nSubmission\x12\x0c\n\x04\x63\x61ll\x18\x01 \x01(\x04\x12\x1f\n\x03job\x18\x02 \x01(\x0b\x32\x12.longstride.v1.Job\x12&\n\x07prompts\x18\x03 \x03(\x0b\x32\x15.longstride.v1.Prompt\"W\n\x06Prompt\x12\x11\n\ttoken_ids\x18\x01 \x01(\x0c\x12\x12\n\nmax_tokens\x18\x02 \x01(\x05\x12&\n\x07\x63hoices\x18\x03 \x03(\x0b\x32\x15.longstride.v1.Choice\"O\n\x06\x43hoice\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0c\n\x04seed\x18\x02 \x01(\x04\x12\x0e\n\x06output\x18\x03 \x03(\x05\x12\x1b\n\x13weights_fingerprint\x18\x04 \x01(\t\"\x8a\x01\n\x07Updates\x12\'\n\x07replica\x18\x01 \x01(\x0b\x32\x16.longstride.v1.Replica\x12&\n\x07updates\x18\x02 \x03(\x0b\x32\x15.longstride.v1.Update\x12\x0c\n\x04load\x18\x03 \x01(\x05\x12\x10\n\x08\x64raining\x18\x04 \x01(\x08\x12\x0e\n\x06paused\x18\x05 \x01(\x08\"\x82\x01\n\x06Update\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x1f\n\x03run\x18\x02 \x01(\x0b\x32\x12.longstride.v1.Run\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\x12\x0f\n\x07invalid\x18\x04 \x01(\x08\x12\x0c\n\x04\x62usy\x18\x05 \x01(\x08\x12\x15\n\rqueue_seconds\x18\x06 \x01(\x02\x32L\n\tScheduler\x12?\n\x05Serve\x12\x1a.longstride.v1.Submissions\x1a\x16.longstride.v1.Updates(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,10 +40,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PROMPT']._serialized_end=343
   _globals['_CHOICE']._serialized_start=345
   _globals['_CHOICE']._serialized_end=424
-  _globals['_UPDATES']._serialized_start=426
-  _globals['_UPDATES']._serialized_end=548
-  _globals['_UPDATE']._serialized_start=551
-  _globals['_UPDATE']._serialized_end=681
-  _globals['_SCHEDULER']._serialized_start=683
-  _globals['_SCHEDULER']._serialized_end=759
+  _globals['_UPDATES']._serialized_start=427
+  _globals['_UPDATES']._serialized_end=565
+  _globals['_UPDATE']._serialized_start=568
+  _globals['_UPDATE']._serialized_end=698
+  _globals['_SCHEDULER']._serialized_start=700
+  _globals['_SCHEDULER']._serialized_end=776
 # @@protoc_insertion_point(module_scope)

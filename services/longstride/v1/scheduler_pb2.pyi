@@ -47,16 +47,18 @@ class Choice(_message.Message):
     def __init__(self, id: _Optional[int] = ..., seed: _Optional[int] = ..., output: _Optional[_Iterable[int]] = ..., weights_fingerprint: _Optional[str] = ...) -> None: ...
 
 class Updates(_message.Message):
-    __slots__ = ("replica", "updates", "load", "draining")
+    __slots__ = ("replica", "updates", "load", "draining", "paused")
     REPLICA_FIELD_NUMBER: _ClassVar[int]
     UPDATES_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
+    PAUSED_FIELD_NUMBER: _ClassVar[int]
     replica: _job_pb2.Replica
     updates: _containers.RepeatedCompositeFieldContainer[Update]
     load: int
     draining: bool
-    def __init__(self, replica: _Optional[_Union[_job_pb2.Replica, _Mapping]] = ..., updates: _Optional[_Iterable[_Union[Update, _Mapping]]] = ..., load: _Optional[int] = ..., draining: bool = ...) -> None: ...
+    paused: bool
+    def __init__(self, replica: _Optional[_Union[_job_pb2.Replica, _Mapping]] = ..., updates: _Optional[_Iterable[_Union[Update, _Mapping]]] = ..., load: _Optional[int] = ..., draining: bool = ..., paused: bool = ...) -> None: ...
 
 class Update(_message.Message):
     __slots__ = ("id", "run", "cached_tokens", "invalid", "busy", "queue_seconds")

@@ -127,6 +127,39 @@ def test_running_requests_end_on_old_weights_and_waiting_ones_get_new(client, ad
     assert all(old.wrote(PROMPT, tokens) for tokens in answers[: renewed.index(True)])
 
 
+def test_an_update_in_a_pause_need_not_wait_and_mixes_no_weights(client, admin, old, new, capsys):
+    def command(*arguments):
+        assert main([*arguments, "--address", client.admin_address]) == 0
+        return capsys.readouterr().out
+
+    before = admin.status().weights_version
+    endless = client.stream(PROMPT, max_tokens=4000, request_id="endless", timeout=60, **GREEDY)
+    first = next(endless)
+    assert admin.pause(timeout=60).running == metrics(client)["paused"] == 1
+    with ThreadPoolExecutor(2) as pool:
+        waiting = pool.submit(answer, client)
+        unwanted = pool.submit(client.generate, PROMPT, request_id="unwanted", timeout=60)
+        wait_until(lambda: admin.status().queued == 2)
+        assert is_serving(client.address) and admin.abort([]) == 0
+        assert admin.abort("endless") == 1
+        assert json.loads(command("admin", "abort", "--request-id", "unwanted"))["aborted"] == 1
+        after = admin.update_weights(new.target, timeout=60).weights_version
+        status = json.loads(command("admin", "resume"))
+    assert (status["weights_version"], status["paused"]) == (after, False) and after != before
+
+    cut, empty, fresh = join_chunks([first, *endless]), unwanted.result(), waiting.result()
+    assert (cut.finish_reason, cut.weights_version) == ("abort", before)
+    assert old.wrote(PROMPT, cut.token_ids)
+    assert (empty.finish_reason, empty.token_ids, empty.weights_version) == ("abort", [], before)
+    assert (fresh.weights_version, fresh.usage.cached_tokens) == (after, 0)
+    assert new.wrote(PROMPT, fresh.token_ids)
+
+    endless = client.stream(PROMPT, max_tokens=4000, timeout=60, **GREEDY)
+    next(endless)
+    assert before in command("update-weights", str(old.target), "--abort")
+    assert join_chunks(list(endless)).finish_reason == "abort"
+
+
 def test_a_cancelled_update_resumes_service_and_changes_nothing(client, admin, old, new):
     endless = client.stream(PROMPT, max_tokens=4000, **GREEDY)
     next(endless)

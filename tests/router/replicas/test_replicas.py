@@ -13,7 +13,7 @@ from longstride.client.inference import join_chunks
 from longstride.config import Config
 from longstride.errors import SetupError
 from longstride.router.replicas import placement, pool, scheduler_stream
-from longstride.v1.job_pb2 import FINISH_STOP, Job, Run
+from longstride.v1.job_pb2 import FINISH_ABORT, FINISH_STOP, Job, Run
 from longstride.v1.scheduler_pb2 import Updates
 from tests.router.harness import (
     EOS,
@@ -262,3 +262,26 @@ def test_mismatched_replicas_are_refused_and_logged_once(serve_replicas, caplog)
 def test_a_bad_list_is_refused(text):
     with pytest.raises(SetupError, match="--replicas takes"):
         pool.ReplicaPool(Config("model", replicas=text))
+
+
+def test_an_aborted_output_keeps_its_tokens_and_its_weights_and_stays_put(serve_replicas):
+    with serve_replicas({}, {}) as server:
+        stream, scheduler, other = start_stream(server)
+        scheduler.send(scheduler.ids[0], Run(finish=FINISH_ABORT))
+        rest = join_chunks(list(stream))
+        assert (rest.finish_reason, rest.weights_version) == ("abort", "first")
+        assert rest.usage.completion_tokens == 1 and not other.jobs
+
+
+def test_a_paused_replica_gets_jobs_only_if_no_other_takes_them(serve_replicas):
+    with serve_replicas({"weights_fingerprint": "paused"}, {}) as server:
+        paused, other = server.schedulers
+        paused.outbox.put(Updates(paused=True))
+
+        def versions():
+            results = [server.client.generate([token], max_tokens=1) for token in range(1, 21)]
+            return {result.weights_version for result in results}
+
+        wait_for(lambda: versions() == {"first"})
+        other.busy = True
+        assert versions() == {"paused"}

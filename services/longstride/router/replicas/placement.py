@@ -72,7 +72,8 @@ class Placement:
         suitable = [stream for stream in self._replicas.ready if self._can_run_on(stream)]
         if free := [stream for stream in suitable if stream not in self._full_replicas]:
             prepared = self.output.prepared
-            self.stream = choose_replica(free, prepared.job.cache_salt, prepared.prompt)
+            best = [stream for stream in free if not stream.paused] or free
+            self.stream = choose_replica(best, prepared.job.cache_salt, prepared.prompt)
             self.output.restart()
             self._job_id, self._num_rounds = self.stream.submit(self), 0
         elif not self.num_losses:

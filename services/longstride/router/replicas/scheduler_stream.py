@@ -47,6 +47,7 @@ class SchedulerStream:
     def __init__(self, address: str, on_change: Callable[[], None]) -> None:
         self.address = address
         self.state = "down"  # One of STATES.
+        self.paused = False  # A ready replica that is paused takes jobs, but makes them wait.
         self.replica = Replica()  # The scheduler's description of its replica.
         self.listeners: dict[int, Listener] = {}  # By job id.
         self._on_change = on_change
@@ -120,6 +121,7 @@ class SchedulerStream:
                     if problem := _mismatch(message.replica, tokenizer_fingerprint):
                         return "refused", problem
                     self.replica = message.replica
+                self.paused = message.paused
                 draining = message.draining or self.state == "draining"
                 self._set_state("draining" if draining else "ready")
                 self._deliver(message)
