@@ -14,6 +14,7 @@ from longstride.v1.inference_pb2 import GenerateRequest
 _HTTP_STATUS = {
     StatusCode.INVALID_ARGUMENT: 400,
     StatusCode.UNAUTHENTICATED: 401,
+    StatusCode.PERMISSION_DENIED: 403,
     StatusCode.NOT_FOUND: 404,
     StatusCode.UNIMPLEMENTED: 404,
     StatusCode.DEADLINE_EXCEEDED: 408,

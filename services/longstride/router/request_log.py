@@ -6,10 +6,11 @@ import logging
 import re
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from itertools import product
+from typing import Any
 
 import grpc
 from grpc import StatusCode
@@ -21,10 +22,11 @@ from longstride.router.errors import ApiError, internal
 log = logging.getLogger("longstride.requests")
 
 ID_HEADER = "x-request-id"
+TRACE_HEADER = "traceparent"
 _OUTCOME_BY_STATUS = {
     200: "ok",
     **dict.fromkeys((400, 404, 405, 413, 417), "invalid"),
-    401: "unauthorized",
+    **dict.fromkeys((401, 403), "unauthorized"),
     408: "cancelled",
     429: "overloaded",
     499: "cancelled",
@@ -38,15 +40,23 @@ for _labels in product(("grpc", "http"), ("error", *_OUTCOME_BY_STATUS.values())
 class RequestRecord:
     """The id and the outcome of one request. `api` is "http" or "grpc"."""
 
-    def __init__(self, api: str, given_id: str, log_enabled: bool) -> None:
-        replace_surrogates = re.fullmatch(r"[A-Za-z0-9_-]{1,128}", given_id)
-        self.id = given_id if replace_surrogates else secrets.token_hex(16)
+    def __init__(self, api: str, headers: Mapping[str, str], log_enabled: bool) -> None:
+        self.id = secrets.token_hex(16)
+        self.use_id(headers.get(ID_HEADER, ""))
+        self.traceparent = headers.get(TRACE_HEADER, "")
         self.arrival_time = time.monotonic()
         self.call: Call | None = None  # Set once the request has jobs.
         self._api, self._log_enabled = api, log_enabled
+        # This stays only if the process exits in the middle of the request.
+        self._ending: dict[str, object] = {"outcome": "error", "status": None, "reason": None}
+
+    def use_id(self, given_id: str) -> None:
+        """Take the caller's id if it is well formed, and so is safe in a log line or a header."""
+        if re.fullmatch(r"[A-Za-z0-9_-]{1,128}", given_id):
+            self.id = given_id
 
     @contextmanager
-    def tracking(self) -> Iterator[None]:
+    def tracking(self, on_end: Callable[["RequestRecord"], None]) -> Iterator[None]:
         """Count and log how the block ends. An unexpected exception becomes an ApiError."""
         try:
             yield
@@ -59,8 +69,11 @@ class RequestRecord:
         except Exception as error:
             self.fail(fault := internal(error))
             raise fault from error
-        metrics.DURATION.observe(time.monotonic() - self.arrival_time)
-        self._end(200, StatusCode.OK, None)
+        else:
+            metrics.DURATION.observe(time.monotonic() - self.arrival_time)
+            self._end(200, StatusCode.OK, None)
+        finally:
+            on_end(self)
 
     def fail(self, error: ApiError) -> None:
         """Count and log a failure. Call this only for a request refused outside `tracking`."""
@@ -69,12 +82,13 @@ class RequestRecord:
     def _end(self, http_status: int, grpc_status: StatusCode, reason: str | None) -> None:
         outcome = _OUTCOME_BY_STATUS.get(http_status, "error")
         metrics.REQUESTS.labels(self._api, outcome).inc()
+        status = http_status if self._api == "http" else grpc_status.name
+        self._ending = {"outcome": outcome, "status": status, "reason": reason}
         if self._log_enabled:
-            status = http_status if self._api == "http" else grpc_status.name
-            log.info("%s", json.dumps(self._summary(outcome, status, reason)))
+            log.info("%s", json.dumps(self.summary()))
 
-    def _summary(self, outcome: str, status: int | str, reason: str | None) -> dict[str, object]:
-        """Build the log line. It has none of the caller's text, which error messages may quote."""
+    def summary(self) -> dict[str, Any]:
+        """Describe the ended request without the caller's text, which error messages may quote."""
         outputs = self.call.outputs if self.call else []
         placements = self.call.placements if self.call else []
         ttfts = [each.first_token_at - self.arrival_time for each in outputs if each.token_ids]
@@ -82,9 +96,7 @@ class RequestRecord:
             "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
             "request_id": self.id,
             "api": self._api,
-            "outcome": outcome,
-            "status": status,
-            "reason": reason,
+            **self._ending,
             "seconds": round(time.monotonic() - self.arrival_time, 4),
             "first_token_seconds": round(min(ttfts), 4) if ttfts else None,
             "choices": len(outputs),

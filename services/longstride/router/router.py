@@ -15,7 +15,7 @@
 7. `Call.stream` reads each output as GenerateResponses, in which `formats/` has separated reasoning
    and tool calls from the text. gRPC sends them as they are. For HTTP, the API's ResponseWriter
    encodes them and `http/responses.py` sends the bytes.
-8. `request_log.py` counts and logs how the request ended.
+8. `request_log.py` counts and logs how the request ended, and `tracing.py` may send its spans.
 """
 
 import asyncio
@@ -54,6 +54,7 @@ class Router:
         self.config = config
         self.replicas = ReplicaPool(config)
         self.files: ModelFiles | None = None  # None until the tokenizer has loaded.
+        self.trace: Callable[[RequestRecord], None] = lambda _: None  # Gets each ended request.
         self.draining = False
         self.idle = asyncio.Event()  # Set while no request is open.
         self.idle.set()
@@ -86,7 +87,7 @@ class Router:
     @contextmanager
     def admit(self, record: RequestRecord) -> Iterator[None]:
         """Count a request as open during the block, or refuse it, and log how it ends."""
-        with record.tracking(), metrics.OPEN_REQUESTS.track_inprogress():
+        with record.tracking(self.trace), metrics.OPEN_REQUESTS.track_inprogress():
             if (num_open := len(self._open_requests)) >= self.config.max_open_requests:
                 raise overloaded(f"the router has {num_open} requests open, its limit")
             self._open_requests.add(record)

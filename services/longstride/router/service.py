@@ -81,10 +81,27 @@ async def serve(
 
     await health_service.set("", HealthCheckResponse.NOT_SERVING)
     async with AsyncExitStack() as stack:
+        _start_tracing(router, stack)
         await _open_ports(router, health_service, stack)
         await first_completed(connect(), report_health(), drain_calls(), stop.wait())
         router.draining = True
         router.fail_calls(unavailable("the server is shutting down"))
+
+
+def _start_tracing(router: Router, stack: AsyncExitStack) -> None:
+    """Trace requests until `stack` closes, if a collector is named."""
+    if not (endpoint := router.config.otlp_traces_endpoint):
+        return
+    try:
+        from longstride.router.tracing import Tracer
+    except ModuleNotFoundError as error:
+        raise SetupError(
+            f"--otlp-traces-endpoint needs the module {error.name}: install Longstride with its "
+            'otel extra, as in `pip install ".[otel]"`'
+        ) from error
+    tracer = Tracer(endpoint, router.config.model_name)
+    stack.push_async_callback(tracer.close)
+    router.trace = tracer.trace
 
 
 async def _open_ports(

@@ -17,7 +17,7 @@ from longstride.router.api.base import HttpApi
 from longstride.router.connection_limit import ConnectionLimit
 from longstride.router.errors import ApiError, internal
 from longstride.router.http.responses import error_response
-from longstride.router.request_log import ID_HEADER, RequestRecord
+from longstride.router.request_log import RequestRecord
 
 log = logging.getLogger(__name__)
 
@@ -169,12 +169,9 @@ class Connection(web.RequestHandler):
     async def finish_response(
         self, request: web.BaseRequest, resp: web.StreamResponse, start_time: float | None
     ) -> tuple[web.StreamResponse, bool]:
-        """Log aiohttp's own errors, such as 404 and 405, and give them the default API's shape."""
+        """Give the default API's shape to errors that come before any route, such as 417."""
         if isinstance(resp, web.HTTPException):
-            message = f"{resp.reason}: {request.method} {request.raw_path}"
-            error = ApiError(StatusCode.NOT_FOUND, message, reason=resp.reason.lower())
-            error.http_status = resp.status
-            resp = self.refuse(request, self._port.default_api, error)
+            resp = self.refuse_for_aiohttp(request, self._port.default_api, resp)
         if not resp.prepared and len(self._port.connections) > self._port.limit.max_busy:
             resp.force_close()
         if self._messages:  # From Python 3.12, pipelined requests would run without yielding.
@@ -182,13 +179,25 @@ class Connection(web.RequestHandler):
         return await super().finish_response(request, resp, start_time)
 
     def new_record(self, request: web.BaseRequest) -> RequestRecord:
-        return RequestRecord("http", request.headers.get(ID_HEADER, ""), self._port.log_requests)
+        return RequestRecord("http", request.headers, self._port.log_requests)
 
     def refuse(self, request: web.BaseRequest, api: HttpApi, error: ApiError) -> web.Response:
         """Count, log and answer a request that failed without being admitted."""
         record = self.new_record(request)
         record.fail(error)
         return error_response(api, error, record)
+
+    def refuse_for_aiohttp(
+        self, request: web.BaseRequest, api: HttpApi, refusal: web.HTTPException
+    ) -> web.Response:
+        """Count, log and answer one of aiohttp's own errors, such as 404 or 405."""
+        message = f"{refusal.reason}: {request.method} {request.raw_path}"
+        error = ApiError(StatusCode.NOT_FOUND, message, reason=refusal.reason.lower())
+        error.http_status = refusal.status
+        response = self.refuse(request, api, error)
+        if isinstance(refusal, web.HTTPMethodNotAllowed):
+            response.headers["Allow"] = refusal.headers["Allow"]
+        return response
 
     async def _open(self, accepted: socket.socket) -> None:
         loop, tls = asyncio.get_running_loop(), self._port.tls
