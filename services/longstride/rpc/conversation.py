@@ -44,7 +44,7 @@ class FieldError(ValueError):
         self.path, self.rule = path, rule
 
 
-class _Fields:
+class Fields:
     """Reads the fields of a JSON object, and tracks which of them are still unread."""
 
     def __init__(self, value: Any, path: str, unknown: list[str] | None) -> None:
@@ -70,14 +70,14 @@ class _Fields:
         value = self.take(name, (Mapping, str), "an object, or its JSON")
         return as_json(value) if value else ""
 
-    def function(self) -> "_Fields":
+    def function(self) -> "Fields":
         """Return the fields nested under "function", or `self` if that wrapper was left out."""
         if self.text("type") not in ("", "function"):
             raise FieldError(f"{self.path}.type", "must be 'function'")
         function = self.take("function")
         if function is None:
             return self
-        return _Fields(function, f"{self.path}.function", self._unknown)
+        return Fields(function, f"{self.path}.function", self._unknown)
 
     def reject_media(self) -> None:
         kind = self._unread.get("type")
@@ -106,7 +106,7 @@ def as_json(value: Any) -> str:
 
 def read_tool(value: Any, path: str, unknown: list[str] | None = None) -> Tool:
     """Convert one tool definition. `path` locates it in error messages."""
-    fields = _Fields(value, path, unknown)
+    fields = Fields(value, path, unknown)
     function = fields.function()
     description = function.take("description", str, "a string")
     tool = Tool(
@@ -131,7 +131,7 @@ def read_messages(values: Iterable[Any], unknown: list[str] | None = None) -> li
 
 
 def _read_message(value: Any, path: str, unknown: list[str] | None) -> Message:
-    fields = _Fields(value, path, unknown)
+    fields = Fields(value, path, unknown)
     if len(value) == 2 and isinstance(value.get("content"), str):  # A fast path for most messages.
         return Message(role=fields.text("role", required=True), content=fields.text("content"))
     fields.reject_media()
@@ -166,7 +166,7 @@ def read_content(
     texts: list[str] = []
     reasoning_parts: list[str] = []
     for index, value in enumerate(content):
-        part = _Fields(value, f"{path}.{index}", unknown)
+        part = Fields(value, f"{path}.{index}", unknown)
         part.reject_media()
         kind = part.text("type")
         if kind in (*_REASONING_PARTS, "redacted_thinking"):
@@ -188,7 +188,7 @@ def is_media_part(value: Any) -> bool:
 def _read_call(value: Any, path: str, unknown: list[str] | None) -> ToolCall:
     if isinstance(value, ToolCall):
         return value
-    fields = _Fields(value, path, unknown)
+    fields = Fields(value, path, unknown)
     function = fields.function()
     call = ToolCall(
         id=fields.text("id"),
@@ -208,7 +208,7 @@ def _read_reasoning(value: Any, path: str, unknown: list[str] | None) -> str:
         return _join_lines(
             [text for block in value if (text := _read_reasoning(block, path, unknown))]
         )
-    block = _Fields(value, path, unknown)
+    block = Fields(value, path, unknown)
     texts = [
         _read_reasoning(text, path, unknown) for name in _BLOCK_TEXT if (text := block.take(name))
     ]

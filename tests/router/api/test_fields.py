@@ -68,6 +68,7 @@ def test_unknown_fields_are_listed_at_any_depth_and_known_ones_are_not():
         ({"length_penalty": 2}, "length_penalty"),
         ({"chat_template": "x"}, "chat_template"),
         ({"web_search_options": {}}, "web_search_options"),
+        ({"moderation": {"model": "any"}}, "moderation"),
         ({"reasoning_effort": "some"}, "reasoning_effort"),
         ({"structured_outputs": {"structural_tag": "x"}}, "structured_outputs.structural_tag"),
         ({"structured_outputs": {"choice": []}}, "structured_outputs.choice"),

@@ -1,6 +1,7 @@
 """The Messages API, against the types and the stream accumulator of Anthropic's SDK."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
 import pydantic
@@ -20,7 +21,7 @@ from tests.router.api.block_apis import (
     validate,
 )
 from tests.router.api.block_apis import MESSAGES_TOOLS as TOOLS
-from tests.router.harness import CONTEXT, HI, bare_model, cuts, serving
+from tests.router.harness import CONTEXT, HI, bare_model, cuts, serving, wait_for
 
 PATH = "/v1/messages"
 BASE = {"model": "smol", "max_tokens": 200, "messages": HI}
@@ -117,6 +118,7 @@ def test_results_come_in_blocks_and_may_be_errors(model):
     say(model, "Hello")
     calls = [{"type": "tool_use", "id": id, "name": "clock", "input": {}} for id in "ab"]
     lines = [{"type": "text", "text": text} for text in ("It is", "noon")]
+    lines.append({"type": "tool_reference", "tool_name": "clock"})
     results = [
         {"type": "tool_result", "tool_use_id": "a", "content": lines},
         {"type": "tool_result", "tool_use_id": "b", "content": "Broken", "is_error": True},
@@ -125,7 +127,10 @@ def test_results_come_in_blocks_and_may_be_errors(model):
     turns = [{"role": "assistant", "content": [call]} for call in calls]
     whole(model, tools=TOOLS, messages=[*HI, *turns, {"role": "user", "content": results}])
     assert f"{CLOCK}\n{CLOCK}" in model.prompt()
-    assert re.search(r"(?s)>\nIt is\nnoon\n<.*>\nError: Broken\n<.*user\nThanks<", model.prompt())
+    assert re.search(
+        r"(?s)>\nIt is\nnoon\nThe tool clock is available.\n<.*>\nError: Broken\n<.*user\nThanks<",
+        model.prompt(),
+    )
 
 
 @pytest.mark.parametrize(
@@ -255,6 +260,8 @@ IMAGE = {"type": "image", "source": {"type": "base64", "data": "AA=="}}
             "tools.0.type is not supported: this server",
         ),
         ({"mcp_servers": [{"name": "a"}]}, "mcp_servers is not supported: run tools in the client"),
+        ({"thread": {"type": "continue"}}, "thread is not supported: this server stores nothing"),
+        ({"compaction": {"type": "summarize"}}, "compaction is not supported: ask the model"),
         ({"tools": TOOLS, "tool_choice": {"type": "tool"}}, "tool_choice must name one"),
         ({"stop_sequences": [1] * 500_000}, "stop_sequences.0 is not valid"),
         ({"stop_sequences": ["a" * 300]}, "stop_sequences strings may"),
@@ -267,3 +274,14 @@ def test_refusals_name_the_callers_field(model, body, start):
     error = validate(ErrorResponse, reply).error
     assert (status, error.type) == (400, "invalid_request_error")
     assert error.message.startswith(start)
+
+
+def test_an_aborted_request_is_no_whole_message(model):
+    scheduler = model.server.scheduler
+    scheduler.runs, num_jobs = [], len(scheduler.jobs)
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(post, model, PATH, BASE)
+        wait_for(lambda: len(scheduler.jobs) > num_jobs)
+        scheduler.send(scheduler.ids[-1], Run(token_ids=[7], finish=FINISH_ABORT))
+        status, body = reply.result()
+    assert (status, body["error"]["type"]) == (503, "overloaded_error")

@@ -22,7 +22,7 @@ from longstride.router.errors import CONTEXT_EXCEEDED, ApiError, refused, unsupp
 from longstride.router.jobs import PreparedPrompt
 from longstride.router.limits import MAX_ENTRIES
 from longstride.rpc import json_text
-from longstride.rpc.conversation import _Fields as Fields
+from longstride.rpc.conversation import Fields
 from longstride.v1.inference_pb2 import GenerateRequest, Message, Tool
 
 _FIELD_NAMES = {
@@ -35,12 +35,23 @@ _FIELD_NAMES = {
 _ERROR_TYPES = {
     400: "invalid_request_error",
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     408: "timeout_error",
     413: "request_too_large",
     429: "rate_limit_error",
     503: "overloaded_error",
 }
+_RUN_TOOLS = "run tools in the client, and describe them in `tools`"
+# What to do instead of setting each field that needs Anthropic's servers.
+_HOSTED_FIELDS = {
+    "thread": "this server stores nothing, so send the whole conversation in `messages`",
+    "compaction": "ask the model for a summary in an ordinary message",
+    "mcp_servers": _RUN_TOOLS,
+    "container": _RUN_TOOLS,
+}
+# With these details in the refusal of a `thread`, Anthropic's SDK goes on without one.
+_NO_THREADS = {"error_code": "thread_unsupported_request"}
 # The role of the messages in which each kind of block but text may be.
 _BLOCK_ROLES = {
     "tool_result": "user",
@@ -124,13 +135,15 @@ class MessagesBody(TurnsBody):
     thinking: _Thinking | None = None
     output_config: _OutputConfig = Field(default_factory=_OutputConfig)
     output_format: _Format | None = None  # The older place of `output_config.format`.
+    thread: Any = None
+    compaction: Any = None
     mcp_servers: Any = None
     container: Any = None
 
     def _translate(self) -> GenerateRequest:
-        for name in "mcp_servers", "container":
+        for name, advice in _HOSTED_FIELDS.items():
             if getattr(self, name):
-                raise unsupported(name, "run tools in the client, and describe them in `tools`")
+                raise unsupported(name, advice)
         turns = Turns()
         if system := self._read_system():
             turns.add_text("system", system)
@@ -196,7 +209,7 @@ class MessagesBody(TurnsBody):
             call_id, name = block.text("id", required=True), block.text("name", required=True)
             turns.add_call(call_id, name, block.json("input"))
         elif kind == "tool_result":
-            text = self._read_text(block.take("content"), f"{path}.content")
+            text = self._read_result(block.take("content"), f"{path}.content")
             if block.take("is_error", bool, "true or false"):
                 text = f"Error: {text}"  # No chat template has a flag for it.
             turns.add_result(block.text("tool_use_id", required=True), text)
@@ -204,6 +217,11 @@ class MessagesBody(TurnsBody):
             advice = "send text, thinking, tool_use and tool_result blocks, and documents as text"
             raise unsupported(f"{path}.type", advice)
         block.report_unread()
+
+    def _read_result(self, content: Any, path: str) -> str:
+        if isinstance(content, list):
+            content = [_reference_as_text(block) for block in content]
+        return self._read_text(content, path)
 
     def _read_tool(self, value: Any, path: str) -> Tool:
         fields = Fields(value, path, self._unknown)
@@ -221,6 +239,13 @@ class MessagesBody(TurnsBody):
         return tool
 
 
+def _reference_as_text(block: Any) -> Any:
+    """A client's tool search finds tools by reference. The prompt lists even deferred ones."""
+    if isinstance(block, dict) and block.get("type") == "tool_reference":
+        return {"type": "text", "text": f"The tool {block.get('tool_name')} is available."}
+    return block
+
+
 class MessagesWriter(BlockWriter):
     def __init__(self, model_name: str, max_tokens: int | None) -> None:
         super().__init__()
@@ -229,7 +254,7 @@ class MessagesWriter(BlockWriter):
     def opening_events(self) -> bytes:
         """The last event corrects this usage, once it is known how much was cached."""
         usage = {"input_tokens": len(self.prompt.prompt), "output_tokens": 0}
-        empty = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         return named_event("message_start", {"message": self._header() | empty})
 
     def start_events(self, block: Block) -> bytes:
@@ -312,4 +337,5 @@ def _error_details(error: ApiError) -> Json:
     message = str(in_callers_terms(error, _FIELD_NAMES))
     if error.code == CONTEXT_EXCEEDED:  # These words make Claude Code shorten its conversation.
         message = f"prompt is too long. {message}"
-    return {"type": _ERROR_TYPES.get(error.http_status, "api_error"), "message": message}
+    fields = {"type": _ERROR_TYPES.get(error.http_status, "api_error"), "message": message}
+    return {**fields, "details": _NO_THREADS} if error.param == "thread" else fields

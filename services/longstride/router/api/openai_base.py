@@ -75,6 +75,7 @@ class OpenAiBody(GenerateBody):
         "function_call": ("none", "auto"),
         "audio": (),
         "web_search_options": (),
+        "moderation": (),
     }
     large_fields = ("prompt", "messages", "tools", "tool_choice", "response_format", "prediction")
 

@@ -25,8 +25,7 @@ from longstride.router.api.turns import Turns, TurnsBody, in_callers_terms
 from longstride.router.call import CallSpec
 from longstride.router.errors import ApiError, refused, unsupported
 from longstride.router.limits import MAX_ENTRIES, MAX_TOOL_CALLS, check_count
-from longstride.rpc.conversation import _Fields as Fields
-from longstride.rpc.conversation import read_content, read_tool
+from longstride.rpc.conversation import Fields, read_content, read_tool
 from longstride.v1.inference_pb2 import GenerateRequest, GenerateResponse, Tool
 
 MAX_ITEMS = MAX_ENTRIES["messages"] + MAX_TOOL_CALLS
@@ -75,7 +74,7 @@ class _Format(JsonObject):
     fields_without_effect = ("name", "description", "strict")
 
     type: Literal["text", "json_object", "json_schema"] = "text"
-    schema_: dict[str, Any] | None = Field(None, alias="schema")
+    schema_: dict[str, Any] | None = Field(default=None, alias="schema")
 
 
 class _Text(JsonObject):
@@ -95,7 +94,7 @@ class ResponsesBody(TurnsBody):
         *("stream_options", "client_metadata"),
         "max_tool_calls",  # It counts only the calls of hosted tools.
     )
-    neutral_values: ClassVar = {"n": (1,), "response_format": ()}
+    neutral_values: ClassVar = {"n": (1,), "response_format": (), "moderation": ()}
     large_fields = ("input", "instructions", "tools", "tool_choice", "text")
 
     input: Any = None

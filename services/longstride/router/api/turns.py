@@ -105,7 +105,7 @@ class TurnsBody(GenerateBody):
 
 def in_callers_terms(error: ApiError, names: Mapping[str, str]) -> ApiError:
     """Make an error about a field of GenerateRequest name the API's own field, as in `names`."""
-    if (param := error.param) not in names or error.code == "unsupported_parameter":
+    if (param := error.param or "") not in names or error.code == "unsupported_parameter":
         return error  # An unsupported field is the caller's own.
     message = str(error)
     if message.startswith(f"{param} "):
