@@ -1,10 +1,10 @@
 """The server's configuration. Every service receives all of it.
 
-Each field of `Config` is also a command-line flag: cli/options.py parses flags into fields, and
+Each field of `Config` is also a command-line flag: launch_line/ turns flags into fields, and
 `command_line` turns fields back into flags for a child process.
 """
 
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import MISSING, Field, dataclass, field, fields
 from typing import Any, Literal, get_args, get_origin
 
 from longstride.errors import SetupError
@@ -16,35 +16,25 @@ MAX_LOGIT_BIAS = 1024
 MAX_LOGPROBS = 20
 
 MTP_PREFIX = "mtp."  # of the tensors of the draft head that a model's own checkpoint may hold
-# SGLang's and vLLM's other names for values of --speculative-algorithm.
-_ALGORITHM_ALIASES = {
-    "nextn": "mtp",
-    "qwen3_next_mtp": "mtp",
-    "qwen3_5_mtp": "mtp",
-    "draft_model": "standalone",
-    "suffix": "ngram",
-}
 
 
-def option(
-    default: Any,
-    help: str,
-    group: str,
-    within: tuple[float, float] | None = None,
-    aliases: tuple[str, ...] = (),
-) -> Any:
-    """Declare a field of Config.
-
-    `group` is its section in `--help`, `within` its inclusive range, and `aliases` are the names
-    that vLLM and SGLang give the flag.
-    """
-    metadata = {"help": help, "group": group, "within": within, "aliases": aliases}
-    return field(default=default, metadata=metadata)
+def option(default: Any, help: str, group: str, within: tuple[float, float] | None = None) -> Any:
+    """Declare a field of Config. `group` is its section in `--help`, and `within` its range."""
+    return field(default=default, metadata={"help": help, "group": group, "within": within})
 
 
 def flag(name: str) -> str:
     """Return the command-line flag for a field's name, such as `--page-size` for `page_size`."""
     return "--" + name.replace("_", "-")
+
+
+def check_option(spec: Field[Any], name: str, value: Any) -> None:
+    """Refuse a value outside a field's range or choices. `name` is the flag that gave it."""
+    within = spec.metadata.get("within")
+    if within and value is not None and not within[0] <= value <= within[1]:
+        raise SetupError(f"{name} must be from {within[0]} to {within[1]}, not {value}")
+    if get_origin(spec.type) is Literal and value not in get_args(spec.type):
+        raise SetupError(f"{name} must be one of {', '.join(get_args(spec.type))}, not {value!r}")
 
 
 @dataclass(frozen=True)
@@ -54,6 +44,12 @@ class Config:
     model: str
 
     revision: str | None = option(None, "branch, tag or commit of the model", "model")
+    download_dir: str | None = option(
+        None, "folder that caches downloads (default: Hugging Face's cache)", "model"
+    )
+    hf_overrides: str | None = option(
+        None, "JSON object of settings that overrule the model's config.json", "model"
+    )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = option(
         "auto", "auto is 16-bit on a GPU, and on a CPU where that is faster; else float32", "model"
     )
@@ -66,14 +62,12 @@ class Config:
         "tensor-parallel size: shard the target over this many GPUs, starting at --device",
         "model",
         (1, 64),
-        aliases=("--tp-size", "--tensor-parallel-size"),
     )
     max_model_len: int | None = option(
         None,
         "context length in tokens (default: the model's, or what fits in memory)",
         "model",
         (2, 2**24),
-        aliases=("--context-length",),
     )
 
     draft: str | None = option(
@@ -81,19 +75,16 @@ class Config:
         "draft model: a Hugging Face name or a folder, whose kind is detected "
         "(default: the model's own MTP head, if it has one)",
         "speculation",
-        aliases=("--speculative-draft-model-path", "--speculative-draft-model"),
     )
     draft_revision: str | None = option(
         None,
         "branch, tag or commit of the draft model",
         "speculation",
-        aliases=("--speculative-draft-model-revision",),
     )
     draft_quantization: Literal["auto", "fp8", "unquant"] = option(
         "auto",
         "fp8 quantizes the drafter, which changes only acceptance; auto does so where it is faster",
         "speculation",
-        aliases=("--speculative-draft-model-quantization",),
     )
     draft_device: str | None = option(
         None, "the drafter's device, if it is not the target's", "speculation"
@@ -106,7 +97,7 @@ class Config:
         "auto", "eagle", "eagle3", "dflash", "dflash2", "dspark", "standalone", "mtp", "ngram"
     ] = option(
         "auto",
-        "the kind that the drafter must be; nextn means mtp, and ngram is suffix matching alone",
+        "the kind that the drafter must be; ngram is suffix matching alone",
         "speculation",
     )
     speculative_num_draft_tokens: int | None = option(
@@ -152,7 +143,9 @@ class Config:
     host: str = option("127.0.0.1", "address that both public ports listen on", "api")
     port: int = option(8000, "HTTP port", "api", (1, 65535))
     grpc_port: int = option(50051, "gRPC port", "api", (1, 65535))
-    served_model_name: str | None = option(None, "the model's name in the API", "api")
+    served_model_name: str | None = option(
+        None, "the model's names in the API: NAME,... (default: MODEL)", "api"
+    )
     chat_template: str | None = option(None, "Jinja file that replaces the model's template", "api")
     chat_template_kwargs: str | None = option(
         None, "JSON object of default template variables", "api"
@@ -162,6 +155,9 @@ class Config:
     )
     reasoning_parser: str = option(
         "auto", "the format of the model's reasoning; auto detects it from the template", "api"
+    )
+    random_seed: int | None = option(
+        None, "fixes the seeds that requests without one get, in turn", "api", (0, 2**64 - 1)
     )
     request_log: bool = option(True, "log a JSON line for each request", "api")
     otlp_traces_endpoint: str | None = option(
@@ -173,14 +169,12 @@ class Config:
         "fraction of the GPU's memory that both workers may use",
         "capacity",
         (0.001, 1),
-        aliases=("--mem-fraction-static", "--mem-fraction"),
     )
     kv_tokens: int | None = option(
         None,
         "tokens in the KV pool (default: from free memory)",
         "capacity",
         (2, 2**30),
-        aliases=("--max-total-tokens",),
     )
     page_size: int = option(16, "tokens in a KV page", "capacity", (1, 1024))
     max_running_requests: int | None = option(
@@ -188,7 +182,6 @@ class Config:
         "requests decoded at once (default: up to 256 on a GPU, 32 on a CPU)",
         "capacity",
         (1, 1024),
-        aliases=("--max-num-seqs",),
     )
     state_snapshots: int | None = option(
         None,
@@ -202,7 +195,6 @@ class Config:
         "(default: up to 4096 on a GPU, 512 on a CPU)",
         "capacity",
         (8, 32768),
-        aliases=("--chunked-prefill-size", "--max-num-batched-tokens"),
     )
 
     api_key_file: str | None = option(None, "file of API keys, one per line", "security")
@@ -263,14 +255,9 @@ class Config:
         (1, 65535),
     )
 
-    trust_remote_code: bool = option(False, "no effect: a model's code never runs", "compatibility")
-    attention_backend: str | None = option(
-        None, "no effect: there is one attention backend", "compatibility"
+    log_level: Literal["debug", "info", "warning", "error"] = option(
+        "info", "the least serious messages that are logged", "debugging"
     )
-    cuda_graph_max_bs: int | None = option(
-        None, "no effect: every batch size has a CUDA graph", "compatibility", (1, 65536)
-    )
-
     disable_overlap_schedule: bool = option(
         False, "plan each round only after the previous one has finished", "debugging"
     )
@@ -285,21 +272,13 @@ class Config:
     )
 
     def __post_init__(self) -> None:
-        algorithm = str(self.speculative_algorithm).lower()
-        self._set("speculative_algorithm", _ALGORITHM_ALIASES.get(algorithm, algorithm))
         self._set("draft", self.draft or None)  # A manifest's --draft=$(DRAFT) may be empty.
         self._validate()
         self._apply_sglang_rules()
 
     def _validate(self) -> None:
         for spec in fields(self):
-            value, name = getattr(self, spec.name), flag(spec.name)
-            within = spec.metadata.get("within")
-            if within and value is not None and not within[0] <= value <= within[1]:
-                raise SetupError(f"{name} must be from {within[0]} to {within[1]}, not {value}")
-            if get_origin(spec.type) is Literal and value not in get_args(spec.type):
-                choices = ", ".join(get_args(spec.type))
-                raise SetupError(f"{name} must be one of {choices}, not {value!r}")
+            check_option(spec, flag(spec.name), getattr(self, spec.name))
         if self.simulate_accept_length and not self.random_weights:
             raise SetupError("--simulate-accept-length gives wrong text; it needs --random-weights")
 
@@ -377,7 +356,8 @@ class Config:
     @property
     def model_names(self) -> list[str]:
         """Every name that a request may give the model."""
-        return [self.served_model_name or self.model]
+        names = (name.strip() for name in (self.served_model_name or "").split(","))
+        return list(dict.fromkeys(filter(None, names))) or [self.model]
 
 
 # Every field except `model`, which is a positional argument.

@@ -1,6 +1,8 @@
+import re
 import subprocess
 import sys
-from dataclasses import fields, make_dataclass, replace
+from dataclasses import fields, replace
+from importlib import metadata
 from typing import Literal, get_args, get_origin
 
 import pytest
@@ -8,7 +10,7 @@ import pytest
 from longstride import Config
 from longstride.cli import options
 from longstride.cli.main import COMMANDS, build_parser, main
-from longstride.config import command_line, option
+from longstride.config import command_line, flag
 
 
 def parse(*args):
@@ -21,6 +23,8 @@ def non_default_value(spec):
     if spec.type is bool:
         return not spec.default
     within = spec.metadata.get("within")
+    if spec.name in ("hf_overrides", "chat_template_kwargs"):
+        return '{"a": "-b c=%d"}'
     return within[1] if within else "-a b=%c"
 
 
@@ -36,13 +40,19 @@ def test_only_given_options_are_settings():
     assert parse("--model-path", "m") == {"model": "m"}
 
 
-def test_new_fields_and_their_aliases_become_options(monkeypatch):
-    width = option(None, "100% wide", "new")
-    width.metadata = {**width.metadata, "aliases": ("--breadth",)}
-    shiny = option(True, "shines", "new")
-    new = make_dataclass("New", [("width", int | None, width), ("shiny", bool, shiny)])
-    monkeypatch.setattr(options, "OPTIONS", fields(new))
-    assert parse("m", "--breadth=3", "--no-shiny") == {"model": "m", "width": 3, "shiny": False}
+def test_help_shows_every_field_and_not_the_peers_flags(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["serve", "--enforce-eager", "--help"])
+    shown = set(re.findall(r"^  (--[a-z-]+)", capsys.readouterr().out, re.MULTILINE))
+    others = {"--config", "--speculative-config", "--api-key"}
+    assert shown == {flag(spec.name) for spec in fields(Config)} | others
+
+
+@pytest.mark.parametrize("args", [["--version"], ["serve", "--version"]])
+def test_version(args, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(args)
+    assert capsys.readouterr().out == f"longstride {metadata.version('longstride')}\n"
 
 
 @pytest.mark.parametrize("command", COMMANDS)
@@ -55,7 +65,7 @@ def test_help_describes_the_options(command, capsys):
 def test_the_package_and_its_parser_import_nothing_heavy():
     script = "import sys, longstride.cli.main as m; m.build_parser(); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert not {"torch", "transformers", "grpc", "aiohttp", "rich", "numpy"} & set(modules)
+    assert not {"torch", "transformers", "grpc", "aiohttp", "rich", "numpy", "yaml"} & set(modules)
 
 
 @pytest.mark.parametrize(
@@ -63,6 +73,8 @@ def test_the_package_and_its_parser_import_nothing_heavy():
     [
         (["serve"], "give a MODEL"),
         (["scheduler", "m", "--page-size=0"], "--page-size must be from 1"),
+        (["serve", "m", "--port"], "--port: expected one argument"),
+        (["train", "m"], "required: --method, --output"),
         (["chat", "--draft=d"], "--draft needs MODEL"),
         (["chat", "m", '--options={"colour": 1}'], "unknown options: colour"),
         (["bench", "m", '--options={"top_k": "many"}'], "bad request options"),

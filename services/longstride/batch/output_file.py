@@ -83,7 +83,8 @@ class OutputFile:
             offset = self._file.seek(0, os.SEEK_END)
             self._file.write(data)
             self._file.flush()
-        self._lines[request.custom_id] = _Line(offset, answer.error and answer.error["message"])
+        message = answer.error["message"] if answer.error else None
+        self._lines[request.custom_id] = _Line(offset, message)
 
     def drop_outdated_lines(self) -> None:
         """Remove a torn line, and the lines of requests that are to run again."""

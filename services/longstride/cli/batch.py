@@ -8,9 +8,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from longstride.cli.bench import _ssl_context
 from longstride.cli.options import positive_int
-from longstride.cli.requests import add_request_options, connect, request_options
+from longstride.cli.requests import add_request_options, connect, request_options, ssl_context
 from longstride.errors import SetupError
 
 if TYPE_CHECKING:
@@ -78,5 +77,5 @@ def _send(args: argparse.Namespace, output: "OutputFile") -> None:
             show_progress=not args.no_progress,
         )
         output.drop_outdated_lines()
-        tls = _ssl_context(args)
+        tls = ssl_context(args)
         asyncio.run(send_unanswered(output, window, http_address, client.api_key, tls))

@@ -3,12 +3,11 @@ for the benchmark. Reports tokens/s, time to first token, tokens per round and m
 
 import argparse
 import json
-import ssl
 from pathlib import Path
 from typing import Any
 
 from longstride.cli.options import positive_int
-from longstride.cli.requests import add_request_options, connect, request_options
+from longstride.cli.requests import add_request_options, connect, request_options, ssl_context
 from longstride.errors import SetupError
 
 
@@ -75,22 +74,8 @@ def _check_arguments(args: argparse.Namespace) -> None:
     if args.options.get("n", 1) != 1:
         raise SetupError("each request must have one answer; use --concurrency in place of n")
     # The report describes the server on the gRPC port, so a default port could be another server's.
-    uses_running_server = not (args.model or args.model_path)
-    if uses_running_server and args.api == "http" and ("port" in args) != ("grpc_port" in args):
+    if not args.model and args.api == "http" and ("port" in args) != ("grpc_port" in args):
         raise SetupError("--api http needs both --port and --grpc-port, or neither")
-
-
-def _ssl_context(args: argparse.Namespace) -> ssl.SSLContext | None:
-    """Return the TLS settings for the HTTP API, or None for plain HTTP."""
-    # The certificate of a server that this command starts is trusted whatever host it names.
-    own_certificate = vars(args).get("tls_cert_file")
-    if not (trusted := own_certificate or args.tls):
-        return None
-    roots = None if trusted is True else Path(trusted).expanduser()
-    context = ssl.create_default_context(cafile=roots)
-    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-    context.check_hostname = not own_certificate
-    return context
 
 
 def _benchmark(args: argparse.Namespace) -> dict[str, Any]:
@@ -110,7 +95,7 @@ def _benchmark(args: argparse.Namespace) -> dict[str, Any]:
             chats, args.input_tokens, model.vocab_size, args.requests, args.warm_up, options
         )
         if args.api == "http":
-            sender = http_sender(http_address, model.name, client.api_key, _ssl_context(args))
+            sender = http_sender(http_address, model.name, client.api_key, ssl_context(args))
         else:
             sender = grpc_sender(client.address, client.api_key, client.tls)
         results = asyncio.run(workload.run(sender, args.concurrency))

@@ -25,7 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    settings = given_settings(args)
+    from longstride.supervisor.api_keys import without_api_key
+
+    settings = without_api_key(given_settings(args))
     config = Config(**settings)
     if config.speculative_algorithm == "ngram":
         raise SetupError("check is for a draft model, not for suffix matching")

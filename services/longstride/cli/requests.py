@@ -2,8 +2,10 @@
 
 import argparse
 import json
+import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from longstride.cli.options import add_config_options, given_options, given_settings, positive_int
@@ -14,6 +16,7 @@ if TYPE_CHECKING:
     from longstride.client.inference import Client
 
 _SAMPLING_OPTIONS = ("max_tokens", "temperature", "top_p", "top_k", "min_p", "seed")
+_CLIENT_SETTINGS = {"host", "port", "grpc_port", "api_key", "api_key_file", "log_level"}
 
 
 def _json_object(text: str) -> dict[str, Any]:
@@ -85,6 +88,19 @@ def request_options(args: argparse.Namespace, uses_grpc: bool = True) -> dict[st
     return options
 
 
+def ssl_context(args: argparse.Namespace) -> ssl.SSLContext | None:
+    """Return the TLS settings for the HTTP API, or None for plain HTTP."""
+    # The certificate of a server that this command starts is trusted whatever host it names.
+    own_certificate = vars(args).get("tls_cert_file")
+    if not (trusted := own_certificate or args.tls):
+        return None
+    roots = None if trusted is True else Path(trusted).expanduser()
+    context = ssl.create_default_context(cafile=roots)
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    context.check_hostname = not own_certificate
+    return context
+
+
 @contextmanager
 def connect(args: argparse.Namespace) -> Iterator[tuple["Client", str]]:
     """Yield a client and the HTTP address of a server: a new one given MODEL, or a running one."""
@@ -92,7 +108,7 @@ def connect(args: argparse.Namespace) -> Iterator[tuple["Client", str]]:
     from longstride.supervisor.launch import launch
 
     try:
-        if args.model or args.model_path:
+        if args.model:
             if args.tls:
                 raise SetupError("--tls is for a running server; with MODEL, use --tls-cert-file")
             with launch(**given_settings(args)) as client:
@@ -112,12 +128,15 @@ def _connect_to_running(settings: dict[str, Any], tls: bool | str) -> tuple["Cli
 
     from longstride.client.inference import Client, RequestError
     from longstride.rpc.auth import first_key
+    from longstride.supervisor.api_keys import with_key_file
     from longstride.supervisor.supervisor import public_addresses
 
-    if others := sorted(settings.keys() - {"host", "port", "grpc_port", "api_key_file"}):
+    if others := sorted(settings.keys() - _CLIENT_SETTINGS):
         raise SetupError(f"{flag(others[0])} needs MODEL: it cannot change a running server")
-    grpc_address, http_address = public_addresses(Config("", **settings))
-    key = first_key("--api-key-file", settings.get("api_key_file"))
+    with with_key_file(settings) as keyed:
+        config = Config("", **keyed)
+        key = first_key("--api-key-file", config.api_key_file)
+    grpc_address, http_address = public_addresses(config)
     try:
         client = Client(grpc_address, api_key=key, tls=tls)
     except OSError as error:

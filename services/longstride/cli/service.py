@@ -2,7 +2,8 @@
 addresses under "services". `longstride serve` runs them all."""
 
 import argparse
-from contextlib import nullcontext
+import random
+from contextlib import ExitStack
 from importlib import import_module
 from pathlib import Path
 
@@ -22,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from longstride.rpc.child import die_with
     from longstride.rpc.metrics import set_service_info
+    from longstride.supervisor.api_keys import with_key_file, without_api_key
     from longstride.supervisor.supervised import supervised
     from longstride.worker.allocator import choose_shareable_allocator
 
@@ -32,8 +34,14 @@ def run(args: argparse.Namespace) -> None:
 
         return follower.run(Config(**given_settings(args)), rank, *fds)
     name, folder = args.command, args.supervisor_folder
-    with supervised(name, folder) if folder else nullcontext():
-        config = Config(**given_settings(args))
+    with ExitStack() as stack:
+        if folder:
+            stack.enter_context(supervised(name, folder))
+        settings = given_settings(args)
+        if name == "router":
+            settings = stack.enter_context(with_key_file(settings))
+        config = Config(**without_api_key(settings))
+        random.seed(config.random_seed)  # The router draws the seeds of requests from `random`.
         set_service_info(name, config)
         if name.endswith("-worker"):
             choose_shareable_allocator()

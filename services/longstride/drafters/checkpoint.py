@@ -132,10 +132,11 @@ def open_checkpoint(
     weights: bool,
     speculators_types: Collection[str] = (),
     prefix: str = "",
+    hf_overrides: str | None = None,
 ) -> DraftCheckpoint:
     """Open a folder or a name on the Hub, and if `weights` is true its tensors under `prefix`."""
     folder = locate(model, revision)
-    raw = _section({"config": read_config(folder)}, "config", name)
+    raw = _section({"config": read_config(folder, hf_overrides)}, "config", name)
     layer = _section(raw, "transformer_layer_config", name) or raw
     merged = layer | raw
     for section in _SECTIONS:

@@ -65,7 +65,13 @@ def open_replacement(config: Config, served: Drafter, folder: str) -> Drafter | 
 def open_mtp_head(config: Config) -> DraftCheckpoint:
     """Open the `mtp.*` tensors of --draft, or else of MODEL. There may be none."""
     weights = not config.random_weights
-    return open_checkpoint(*config.draft_source, config.draft_name, weights, prefix=MTP_PREFIX)
+    return open_checkpoint(
+        *config.draft_source,
+        config.draft_name,
+        weights,
+        prefix=MTP_PREFIX,
+        hf_overrides=config.hf_overrides,  # The head is one more of the model's layers.
+    )
 
 
 def _named_drafter(config: Config) -> tuple[type[Drafter], DraftCheckpoint]:
@@ -73,7 +79,7 @@ def _named_drafter(config: Config) -> tuple[type[Drafter], DraftCheckpoint]:
     asked, weights = config.speculative_algorithm, not config.random_weights
     if asked != Mtp.method:
         drafter, checkpoint = _detect(*config.draft_source, config.draft_name, weights)
-        if not (asked in Mtp.other_names and has_head(checkpoint)):
+        if drafter is not Mtp and not (asked in Mtp.other_names and has_head(checkpoint)):
             return drafter, checkpoint
     checkpoint = open_mtp_head(config)
     if weights and not has_head(checkpoint):
@@ -107,25 +113,28 @@ def trainable_drafters() -> dict[str, type[TrainableDrafter]]:
 
 def target_config(config: Config) -> ModelConfig:
     """Read the config of MODEL, and refuse a draft head that was given in its place."""
-    name = f"model {config.model!r}"
+    overrides = config.hf_overrides
+    name = f"model {config.model!r}" + (" with --hf-overrides" if overrides else "")
+    settings = read_config(locate(config.model, config.revision), overrides)
     # Only its tensors tell an EAGLE head from a Llama of one layer.
-    has_one_layer = read_config(locate(config.model, config.revision)).get("num_hidden_layers") == 1
-    weights = has_one_layer and not config.random_weights
-    drafter, _ = _detect(config.model, config.revision, name, weights)
+    weights = settings.get("num_hidden_layers") == 1 and not config.random_weights
+    drafter, _ = _detect(config.model, config.revision, name, weights, overrides)
     if drafter is not Standalone:
         raise SetupError(
             f"{name} is a draft head ({drafter.method}); "
             "pass it as --draft, and its target as MODEL"
         )
-    model_config = open_model_config(config.model, config.revision, name)
+    model_config = open_model_config(config.model, config.revision, name, overrides)
     return with_fp8_on_load(model_config) if config.quantization == "fp8" else model_config
 
 
 def _detect(
-    model: str, revision: str | None, name: str, weights: bool
+    model: str, revision: str | None, name: str, weights: bool, hf_overrides: str | None = None
 ) -> tuple[type[Drafter], DraftCheckpoint]:
     declarable = {each.method: each for each in DRAFTERS if each.has_speculators_layout}
-    checkpoint = open_checkpoint(model, revision, name, weights, declarable)
+    checkpoint = open_checkpoint(
+        model, revision, name, weights, declarable, hf_overrides=hf_overrides
+    )
     if declared := checkpoint.settings.speculators_model_type:
         return declarable[declared], checkpoint
     return next(each for each in DRAFTERS if each.detect(checkpoint)), checkpoint

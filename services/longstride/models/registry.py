@@ -51,7 +51,9 @@ def read_model_config(settings: dict[str, Any], name: str) -> ModelConfig:
     return FAMILIES[model_type].read_config(settings, name)
 
 
-def open_model_config(model: str, revision: str | None, name: str) -> ModelConfig:
+def open_model_config(
+    model: str, revision: str | None, name: str, hf_overrides: str | None = None
+) -> ModelConfig:
     """Read the config of `model`, a folder or a name on the Hub."""
     folder, adapter = locate(model, revision), "adapter_model.*"
     # transformers would apply an adapter. A config that a merge has left behind is harmless.
@@ -61,7 +63,7 @@ def open_model_config(model: str, revision: str | None, name: str) -> ModelConfi
                 f"{name} has {file.name}, but LoRA is not supported; "
                 "merge the adapter into the weights, and serve a folder without that file"
             )
-    return read_model_config(read_config(folder), name)
+    return read_model_config(read_config(folder, hf_overrides), name)
 
 
 def with_stored_head(config: ModelConfig, tensors: Mapping[str, Tensor] | None) -> ModelConfig:

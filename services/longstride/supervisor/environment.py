@@ -2,6 +2,8 @@
 
 import os
 
+API_KEY_VARIABLE = "VLLM_API_KEY"
+
 _DEFAULTS = {
     # On a CPU the two workers run alternately, so the idle one's OpenMP threads must not spin.
     "GOMP_SPINCOUNT": "10000",
@@ -13,8 +15,8 @@ _DEFAULTS = {
 
 
 def service_environment() -> dict[str, str]:
-    """Return this process's environment with the services' defaults filled in."""
-    return _DEFAULTS | dict(os.environ)
+    """Return this process's environment with the services' defaults, and without an API key."""
+    return _DEFAULTS | {k: v for k, v in os.environ.items() if k != API_KEY_VARIABLE}
 
 
 def apply_service_environment() -> None:

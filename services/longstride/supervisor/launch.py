@@ -10,6 +10,7 @@ from typing import Any
 from longstride.client.inference import Client
 from longstride.config import Config
 from longstride.errors import SetupError
+from longstride.launch_line.translate import LaunchLine
 from longstride.rpc.auth import first_key
 from longstride.supervisor.ports import free_port
 from longstride.supervisor.supervisor import Supervisor, supervise
@@ -42,17 +43,20 @@ class LaunchedClient(Client):
 
 
 @contextmanager
-def launch(model: str | os.PathLike[str], **settings: Any) -> Iterator[LaunchedClient]:
+def launch(model: str | os.PathLike[str] | None = None, **options: Any) -> Iterator[LaunchedClient]:
     """Serve `model` until the `with` block ends, on free ports unless they are given.
 
-    `settings` are fields of Config, with `request_log` off by default.
-    A start that fails raises SetupError.
+    `options` are those of `longstride serve`, in our spelling or in vLLM's or SGLang's, with
+    `request_log` off by default. A start that fails raises SetupError.
     """
+    line = LaunchLine.from_keywords(options | {"model": model})
+    line.log_notes()
+    settings = line.settings
+    if not settings.get("model"):
+        raise SetupError("give a model: a Hugging Face name or a folder")
     host = settings.get("host", Config.host)
     ports = {"port": free_port(host), "grpc_port": free_port(host)}
-    with supervise(
-        {"model": os.fspath(model), "request_log": False, **ports, **settings}
-    ) as server:
+    with supervise({"request_log": False, **ports, **settings}) as server:
         threading.Thread(target=_watch, args=(server,), daemon=True).start()
         with LaunchedClient(server) as client:
             yield client

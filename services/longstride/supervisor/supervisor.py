@@ -22,6 +22,7 @@ from longstride.errors import SetupError
 from longstride.rpc.child import write_atomically
 from longstride.rpc.metrics import join_pages, serve_metrics
 from longstride.state import TargetState
+from longstride.supervisor.api_keys import with_key_file, without_api_key
 from longstride.supervisor.ports import bind
 from longstride.supervisor.process import ServiceProcess
 from longstride.supervisor.supervised import RESTARTS_FILE, STOP_SECONDS
@@ -178,8 +179,8 @@ def public_addresses(config: Config) -> tuple[str, str]:
 
 @contextmanager
 def supervise(settings: dict[str, Any], with_router: bool = True) -> Iterator[Supervisor]:
-    """Run a server until the block ends. `settings` are the Config fields that the user gave."""
-    config = Config(**settings)
+    """Run a server until the block ends. `settings` are those of the user's LaunchLine."""
+    config = Config(**without_api_key(settings))
     if with_router:
         if config.metrics_port is not None:
             raise SetupError(
@@ -196,6 +197,9 @@ def supervise(settings: dict[str, Any], with_router: bool = True) -> Iterator[Su
             f"{name}_address": settings.get(f"{name}_address", f"unix:{folder}/{name}")
             for name in internal
         }
+        if with_router:
+            keyed = stack.enter_context(with_key_file(settings, folder))
+            overrides["api_key_file"] = keyed.get("api_key_file")
         overrides["state_dir"] = config.state_dir or folder
         if config.tls_cert_file:  # The certificate need not be valid for a local address.
             overrides["router_socket"] = config.router_socket or f"unix:{folder}/router"

@@ -57,7 +57,7 @@ class TargetEngine:
         self._load(model, source, dtype)
 
         folder = locate(config.model, config.revision)
-        eos_token_id = text_settings(read_config(folder)).get("eos_token_id")
+        eos_token_id = text_settings(read_config(folder, config.hf_overrides)).get("eos_token_id")
         compiler = GrammarCompiler(folder, model_config.vocab_size, eos_token_id)
         aux_layers = drafter.aux_layers if drafter else ()
         self.verifier = Verifier(config, self.replica, model, aux_layers, compiler)

@@ -45,7 +45,8 @@ class WeightSource:
         if before and before.fingerprint != fingerprint:
             raise SetupError(
                 f"{self.name} no longer holds the weights that were served, or its config, "
-                f"--dtype or --quantization has changed; put them back, or {FRESH_START_ADVICE}"
+                "--hf-overrides, --dtype or --quantization has changed; "
+                f"put them back, or {FRESH_START_ADVICE}"
             )
         if config.state_dir and not (before or config.random_weights):
             folder = locate(config.model, config.revision).resolve()  # A branch or a link can move.

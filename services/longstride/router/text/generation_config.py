@@ -11,7 +11,7 @@ from typing import Any
 from longstride.config import MAX_STOP_TOKENS
 from longstride.errors import SetupError
 from longstride.router.limits import VALUE_RANGES
-from longstride.settings_file import read_settings, text_settings
+from longstride.settings_file import read_config, read_settings, text_settings
 
 log = logging.getLogger(__name__)
 
@@ -38,11 +38,16 @@ _UNAPPLIED_UNLESS_ONE = ("num_beams", "typical_p", "guidance_scale", "encoder_re
 class GenerationConfig:
     """A model's checked settings. One of the wrong type or range is refused by name and file."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, hf_overrides: str | None = None) -> None:
         self._settings: dict[str, Any] = {}
         self._source_files: dict[str, Path] = {}
-        for path in folder / "config.json", folder / "generation_config.json":
-            saved = text_settings(read_settings(path)) if path.exists() else {}
+        config, generation = folder / "config.json", folder / "generation_config.json"
+        files = {
+            config: read_config(folder, hf_overrides) if config.exists() else {},
+            generation: read_settings(generation) if generation.exists() else {},
+        }
+        for path, contents in files.items():
+            saved = text_settings(contents)
             settings = {name: value for name, value in saved.items() if value is not None}
             self._settings |= settings
             self._source_files |= dict.fromkeys(settings, path)
