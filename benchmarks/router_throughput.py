@@ -1,4 +1,4 @@
-"""Measures one router process against a scripted replica, over gRPC and over HTTP.
+"""Measures one router process against a scripted replica, through each API.
 
 The replica emits tokens at a set rate and this process reads every stream. The router's CPU time
 for a token gives the rate that one core could carry, also on a machine too busy to reach it.
@@ -6,7 +6,6 @@ for a token gives the rate that one core could carry, also on a machine too busy
 
 import argparse
 import asyncio
-import json
 import multiprocessing
 import tempfile
 import time
@@ -20,6 +19,7 @@ import aiohttp
 import grpc
 import psutil
 import uvloop
+from http_streams import HTTP_APIS
 from tokenizers import Tokenizer
 
 from longstride.client.inference import AsyncClient, RequestError
@@ -32,7 +32,7 @@ from longstride.v1 import scheduler_pb2_grpc
 from longstride.v1.job_pb2 import FINISH_LENGTH, Replica, Run
 from longstride.v1.scheduler_pb2 import Submissions, Update, Updates
 
-MESSAGES = [{"role": "user", "content": "Tell me about speculative decoding."}]
+PROMPT = "Tell me about speculative decoding."
 
 
 class ScriptedReplica(scheduler_pb2_grpc.SchedulerServicer):
@@ -80,39 +80,34 @@ def run_replica(address: str, options: argparse.Namespace) -> None:
     server.wait_for_termination()
 
 
-async def read_grpc(client: AsyncClient, tokens: int) -> tuple[int, int]:
+async def read_grpc(client: AsyncClient, text: str, max_tokens: int) -> tuple[int, int]:
     """The tokens and the chunks of one stream."""
-    counts = [len(chunk.token_ids) async for chunk in client.stream(MESSAGES, max_tokens=tokens)]
+    stream = client.stream([{"role": "user", "content": text}], max_tokens=max_tokens)
+    counts = [len(chunk.token_ids) async for chunk in stream]
     return sum(counts), len(counts)
-
-
-async def read_http(session: aiohttp.ClientSession, tokens: int) -> tuple[int, int]:
-    body = {"messages": MESSAGES, "max_tokens": tokens, "stream": True}
-    body["stream_options"] = {"include_usage": True}
-    async with session.post("/v1/chat/completions", json=body) as response:
-        events = [json.loads(line[6:]) async for line in response.content if line[6:7] == b"{"]
-    return events[-1]["usage"]["completion_tokens"], len(events) - 1
 
 
 async def measure(config: Config, router: psutil.Process, options: argparse.Namespace) -> None:
     url, connector = f"http://{config.host}:{config.port}", aiohttp.TCPConnector(limit=0)
     async with (
         AsyncClient(f"{config.host}:{config.grpc_port}") as client,
-        aiohttp.ClientSession(url, connector=connector, raise_for_status=True) as session,
+        aiohttp.ClientSession(url, connector=connector) as session,
     ):
         await wait_until_serving(client, router)
-        print("api   tokens/s  tokens a chunk  router CPU us a token  tokens/s a core (derived)")
-        for api, read in (
-            ("gRPC", partial(read_grpc, client)),
-            ("HTTP", partial(read_http, session)),
-        ):
+        print(
+            "api        tokens/s  tokens a chunk  router CPU us a token  tokens/s a core (derived)"
+        )
+        readers = {"gRPC": partial(read_grpc, client)}
+        readers |= {name: partial(api.read, session) for name, api in HTTP_APIS.items()}
+        for api, read in readers.items():
             start, cpu = time.monotonic(), sum(router.cpu_times()[:2])
-            counts = await asyncio.gather(*(read(options.tokens) for _ in range(options.streams)))
+            streams = (read(PROMPT, max_tokens=options.tokens) for _ in range(options.streams))
+            counts = await asyncio.gather(*streams)
             seconds, cpu = time.monotonic() - start, sum(router.cpu_times()[:2]) - cpu
             tokens, chunks = map(sum, zip(*counts, strict=True))
             print(
-                f"{api}{tokens / seconds:10,.0f}{tokens / chunks:16.2f}"
-                f"{cpu / tokens * 1e6:23.1f}{tokens / cpu:27,.0f}"
+                f"{api:9}{tokens / seconds:10,.0f}{tokens / chunks:16.2f}"
+                f"{cpu / tokens * 1e6:23.1f}{tokens / cpu:17,.0f}"
             )
 
 
