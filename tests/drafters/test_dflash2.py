@@ -58,7 +58,7 @@ def assert_offered(offered, candidates, scores):
 @pytest.mark.parametrize(
     ("settings", "options", "temperature"),
     [
-        ({}, {"speculative_algorithm": "DFLASH"}, 0),
+        ({}, {"speculative_algorithm": "dflash"}, 0),
         (SLIDING | {"is_causal": False}, {"speculative_algorithm": "dflash2"}, 0.7),
         (SLIDING | {"nested": OTHER_SIZES | SCALES}, {"speculative_num_steps": 2}, 0),
         ({"run_block": 7}, {"speculative_dflash_block_size": 7}, 0),

@@ -166,7 +166,7 @@ def test_each_request_has_an_id_and_one_log_line_without_its_text(log_lines, cap
         server.http("/v1/completions", {"prompt": "a", "stream": True}, {"X-Request-Id": "hush !"})
         ids = ["my-1", "my_2", server.headers["X-Request-Id"]]
         assert server.job.request_id == ids[2]
-        server.http("/v1/completions", {"prompt": "a", "hush": 1})
+        server.http("/v1/completions", {"prompt": "a", "hush": 1, "top_k": "hush"})
         ids.append(server.headers["X-Request-Id"])
         ids.append(
             assert_fails(

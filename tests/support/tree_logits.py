@@ -62,7 +62,8 @@ def check_logits(folder, model, dtype="float32", device="cpu"):
             parameter.data = parameter.data.to(getattr(torch, dtype))
         errors = torch.stack([ours - exact, reference() - exact]).norm(dim=2)
         has_experts = rig.verifier.model.config.has_experts
-        # Rounding can swap two experts, which spoils a few rows of either.
+        # Rounding can swap two experts. That spoils a few rows of either, and if it happens in the
+        # prompt, it moves all the others a little. Which swaps happen depends on the processor.
         mine, theirs = errors.median(1).values if has_experts else errors.norm(dim=1)
-        assert 0 < mine < 2 * theirs
+        assert 0 < mine < (3 if has_experts else 2) * theirs
     return rig

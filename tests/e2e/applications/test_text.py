@@ -170,7 +170,7 @@ def test_a_chat_may_fill_the_context(hermes):
     [
         ({"max_tokens": CONTEXT}, 400, "prompt", "context_length_exceeded"),
         ({"model": "other"}, 404, "model", "model_not_found"),
-        ({"reasoning_effort": "low"}, 400, "reasoning_effort", "unsupported_parameter"),
+        ({"extra_body": {"best_of": 2}}, 400, "best_of", "unsupported_parameter"),
         ({"temperature": -1}, 400, "temperature", None),
         ({"logit_bias": {"49152": 1}}, 400, "logit_bias", None),
         ({"extra_body": {"regex": "(a"}}, 400, "regex", None),

@@ -12,7 +12,7 @@ from playwright.sync_api import sync_playwright
 from longstride.errors import SetupError
 from longstride.router.http.cors import Cors
 from tests.deploy.manifests import find_program
-from tests.router.harness import HI, serving
+from tests.router.harness import HI, encode, serving
 from tests.router.http.test_headers import CHAT, send
 
 ALLOW_ORIGIN = "Access-Control-Allow-Origin"
@@ -33,7 +33,8 @@ SDK_HEADERS = {
 # Returns what a page can see of a response, and leaves the body's reader in `window.reader`.
 FETCH = """async ([url, options]) => {
     try {
-        const response = await fetch(url, {method: "POST", ...options});
+        const signal = AbortSignal.timeout(30000);
+        const response = await fetch(url, {method: "POST", signal, ...options});
         window.reader = response.body?.pipeThrough(new TextDecoderStream()).getReader();
         return {status: response.status, ...Object.fromEntries(response.headers)};
     } catch (error) {
@@ -176,7 +177,7 @@ def test_a_page_streams_from_an_allowed_origin(server, origins, page, monkeypatc
     assert '"Hello"' in page.evaluate(READ_UNTIL, "[DONE]")
 
     # Without its last token the job stays open, so the page reads a stream that is still running.
-    monkeypatch.setattr(server.scheduler, "runs", [server.scheduler.runs[0][:-1]])
+    monkeypatch.setattr(server.scheduler, "runs", [encode("Hello")])
     fetch(page, server, headers=KEY | JSON)
     assert '"Hello"' in page.evaluate(READ_UNTIL, "Hello")
 
