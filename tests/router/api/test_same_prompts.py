@@ -16,7 +16,7 @@ from tests.router.api.block_apis import (
 )
 from tests.router.formats.scripted_model import TOOLS
 from tests.router.harness import HI
-from tests.router.text.chat_models import chat, turn
+from tests.router.text.chat_models import call, chat, turn
 
 SYSTEM = "Be brief."
 
@@ -98,3 +98,36 @@ def test_later_system_messages_stay_only_where_the_template_keeps_them(template,
     fit_later_system(request, chat(template).template)
     found = [" ".join([each.role, *each.content.split("\n\n")]) for each in request.messages]
     assert found == (expected or [" ".join(pair) for pair in pairs])
+
+
+QUESTION = [turn("system", SYSTEM), turn("user", "Hi")]
+USE = [turn("assistant", tool_calls=[call()]), turn("tool", "Done", tool_call_id=call()["id"])]
+
+
+def fitted_prompt(template, messages, **options):
+    request = build_request(messages, {"tools": TOOLS, **options})
+    fit_later_system(request, chat(template).template)
+    return chat(template).template.render(request)[0]
+
+
+@pytest.mark.parametrize("template", ["mistral_7b_v0_3", "mistral_nemo"])
+def test_the_system_message_outlives_the_question(template):
+    first = fitted_prompt(template, QUESTION)
+    assert first.count(SYSTEM) == 1
+    assert fitted_prompt(template, QUESTION + USE).startswith(first)
+    prefilled = [*QUESTION, turn("assistant", "Well")]
+    assert fitted_prompt(template, prefilled, continue_final_message=True).startswith(first)
+
+
+@pytest.mark.parametrize(
+    ("template", "messages", "expected"),
+    [
+        ("mistral_nemo", [turn("user", "Hurry.")], "Hi\n\nHurry.[/INST]"),
+        ("mistral_nemo", [*USE, turn("user", "Hurry.")], "Done\n\nHurry."),
+        ("mistral_medium_3_5", [*USE, turn("system", "Hurry.")], "Done\n\nHurry."),
+        ("qwen3", [*USE, turn("user", "Hurry.")], "user\nHurry."),
+        ("qwen3", [*USE, turn("system", "Hurry.")], "system\nHurry."),
+    ],
+)
+def test_a_message_out_of_turn_is_joined_only_if_it_would_be_refused(template, messages, expected):
+    assert expected in fitted_prompt(template, QUESTION + messages)

@@ -108,6 +108,8 @@ class ChatTemplate:
         variables |= history.variables(style)
         if needs_tools_text:
             history.add_tools_text(variables)
+        if template.needs_final_user_for_system:
+            _keep_system_message(variables["messages"])
         variables["add_generation_prompt"] = final_turn.add_generation_prompt
         marked, last_marker = self._run_to_reply(template, variables, final_turn, budget)
         reasoning = self._reasoning
@@ -183,6 +185,13 @@ class ChatTemplate:
 
     def _find_reserved_name(self, variables: dict[str, Any]) -> str | None:
         return min(self._reserved_names & variables.keys(), default=None)
+
+
+def _keep_system_message(messages: list[dict[str, Any]]) -> None:
+    """Put it before the last question, where Mistral's templates had it when that was asked."""
+    questions = [message for message in messages if message["role"] == "user"]
+    if questions and messages[0]["role"] == "system" and messages[-1]["role"] != "user":
+        questions[-1]["content"] = f"{messages.pop(0)['content']}\n\n{questions[-1]['content']}"
 
 
 def _min_rendered_chars(request: GenerateRequest) -> int:

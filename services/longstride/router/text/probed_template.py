@@ -69,6 +69,16 @@ class ProbedTemplate:
         with_tools = self._render_sample([_QUESTION], [_TOOL])
         return with_tools is not None and with_tools == self._render_sample([_QUESTION])
 
+    @cached_property
+    def needs_final_user_for_system(self) -> bool:
+        """Whether the system message is written only if the last message is the user's."""
+        system = Message(role="system", content="sample_system")
+        asked = self._render_sample([system, _QUESTION])
+        answered = self._render_sample([system, _QUESTION, Message(role="assistant", content="A.")])
+        return bool(
+            asked and answered and system.content in asked and system.content not in answered
+        )
+
     def _find_call_style(self, use: ToolUse | None, has_tools: bool) -> tuple[CallStyle, str]:
         """Return the best style in which the template shows all of such a history.
 
