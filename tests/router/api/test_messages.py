@@ -285,3 +285,37 @@ def test_an_aborted_request_is_no_whole_message(model):
         scheduler.send(scheduler.ids[-1], Run(token_ids=[7], finish=FINISH_ABORT))
         status, body = reply.result()
     assert (status, body["error"]["type"]) == (503, "overloaded_error")
+
+
+def test_a_prefill_and_its_continuation_are_one_text(model):
+    say(model, "Hello")
+    pieces = [{"role": "assistant", "content": text} for text in ("The ci", "ty is")]
+    whole(model, messages=[*HI, *pieces])
+    assert model.prompt().endswith("The city is")
+    status, reply = post(model, PATH, BASE | {"messages": [*HI, *pieces, *user()["messages"]]})
+    assert (status, reply["error"]["message"]) == (400, "messages.3.content must not be empty")
+
+
+def test_a_stop_sequence_inside_a_call_is_no_tool_use(model):
+    say(model, WEATHER)
+    message = whole(model, tools=TOOLS, stop_sequences=["rich"])
+    assert (message.stop_reason, message.stop_sequence) == ("stop_sequence", "rich")
+
+
+def test_the_model_sees_a_failed_status_and_a_tools_examples(model):
+    say(model, "Hello")
+    result = {"type": "tool_result", "tool_use_id": "a", "content": "Broken", "status": "failed"}
+    whole(model, tools=[TOOLS[0] | {"input_examples": [{"city": "Bergen"}]}], **user(result))
+    assert "Error: Broken" in model.prompt() and "Bergen" in model.prompt()
+    assert post(model, PATH, BASE | user(result | {"status": "running"}))[0] == 400
+
+
+def test_a_system_message_can_expire_and_set_the_effort(model):
+    say(model, "Hello")
+    reminder = {"role": "system", "content": "Hurry.", "clear_at": "next_user_message"}
+    whole(model, messages=[*HI, reminder])
+    assert "Hurry." in model.prompt()
+    whole(model, messages=[*HI, reminder, {"role": "assistant", "content": "Yes"}, *HI])
+    assert "Hurry." not in model.prompt()
+    whole(model, messages=[*HI, {"role": "system", "output_config": {"effort": "none"}}])
+    assert model.prompt().endswith("</think>\n\n")

@@ -277,3 +277,32 @@ def test_refusals_name_the_callers_field(model, body, param, words):
     status, reply = post(model, PATH, {"input": "Hi"} | body)
     assert (status, reply["error"]["param"]) == (400, param), json.dumps(reply)
     assert words in reply["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("start", "ending"),
+    [("", "</think>\n\nOne two three"), ("<think>\n", "<think>\nOne two three")],
+)
+def test_a_reply_can_be_continued_again_and_again(model, start, ending):
+    history = list(HI)
+    for piece in f"{start}One", " two", " three", " four":
+        say(model, piece)
+        reply = post(
+            model, PATH, {"input": history, "max_output_tokens": len(model.ids(piece)) - 1}
+        )
+        history += reply[1]["output"]
+    assert model.prompt().endswith(ending) and model.prompt().count("assistant") == 1
+
+
+def test_the_model_sees_a_namespaces_description_once(model):
+    say(model, "Hello")
+    whole(
+        model, tools=[{"type": "namespace", "name": "n", "description": "Be wary.", "tools": TOOLS}]
+    )
+    assert model.prompt().count("Be wary.") == 1
+
+
+def test_a_prewarm_has_no_output(model):
+    say(model, "Hello")
+    response = whole(model, prompt_cache_options={"prewarm": True, "ttl": "30m"})
+    assert (response.output, response.status, model.server.job.max_tokens) == ([], "completed", 1)

@@ -16,13 +16,13 @@ from longstride.router.api.blocks import (
     named_event,
 )
 from longstride.router.api.json_body import JsonObject
-from longstride.router.api.turns import Turns, TurnsBody, in_callers_terms
+from longstride.router.api.turns import Turns, TurnsBody, add_to_description, in_callers_terms
 from longstride.router.call import CallSpec
 from longstride.router.errors import CONTEXT_EXCEEDED, ApiError, refused, unsupported
 from longstride.router.jobs import PreparedPrompt
 from longstride.router.limits import MAX_ENTRIES
 from longstride.rpc import json_text
-from longstride.rpc.conversation import Fields
+from longstride.rpc.conversation import Fields, as_json
 from longstride.v1.inference_pb2 import GenerateRequest, Message, Tool
 
 _FIELD_NAMES = {
@@ -147,13 +147,20 @@ class MessagesBody(TurnsBody):
         turns = Turns()
         if system := self._read_system():
             turns.add_text("system", system)
+        roles = [
+            message.get("role") if isinstance(message, dict) else None for message in self.messages
+        ]
+        last_question = max((i for i, role in enumerate(roles) if role == "user"), default=0)
         for index, message in enumerate(self.messages):
-            self._read_message(message, f"messages.{index}", turns)
+            self._read_message(message, f"messages.{index}", turns, index < last_question)
         messages = turns.messages()
         if messages and messages[-1] == Message(role="assistant"):  # An empty prefill.
             del messages[-1]
         if not messages:
             raise refused("messages", "must have some content")
+        ends_with_reply = messages[-1].role == "assistant"
+        if ends_with_reply and roles[-1] == "user":  # The earlier reply would pass for a prefill.
+            raise refused(f"messages.{last_question}.content", "must not be empty")
         choice, wanted = self.tool_choice, self.output_config.format or self.output_format
         return self._conversation_request(
             messages,
@@ -163,7 +170,7 @@ class MessagesBody(TurnsBody):
             required_tool=choice.name if choice.type == "tool" else None,
             parallel_tool_calls=not choice.disable_parallel_tool_use,
             json_schema=wanted and wanted.schema_,
-            continue_final_message=messages[-1].role == "assistant" and not messages[-1].tool_calls,
+            continue_final_message=ends_with_reply and not messages[-1].tool_calls,
             reasoning_effort=self._effort(),
         )
 
@@ -177,12 +184,19 @@ class MessagesBody(TurnsBody):
         text = self._read_text(self.system, "system")
         return text.partition("\n")[2] if text.startswith(_BILLING_HEADER) else text
 
-    def _read_message(self, value: Any, path: str, turns: Turns) -> None:
+    def _read_message(self, value: Any, path: str, turns: Turns, user_follows: bool) -> None:
         """Add a message's blocks. As at Anthropic, messages of one role in a row are one turn."""
         message = Fields(value, path, self._unknown)
         if (role := message.text("role", required=True)) not in ("user", "assistant", "system"):
             raise refused(f"{path}.role", "must be user, assistant or system", role)
         content = message.take("content", (str, list), "a string or a list of blocks")
+        if role == "system":
+            if message.text("clear_at") == "next_user_message" and user_follows:
+                content = []
+            if config := message.take("output_config"):
+                effort = _OutputConfig.from_fields(config, path, "output_config").effort
+                self.output_config.effort = effort or self.output_config.effort
+                content = content or []
         if content is None:
             raise refused(f"{path}.content", "is required")
         if isinstance(content, str):
@@ -210,7 +224,9 @@ class MessagesBody(TurnsBody):
             turns.add_call(call_id, name, block.json("input"))
         elif kind == "tool_result":
             text = self._read_result(block.take("content"), f"{path}.content")
-            if block.take("is_error", bool, "true or false"):
+            if (status := block.text("status")) not in ("", "completed", "failed"):
+                raise unsupported(f"{path}.status", "send a call's result once the call has ended")
+            if block.take("is_error", bool, "true or false") or status == "failed":
                 text = f"Error: {text}"  # No chat template has a flag for it.
             turns.add_result(block.text("tool_use_id", required=True), text)
         else:
@@ -235,6 +251,8 @@ class MessagesBody(TurnsBody):
             parameters=fields.json("input_schema"),
             strict=fields.take("strict", bool, "true or false"),
         )
+        if examples := fields.take("input_examples", list, "a list"):
+            add_to_description(tool, f"Examples of arguments: {as_json(examples)}")
         fields.report_unread("parameters")
         return tool
 
@@ -288,7 +306,7 @@ class MessagesWriter(BlockWriter):
 
     def _stop(self) -> Json:
         last = self.last
-        if last.finish_reason == "tool_calls":
+        if last.finish_reason == "tool_calls" and not last.stop_string:  # That may cut a call off.
             return {"stop_reason": "tool_use", "stop_sequence": None}
         if last.finish_reason != "length":
             reason = "stop_sequence" if last.stop_string else "end_turn"

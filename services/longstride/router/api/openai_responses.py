@@ -21,7 +21,7 @@ from longstride.router.api.blocks import (
 from longstride.router.api.json_body import JsonObject, Number
 from longstride.router.api.openai_base import OPENAI_FIELDS_WITHOUT_EFFECT, OpenAiApi
 from longstride.router.api.text_logprobs import TextLogprobs
-from longstride.router.api.turns import Turns, TurnsBody, in_callers_terms
+from longstride.router.api.turns import Turns, TurnsBody, add_to_description, in_callers_terms
 from longstride.router.call import CallSpec
 from longstride.router.errors import ApiError, refused, unsupported
 from longstride.router.limits import MAX_ENTRIES, MAX_TOOL_CALLS, check_count
@@ -88,6 +88,12 @@ class _Reasoning(JsonObject):
     effort: str | None = None
 
 
+class _CacheOptions(JsonObject):
+    fields_without_effect = ("mode", "ttl", "comparison_response_id")
+
+    prewarm: bool = False
+
+
 class ResponsesBody(TurnsBody):
     fields_without_effect = (
         *OPENAI_FIELDS_WITHOUT_EFFECT,
@@ -107,6 +113,7 @@ class ResponsesBody(TurnsBody):
     reasoning: _Reasoning = Field(default_factory=_Reasoning)
     include: list[str] = Field([], max_length=64, fail_fast=True)
     top_logprobs: Number[int] = Field(0, ge=0, le=MAX_LOGPROBS)
+    prompt_cache_options: _CacheOptions = Field(default_factory=_CacheOptions)
     continue_final_message: bool = False
     previous_response_id: Any = None
     conversation: Any = None
@@ -134,6 +141,8 @@ class ResponsesBody(TurnsBody):
             if getattr(self, name):
                 raise unsupported(name, advice)
         self.max_tokens, self._namespaced = self.max_output_tokens or self.max_tokens, {}
+        if self.prompt_cache_options.prewarm:
+            self.max_tokens = 0
         turns = Turns()
         if self.instructions:
             turns.add_text("system", self.instructions)
@@ -166,13 +175,14 @@ class ResponsesBody(TurnsBody):
         if not isinstance(items, list):
             raise refused("input", "must be a string or a list of items")
         check_count("input", len(items), MAX_ITEMS)
+        is_unfinished = False
         for index, item in enumerate(items):
-            self._read_item(item, f"input.{index}", turns)
-        last = items[-1] if items else {}
-        is_unfinished = last.get("status") in ("in_progress", "incomplete")
-        return is_unfinished and last.get("role") == "assistant"
+            self._read_item(item, f"input.{index}", turns, is_unfinished)
+            is_reply = item.get("role") == "assistant" or item.get("type") == "reasoning"
+            is_unfinished = is_reply and item.get("status") in ("in_progress", "incomplete")
+        return is_unfinished
 
-    def _read_item(self, value: Any, path: str, turns: Turns) -> None:
+    def _read_item(self, value: Any, path: str, turns: Turns, continues: bool) -> None:
         item = Fields(value, path, self._unknown)
         kind = item.text("type") or ("item_reference" if value.keys() == {"id"} else "message")
         if kind == "message":
@@ -180,7 +190,8 @@ class ResponsesBody(TurnsBody):
             if role not in ("user", "assistant", "system", "developer"):
                 raise refused(f"{path}.role", "must be user, assistant, system or developer", role)
             item.take("phase")
-            turns.add_text(role, self._read_text(item.take("content"), f"{path}.content"))
+            text = self._read_text(item.take("content"), f"{path}.content")
+            turns.add_text(role, text, joins_text=continues)
         elif kind == "reasoning":
             turns.add_reasoning(self._read_reasoning(item))
         elif kind == "function_call":
@@ -219,12 +230,15 @@ class ResponsesBody(TurnsBody):
                 continue
             namespace = fields.text("name", required=True)
             members = fields.take("tools", list, "a list") or ()
+            about = fields.text("description")
             check_count("tools", len(tools) + len(members), MAX_ENTRIES["tools"])
             for number, member in enumerate(members):
                 tool = self._read_function(member, f"{fields.path}.tools.{number}")
                 names = {"namespace": namespace, "name": tool.name}
                 tool.name = f"{namespace[:200]}.{tool.name}"  # Too long a name is refused later.
                 self._namespaced[tool.name] = names
+                if about and not number:
+                    add_to_description(tool, f"About the {namespace} tools: {about}")
                 tools.append(tool)
             fields.report_unread()
         return tools
@@ -278,6 +292,7 @@ class ResponsesWriter(BlockWriter):
         super().__init__()
         self._api, self._echo, self._namespaced = api, body.echo, body.namespaced
         self._packs_reasoning = "reasoning.encrypted_content" in body.include
+        self._only_prewarms = body.prompt_cache_options.prewarm
         self._text_logprobs = TextLogprobs() if body.wants_logprobs else None
         self._new_logprobs: list[bytes] = []  # Those of the last response's text.
         self._logprobs: dict[int, list[bytes]] = defaultdict(list)  # By block index.
@@ -359,7 +374,8 @@ class ResponsesWriter(BlockWriter):
         return named_event(name, {"sequence_number": self._sequence_number, **fields}, **encoded)
 
     def _status(self) -> str:
-        return "incomplete" if self.last.finish_reason == "length" else "completed"
+        is_cut_off = self.last.finish_reason == "length" and not self._only_prewarms
+        return "incomplete" if is_cut_off else "completed"
 
     def _finished_response(self, items: list[bytes]) -> bytes:
         status, usage = self._status(), self.last.usage

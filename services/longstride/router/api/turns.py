@@ -33,9 +33,12 @@ class Turns:
         self._after_text = False  # The last block was text.
 
     def add_text(self, role: str, text: str, joins_text: bool = False) -> None:
-        """Add a message. With `joins_text`, it is a further line of the same role's last text."""
+        """Add a message. With `joins_text`, it extends the same role's last text.
+
+        The assistant's pieces may part in mid-sentence, as a prefill and its continuation do.
+        """
         if self._after_text and joins_text and self._turns[-1].role == role:
-            self._turns[-1].texts += "\n", text
+            self._turns[-1].texts += "" if role == "assistant" else "\n", text
         elif role == "assistant" and not self._after_text:
             self._reply().texts.append(text)
         else:
@@ -101,6 +104,12 @@ class TurnsBody(GenerateBody):
         """Read a string or a list of text parts, as chat completions do."""
         texts, _ = read_content(content, path, self._unknown)
         return "\n".join(texts)
+
+
+def add_to_description(tool: Tool, text: str) -> None:
+    """Show the model what an API says about a tool in a field that no chat template reads."""
+    if text:
+        tool.description = "\n\n".join(filter(None, (tool.description, text)))
 
 
 def in_callers_terms(error: ApiError, names: Mapping[str, str]) -> ApiError:
