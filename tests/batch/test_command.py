@@ -88,6 +88,15 @@ def test_each_route_is_answered_in_openais_format(job):
     assert text["choices"][0]["text"] == response["output"][0]["content"][0]["text"] == REPLY
 
 
+def test_a_misspelt_field_is_reported_once(job, caplog):
+    job.write([line("a", prompt="Hi"), line("b", prompt="Hi", max_token=3)])
+    assert job.run('--options={"temprature": 0}', "--concurrency=1") == 0
+    assert [text for text in caplog.messages if "ignores" in text] == [
+        "the server ignores the unknown field 'temprature', as in line 1",
+        "the server ignores the unknown field 'max_token', as in line 2",
+    ]
+
+
 def test_a_file_cut_anywhere_resumes_with_only_what_is_missing(job):
     job.write(numbered(6))
     assert job.run() == 0

@@ -8,7 +8,7 @@ import fcntl
 import json
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,6 +30,7 @@ class Answer:
     request_id: str
     body: Any
     error: dict[str, str] | None  # With `code` and `message`. None for a success.
+    ignored_fields: Sequence[str] = ()
 
 
 @dataclass(frozen=True, slots=True)

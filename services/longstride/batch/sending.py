@@ -1,17 +1,21 @@
 """Posts a batch's requests to the HTTP API, and writes down the answers."""
 
 import json
+import logging
 import ssl
 from http import HTTPStatus
 from typing import Any
 
 import aiohttp
 
-from longstride.batch.input_file import BatchRequest
+from longstride.batch.input_file import MAX_REPORTED_LINES, BatchRequest
 from longstride.batch.output_file import Answer, OutputFile
 from longstride.client.http import json_session
 from longstride.client.window import TryLater, Window
 from longstride.errors import SetupError
+from longstride.router.http.ignored_fields import IGNORED_FIELDS_HEADER
+
+log = logging.getLogger(__name__)
 
 _BUSY_STATUSES = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
 
@@ -24,10 +28,15 @@ async def send_unanswered(
     tls: ssl.SSLContext | None,
 ) -> None:
     """Run each request that has no line in `output` yet."""
-    requests = output.unanswered()
+    requests, reported = output.unanswered(), set[str]()
 
     def record(index: int, answer: Answer) -> bool:
         output.append(requests[index], answer)
+        for name in answer.ignored_fields:
+            if name not in reported and len(reported) < MAX_REPORTED_LINES:
+                reported.add(name)
+                number = requests[index].line_number
+                log.warning("the server ignores the unknown field %r, as in line %d", name, number)
         return answer.error is None
 
     async with json_session(address, api_key, tls) as session:
@@ -59,7 +68,8 @@ async def _post(session: aiohttp.ClientSession, request: BatchRequest) -> Answer
             raise SetupError(f"{response.url} answered with something other than a JSON object")
         if any(choice.get("finish_reason") == "abort" for choice in body.get("choices", ())):
             raise TryLater("the server's operator aborted the request")
-        return Answer(status, request_id, body, None)
+        ignored = response.headers.get(IGNORED_FIELDS_HEADER, "").replace(",", " ").split()
+        return Answer(status, request_id, body, None, ignored)
     failure = _read_error(status, body)
     if status in _BUSY_STATUSES:
         raise TryLater(failure["message"])
