@@ -83,9 +83,10 @@ def test_a_failure_names_its_prompt_and_loses_no_other_result(server, caplog):
     assert "4 of 6 prompts have no output" in caplog.text
 
 
-def test_results_are_plain_data(server):
+@pytest.mark.parametrize("ids", [np.ones(CONTEXT, int), [1, *np.ones(CONTEXT - 1, int)]])
+def test_results_are_plain_data(server, ids):
     options = {"n": 2, "logprobs": 1, "prompt_logprobs": 0}
-    results = server.client.generate_batch(["Hello you", np.ones(CONTEXT, int)], **options)
+    results = server.client.generate_batch(["Hello you", ids], **options)
     assert pickle.loads(pickle.dumps(results)) == results
     good, bad = json.loads(json.dumps([each.to_dict() for each in results]))
     choice = good["choices"][1]

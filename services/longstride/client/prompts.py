@@ -9,10 +9,12 @@ from longstride.rpc.messages import Prompt
 
 
 def plain_prompt(prompt: Any) -> Prompt:
-    """Turn an array of ids into a list, and the tool calls of earlier results into dicts."""
+    """Turn arrays and their scalars into builtins, and earlier results' tool calls into dicts."""
     prompt = _array_to_list(prompt)
     if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
         return [_plain_message(message) for message in prompt]
+    if isinstance(prompt, list | tuple) and not {int}.issuperset(map(type, prompt)):
+        return [_array_to_list(item) for item in prompt]
     return prompt
 
 
