@@ -166,6 +166,12 @@ VLLM_LINES = [
         dict(tp=2, max_model_len=32768, disable_cuda_graph=True),
         "",
     ),
+    (
+        "Qwen/Qwen3.5-27B --tensor-parallel 2 --gpu-memory-util 0.8 --logprobs-mode raw_logprobs "
+        "--disable-frontend-multiprocessing --no-disable-hybrid-kv-cache-manager",
+        dict(tp=2, gpu_memory_utilization=0.8),
+        "--logprobs-mode --disable-frontend-multiprocessing --no-disable-hybrid-kv-cache-manager",
+    ),
 ]  # fmt: skip
 
 SGLANG_LINES = [
@@ -253,6 +259,8 @@ def test_a_usual_line(line, expected, noted, caplog):
         ("m --generation-config vllm", "generation_config.json"),
         ("m --override-generation-config.temperature 0.6", "generation_config.json"),
         ("m --ssl-cert-reqs 2 --middleware auth.Check", "reqs 2 is refused.*middleware is refused"),
+        ("m --logprobs-mode processed_logprobs", "is refused.*before temperature"),
+        ("m --worker-extension-cls rl.Worker", "is refused.*update-weights"),
         ("m --runner pooling", "only text generation"),
         ("m -sc.rejection_sample_method synthetic", "--simulate-accept-length"),
         ("m --structured-outputs-config.disable_any_whitespace true", "unknown .* key"),

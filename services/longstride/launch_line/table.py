@@ -143,9 +143,8 @@ _MODEL = {
     "--is-embedding": switch(_GENERATION_ONLY),
     "--enable-lora": switch(_NO_LORA),
     "--lora-modules --lora-paths --max-loras --max-lora-rank": Rule(_NO_LORA, nargs="+"),
-    "--language-model-only --disable-multimodal --skip-mm-profiling": switch(
-        _TEXT_ONLY, _TEXT_ONLY
-    ),
+    "--language-model-only --disable-multimodal --skip-mm-profiling "
+    "--disable-mm-preprocessor-cache": switch(_TEXT_ONLY, _TEXT_ONLY),
     "--enable-multimodal": switch(_GENERATION_ONLY),
     "--limit-mm-per-prompt --mm-encoder-tp-mode --mm-processor-cache-type --mm-processor-cache-gb "
     "--mm-processor-kwargs --media-io-kwargs --mm-attention-backend "
@@ -173,7 +172,7 @@ _SPECULATION = {
 }
 
 _DEVICES = {
-    "--tensor-parallel-size --tp-size -tp": Rule(Followed("tp")),
+    "--tensor-parallel-size --tensor-parallel --tp-size -tp": Rule(Followed("tp")),
     "--data-parallel-size --dp-size --dp -dp --pipeline-parallel-size --pp-size --pp -pp "
     "--decode-context-parallel-size -dcp --nnodes": Rule(_REPLICAS, {"1": DEFAULT}),
     "--node-rank": Rule(_REPLICAS, {"0": DEFAULT}),
@@ -185,6 +184,8 @@ _DEVICES = {
     "--distributed-executor-backend --dist-init-addr --nccl-port --dist-timeout": Rule(
         _ONE_MACHINE
     ),
+    "--disable-frontend-multiprocessing": switch(_ONE_MACHINE),
+    "--worker-extension-cls": Rule(Refused("omit it, and use `longstride update-weights`")),
     "--base-gpu-id": Rule(Refused("use --device cuda:N"), {"0": DEFAULT}),
     "--enforce-eager": switch(sets(disable_cuda_graph=True), sets(disable_cuda_graph=False)),
     "--async-scheduling": switch(
@@ -216,7 +217,9 @@ _DEVICES = {
 }
 
 _CAPACITY = {
-    "--mem-fraction-static --mem-fraction --mem-frac": Rule(Followed("gpu_memory_utilization")),
+    "--gpu-memory-util --mem-fraction-static --mem-fraction --mem-frac": Rule(
+        Followed("gpu_memory_utilization")
+    ),
     "--max-total-tokens": Rule(Followed("kv_tokens")),
     "--kv-cache-memory-bytes --kv-cache-memory --num-gpu-blocks-override": Rule(
         Refused("use --kv-tokens")
@@ -242,7 +245,7 @@ _CAPACITY = {
     ),
     "--mamba-cache-mode --mamba-block-size --mamba-scheduler-strategy --mamba-radix-cache-strategy "
     "--mamba-track-interval --mamba-full-memory-ratio --max-mamba-cache-size": Rule(_STATES),
-    "--enable-linear-replayssm-spec": switch(_STATES),
+    "--enable-linear-replayssm-spec --disable-hybrid-kv-cache-manager": switch(_STATES, _STATES),
     "--enable-prefix-caching": switch(_PREFIX_CACHE, _NO_CACHE_SWITCH),
     "--disable-radix-cache --disable-radix": switch(_NO_CACHE_SWITCH),
     "--enable-hierarchical-cache": switch(_PREFIX_CACHE),
@@ -278,6 +281,10 @@ _API = {
     "--override-generation-config --preferred-sampling-params": Rule(_SAMPLING),
     "--max-logprobs": Rule(
         Refused(f"omit it: the limit is {MAX_LOGPROBS}"), {str(MAX_LOGPROBS): DEFAULT}
+    ),
+    "--logprobs-mode": Rule(
+        Refused("omit it: log-probabilities are the model's, before temperature and filters"),
+        {"raw_logprobs": DEFAULT},
     ),
     "--return-tokens-as-token-ids": switch(Refused("send return_token_ids in requests")),
     "--enable-force-include-usage": switch(Refused("send stream_options.include_usage")),
