@@ -2,7 +2,6 @@
 
 import json
 import os
-import random
 import stat
 import subprocess
 import sys
@@ -96,13 +95,13 @@ def test_a_key_and_a_key_file_conflict():
 
 
 SERVICE = """
-import logging, random, sys, types
+import logging, sys, types
 from longstride.cli.main import main
 
 def run(config):
     from huggingface_hub import constants
     level = logging.getLogger("longstride").level
-    print(random.getrandbits(64), constants.HF_HUB_CACHE, level, open(config.api_key_file).read())
+    print(config.random_seed, constants.HF_HUB_CACHE, level, open(config.api_key_file).read())
 
 sys.modules["longstride.router.service"] = types.SimpleNamespace(run=run)
 main(sys.argv[1:])
@@ -116,4 +115,4 @@ def test_a_router_run_alone_gets_its_seed_folder_level_and_key(tmp_path):
         env=os.environ | {"VLLM_API_KEY": KEY},
         text=True,
     )
-    assert output.split() == [str(random.Random(5).getrandbits(64)), str(tmp_path), "30", KEY]
+    assert output.split() == ["5", str(tmp_path), "30", KEY]

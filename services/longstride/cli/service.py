@@ -2,7 +2,6 @@
 addresses under "services". `longstride serve` runs them all."""
 
 import argparse
-import random
 from contextlib import ExitStack
 from importlib import import_module
 from pathlib import Path
@@ -41,7 +40,6 @@ def run(args: argparse.Namespace) -> None:
         if name == "router":
             settings = stack.enter_context(with_key_file(settings))
         config = Config(**without_api_key(settings))
-        random.seed(config.random_seed)  # The router draws the seeds of requests from `random`.
         set_service_info(name, config)
         if name.endswith("-worker"):
             choose_shareable_allocator()

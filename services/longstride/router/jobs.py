@@ -1,10 +1,10 @@
 """Turns a request into the job that a scheduler runs. This is slow, so it runs in a thread."""
 
 import hashlib
-import random
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from random import Random
 from typing import Any
 
 from longstride.config import MAX_STOP_TOKENS
@@ -64,6 +64,7 @@ def prepare_prompts(
     replica: Replica,
     default_max_tokens: int | None,
     cache_scope: bytes,
+    seeds: Random,
     choices: int = 1,
     echo: bool = False,
 ) -> Iterator[tuple[int, PreparedPrompt]]:
@@ -96,7 +97,7 @@ def prepare_prompts(
             raise refused("prompt", f"{rule} {MAX_REPEATED_TOKENS}")
         ids, text = array("i", prompt), given if isinstance(given, str) else ""
         check_ids("prompt", ids, replica.vocab_size)
-        seed = request.seed % 2**64 if request.HasField("seed") else random.getrandbits(64)
+        seed = request.seed % 2**64 if request.HasField("seed") else seeds.getrandbits(64)
         prepared = PreparedPrompt(
             request,
             job,

@@ -19,6 +19,7 @@
 """
 
 import asyncio
+import random
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from typing import TypeVar
@@ -60,6 +61,7 @@ class Router:
         self.idle.set()
         self._open_requests: set[RequestRecord] = set()
         self._body_budget = BodyBudget()
+        self._seeds = random.Random(config.random_seed)  # For requests that have no seed.
         start_compiler()
 
     @property
@@ -163,6 +165,7 @@ class Router:
             replica,
             spec.default_max_tokens,
             cache_scope,
+            self._seeds,
             spec.num_choices,
             spec.echo,
         )

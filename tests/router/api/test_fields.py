@@ -1,6 +1,7 @@
 """The fields that vLLM and SGLang add to OpenAI's APIs, and those that nobody knows."""
 
 import json
+import random
 from importlib import metadata
 
 import pytest
@@ -203,6 +204,25 @@ def test_the_template_gets_its_options(model):
     assert model.prompt().endswith("Hi<|im_end|>\n")
     body = ChatBody.parse(json.dumps({"messages": HI, "verbosity": "low"}).encode())
     assert json.loads(body.request().chat_template_kwargs) == {"verbosity": "low"}
+
+
+@pytest.mark.parametrize(
+    ("reasoning", "effort"),
+    [({"effort": "low"}, "low"), ({"enabled": False}, "none"), ({"enabled": True}, "medium")],
+)
+def test_a_reasoning_object_gives_the_effort(reasoning, effort):
+    body = ChatBody.parse(json.dumps({"messages": HI, "reasoning": reasoning}).encode())
+    assert body.request().reasoning_effort == effort
+
+
+def test_a_servers_seed_fixes_those_of_requests_whatever_else_draws():
+    expected = random.Random(5)
+    with serving(random_seed=5) as server:
+        server.say("Hi")
+        for _ in range(2):
+            server.chat()
+            assert server.job.seed == expected.getrandbits(64)
+            random.random()
 
 
 def test_priority_and_the_request_id_reach_the_scheduler(model):

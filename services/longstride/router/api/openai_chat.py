@@ -38,6 +38,18 @@ class _AllowedTools(JsonObject):
     tools: list[Any] = Field(min_length=1, max_length=MAX_ENTRIES["allowed_tools"])
 
 
+class _Reasoning(JsonObject):
+    """Another spelling of `reasoning_effort`, which clients of gateways send."""
+
+    effort: str | None = None
+    enabled: bool | None = None
+
+    def as_effort(self) -> str | None:
+        if self.enabled is None:
+            return self.effort
+        return (self.effort or "medium") if self.enabled else "none"
+
+
 class ChatBody(OpenAiBody):
     messages: list[Any] = Field(min_length=1)
     logprobs: bool = False
@@ -48,6 +60,7 @@ class ChatBody(OpenAiBody):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     reasoning_effort: str | None = None
+    reasoning: _Reasoning = Field(default_factory=_Reasoning)
     separate_reasoning: bool | None = None
     include_reasoning: bool = True
     verbosity: Literal["low", "medium", "high"] | None = None
@@ -67,7 +80,7 @@ class ChatBody(OpenAiBody):
             parallel_tool_calls=self.parallel_tool_calls,
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
-            reasoning_effort=self.reasoning_effort,
+            reasoning_effort=self.reasoning_effort or self.reasoning.as_effort(),
             separate_reasoning=self.separate_reasoning,
             **self._read_tool_choice(),
         )
