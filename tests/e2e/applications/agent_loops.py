@@ -9,6 +9,7 @@ import asyncio
 import json
 import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import agents
@@ -180,12 +181,14 @@ LOOPS = {
 
 
 def main(url, model):
-    failed = []
-    for name, loop in LOOPS.items():
-        answer = loop(url, model, tools := Tools())
+    def succeeds(name):
+        answer = LOOPS[name](url, model, tools := Tools())
         print(f"{name}: {tools.calls} {answer!r}", flush=True)
-        if tools.calls != EXPECTED_CALLS or not answer:
-            failed.append(name)
+        return answer and tools.calls == EXPECTED_CALLS
+
+    with ThreadPoolExecutor(len(LOOPS)) as pool:  # One batch, which is far quicker on a CPU.
+        outcomes = {name: pool.submit(succeeds, name) for name in LOOPS}
+    failed = [name for name, outcome in outcomes.items() if not outcome.result()]
     sys.exit(f"failed: {', '.join(failed)}" if failed else 0)
 
 
