@@ -21,28 +21,34 @@ from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
 from pydantic_ai.providers.anthropic import AnthropicProvider
 from pydantic_ai.providers.openai import OpenAIProvider
 
-SYSTEM = "Use the tools, one at a time. Never guess a city."
-QUESTION = "Find the city that Ada is in, and then tell me the weather there."
+SYSTEM = (
+    "Call only one tool in each reply, and wait for its result. "
+    "When you know the weather, answer in a sentence."
+)
+QUESTION = "What is the weather where my friend Maria is now? First locate her."
 USER = {"role": "user", "content": QUESTION}
-EXPECTED_CALLS = [("locate", "Ada"), ("weather", "Oslo")]
+EXPECTED_CALLS = [("locate", "Maria"), ("weather", "Oslo")]
 MAX_TURNS, MAX_TOKENS = 6, 1024
 # With the last of these, the SDKs check every event against their types.
 CLIENT = {"api_key": "unused", "max_retries": 0, "_strict_response_validation": True}
 
 
 class Tools:
-    """Two tools, of which the second needs the first's result."""
+    """Two tools, of which the second needs the first's result.
+
+    Each result is a sentence, since SmolLM3's template shows it as a plain message of the user.
+    """
 
     def __init__(self, on_call=lambda: None):
         self.calls, self._on_call = [], on_call
 
     def locate(self, person: str) -> str:
         """Return the city that a person is in."""
-        return self._answer("locate", person, "Oslo")
+        return self._answer("locate", person, f"{person} is in Oslo.")
 
     def weather(self, city: str) -> str:
         """Return the weather in a city."""
-        return self._answer("weather", city, "Snow, -4 °C")
+        return self._answer("weather", city, f"Weather in {city}: Snow, -4 °C")
 
     def run(self, name, arguments):
         return getattr(self, name)(**json.loads(arguments))
@@ -152,7 +158,7 @@ def pydantic_ai_agent(model_class, provider_class, path, url, model, tools):
 
 
 def litellm_completion(provider, path, url, model, tools):
-    os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"  # Or importing it downloads a price list.
+    os.environ["LITELLM_OFFLINE_MODE"] = "true"  # Or it downloads prices and lists of headers.
     import litellm
 
     def complete(**fields):

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Pydantic serializer warnings")  
 ANSWER = "It snows in Oslo, at -4 °C."
 REPLIES = [
     "<think>\nWhere is she?\n</think>\n\nLet me look.\n"
-    '<tool_call>\n{"name": "locate", "arguments": {"person": "Ada"}}\n</tool_call>',
+    '<tool_call>\n{"name": "locate", "arguments": {"person": "Maria"}}\n</tool_call>',
     "<think>\nNow the weather.\n</think>\n\n"
     '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>',
     f"<think>\nThat is all.\n</think>\n\n{ANSWER}",

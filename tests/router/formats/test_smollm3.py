@@ -78,15 +78,41 @@ def test_a_result_reaches_the_model_after_a_call_that_is_given_as_content(model)
     assert message.content == "It is sunny."
 
 
-def test_each_turn_of_a_tool_loop_extends_what_the_model_has_read_and_written(model):
+@pytest.mark.parametrize(
+    ("reasoning", "options"),
+    [(f"{REASONING}\n", {}), ("", NO_THINKING)],
+    ids=["thinking", "not thinking"],
+)
+def test_each_turn_of_a_tool_loop_extends_what_the_model_has_read_and_written(
+    model, reasoning, options
+):
     messages, seen = [*HI], []
-    for reply in f"{WEATHER}\n{CLOCK}", f"And now:\n{WEATHER}", "It is sunny.":
-        message = model.chat(reply, messages=messages, tools=TOOLS).message
+    for answer in f"{WEATHER}\n{CLOCK}", f"And now:\n{WEATHER}", "It is sunny.":
+        reply = reasoning + answer
+        message = model.chat(reply, messages=messages, tools=TOOLS, **options).message
         assert model.server.job.prompt[: len(seen)] == seen
         seen = [*model.server.job.prompt, *model.ids(reply)]
         results = [RESULT | {"tool_call_id": each.id} for each in message.tool_calls or ()]
         messages += [message, *results]
     assert model.prompt().count("Sunny") == 3 and message.content == "It is sunny."
+
+
+@pytest.mark.parametrize(
+    ("system", "fields", "expected"),
+    [
+        ("/think", {}, "<think>\n\n</think>\n\n"),
+        ("/think", {"content": REASONING}, REASONING),
+        ("/no_think", {"reasoning_content": "I need a tool."}, "<think>\n\n</think>\n"),
+    ],
+    ids=["dropped by the client", "in the content", "turned off since"],
+)
+def test_an_earlier_call_follows_exactly_one_reasoning(model, system, fields, expected):
+    function = {"name": "weather", "arguments": '{"city": "Oslo"}'}
+    calls = [{"id": "call_1", "type": "function", "function": function}]
+    turn = {"role": "assistant", "tool_calls": calls, **fields}
+    messages = [{"role": "system", "content": system}, *HI, turn, RESULT]
+    model.chat("It is sunny.", messages=messages, tools=TOOLS)
+    assert f"<|im_start|>assistant\n{expected}{WEATHER}<|im_end|>" in model.prompt()
 
 
 @pytest.mark.parametrize("tool_choice", ["auto", "required"])

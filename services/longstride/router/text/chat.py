@@ -60,7 +60,10 @@ class ChatTemplate:
         self._reasoning = formats.reasoning(source)
         self._writes_tool_format = self._tool_format and self._tool_format.detect(source)
         self._make_history = partial(
-            History, mark_model_text=self._mark_model_text, tool_format=self._tool_format
+            History,
+            mark_model_text=self._mark_model_text,
+            tool_format=self._tool_format,
+            reasoning=self._reasoning,
         )
         self._templates = {
             name: ProbedTemplate(sources[name], self._control, defaults, self._make_history)
@@ -106,6 +109,8 @@ class ChatTemplate:
         if request.reasoning_effort:
             variables = template.effort_variables(request.reasoning_effort) | variables
         variables |= history.variables(style)
+        if style.in_content and self._needs_reasoning_in_content(template, variables, budget):
+            variables |= history.variables(style._replace(reasoning_in_content=True))
         if needs_tools_text:
             history.add_tools_text(variables)
         if template.needs_final_user_for_system:
@@ -137,6 +142,15 @@ class ChatTemplate:
         if not (self._tool_format.tools_text or self._writes_tool_format):
             raise refused("tools", f"would be left out by the chat template; {self._remedy}")
         return bool(self._tool_format.tools_text)
+
+    def _needs_reasoning_in_content(
+        self, template: ProbedTemplate, variables: dict[str, Any], budget: RenderBudget
+    ) -> bool:
+        """Return whether turns of calls would otherwise lack the reasoning that is turned on."""
+        if not (self._reasoning and template.reads_reasoning_from_content):
+            return False
+        prompt = template.run(variables, budget)  # A system message can turn thinking off too.
+        return trailing_marker(prompt, self._reasoning) != self._reasoning.end
 
     def _run_to_reply(
         self,

@@ -7,7 +7,7 @@ from string import Template
 from typing import Any, NamedTuple
 
 from longstride.router.errors import ApiError, json_object, refused
-from longstride.router.formats.base import ReplyFormat
+from longstride.router.formats.base import ReasoningMarkers, ReplyFormat
 from longstride.router.text.template import AbsentText
 from longstride.rpc.json_text import DecimalPlaceholders
 from longstride.v1.inference_pb2 import Message, Tool, ToolCall
@@ -22,6 +22,7 @@ class CallStyle(NamedTuple):
     null_content: bool = False
     arguments_as_text: bool = False
     in_content: bool = False  # They are written as the model wrote them, and have no field.
+    reasoning_in_content: bool = False  # So is the reasoning that led to them.
 
 
 # Every style in which the template itself writes the calls, the plainest first.
@@ -70,11 +71,12 @@ class History:
         tools: Sequence[Tool],
         mark_model_text: Callable[[str], str],
         tool_format: ReplyFormat | None,
+        reasoning: ReasoningMarkers | None,
     ) -> None:
         """`mark_model_text` is applied to the text that the model itself wrote."""
         self.long_numbers = DecimalPlaceholders()  # Numbers that a float would change.
         self._messages, self._tools, self._mark_model_text = messages, tools, mark_model_text
-        self._format = tool_format
+        self._format, self._reasoning = tool_format, reasoning
         self._with_calls = [message for message in messages if message.tool_calls]
         if any(message.role != "assistant" for message in self._with_calls):
             raise refused("messages", "may hold tool calls only in assistant turns")
@@ -142,6 +144,8 @@ class History:
             return [converted]
         if style.in_content:
             content = self._write_calls(converted["content"], converted.pop("tool_calls"))
+            if style.reasoning_in_content:
+                content = self._write_reasoning(reasoning, content)
             return [converted | {"content": content}]
         calls = [self._call_dict(call, style) for call in message.tool_calls]
         first, *others = [[call] for call in calls] if style.one_call_per_message else [calls]
@@ -175,6 +179,19 @@ class History:
         if content and not content.endswith(text.after_text):
             content += text.after_text
         return content + mark(text.before) + written + mark(text.after)
+
+    def _write_reasoning(self, reasoning: str, content: str) -> str:
+        """Put the reasoning before a message's content, unless that opens with its own.
+
+        Even an empty one is written: shown a turn without the markers, SmolLM3 garbles the next.
+        """
+        assert self._reasoning
+        markers = self._reasoning
+        start, end = map(self._mark_model_text, (markers.start, markers.end))
+        if content.lstrip().startswith(start):
+            return content
+        padding = markers.padding
+        return f"{start}{padding}{reasoning}{padding}{end}{padding * 2}{content}"
 
     def _arguments_text(self, call: ToolCall) -> str:
         """Escape the reasoning's end marker in the JSON, since templates cut a message there."""

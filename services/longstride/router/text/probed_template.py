@@ -18,7 +18,7 @@ from longstride.router.text.template import (
     Template,
 )
 from longstride.router.text.thinking import effort_variables, nearest_efforts
-from longstride.v1.inference_pb2 import Message, Tool
+from longstride.v1.inference_pb2 import Message, Tool, ToolCall
 
 _QUESTION = Message(role="user", content="Hm.")
 _TOOL = Tool(name="sample", description="Hm.")
@@ -78,6 +78,18 @@ class ProbedTemplate:
         return bool(
             asked and answered and system.content in asked and system.content not in answered
         )
+
+    @cached_property
+    def reads_reasoning_from_content(self) -> bool:
+        """Whether the reasoning before a call is shown only as a part of the message's content."""
+        word, calls = "sample_reasoning", [ToolCall(name=_TOOL.name)]
+        turn = Message(role="assistant", reasoning_content=word, tool_calls=calls)
+
+        def is_shown(in_content: bool) -> bool:
+            style = CallStyle(in_content=True, reasoning_in_content=in_content)
+            return word in (self._render_sample([_QUESTION, turn, _QUESTION], style=style) or "")
+
+        return is_shown(in_content=True) and not is_shown(in_content=False)
 
     def _find_call_style(self, use: ToolUse | None, has_tools: bool) -> tuple[CallStyle, str]:
         """Return the best style in which the template shows all of such a history.
