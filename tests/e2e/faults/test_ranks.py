@@ -3,7 +3,7 @@
 import re
 import signal
 import subprocess
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import psutil
 import pytest
@@ -25,7 +25,13 @@ def model(tmp_path):
 
 
 def other_rank(pid):
-    return wait_until(psutil.Process(pid).children)[0]
+    """Wait for the child to become a rank. Suspended any sooner, it would hold up its parent."""
+
+    def ranks():
+        with suppress(psutil.NoSuchProcess):
+            return [each for each in psutil.Process(pid).children() if "--rank" in each.cmdline()]
+
+    return wait_until(ranks)[0]
 
 
 def is_gone(process):

@@ -2,6 +2,7 @@
 
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -21,6 +22,7 @@ from tests.router.harness import (
     assert_fails,
     bare_model,
     encode,
+    run_in_loop,
     serving,
     wait_for,
 )
@@ -146,6 +148,23 @@ def test_a_request_leaves_a_replica_that(fault, serve_replicas, monkeypatch):
         if fault == "dies":
             home.start()
         server.wait_for_replicas("ready", 2)
+
+
+def test_a_pause_of_the_router_itself_is_not_held_against_a_replica(serve_replicas, monkeypatch):
+    async def pause_both():
+        time.sleep(1.5)
+        home.answers_checks.set()
+
+    monkeypatch.setattr(scheduler_stream, "CHECK_TIMEOUT_SECONDS", 1.0)
+    with serve_replicas({}, {}) as server:
+        stream, home, other = start_stream(server)
+        other.runs = [[5], [6, EOS]]
+        home.answers_checks.clear()
+        time.sleep(0.1)  # A check is now under way.
+        run_in_loop(pause_both()).result()
+        time.sleep(0.1)
+        home.send(home.ids[0], LAST_RUN)
+        assert remaining_tokens(stream) == [EOS] and not other.jobs
 
 
 def test_a_request_waits_for_its_own_weights(serve_replicas):

@@ -25,6 +25,7 @@ STATES = ("ready", "draining", "down", "refused")
 RETRY_SECONDS = 0.2  # Between attempts to connect.
 CHECK_SECONDS = 1.0  # Between liveness checks.
 CHECK_TIMEOUT_SECONDS = 5.0  # A scheduler that takes longer to answer one is frozen.
+CHECK_TIMEOUT_STEPS = 5
 MESSAGE_BYTES = 2**22  # Once a message is larger than this, further calls go in the next one.
 CHOICE_BYTES = 1024  # A choice counts as this many bytes of prompt, which take as long to handle.
 
@@ -185,14 +186,22 @@ def _mismatch(replica: Replica, tokenizer_fingerprint: str) -> str:
 
 async def _check_frozen(health: HealthStub) -> str:
     """Return why the replica counts as frozen, or "". Any other failure shows on the stream."""
+    return await first_completed(_check_liveness(health), _time_out())
+
+
+async def _check_liveness(health: HealthStub) -> str:
     try:
-        reply = await health.Check(
-            HealthCheckRequest(service="liveness"), timeout=CHECK_TIMEOUT_SECONDS
-        )
-    except grpc.aio.AioRpcError as error:
-        silent = error.code() == grpc.StatusCode.DEADLINE_EXCEEDED
-        return f"it did not answer for {CHECK_TIMEOUT_SECONDS:g} s" if silent else ""
+        reply = await health.Check(HealthCheckRequest(service="liveness"))
+    except grpc.aio.AioRpcError:
+        return ""
     return "its liveness check fails" if reply.status == HealthCheckResponse.NOT_SERVING else ""
+
+
+async def _time_out() -> str:
+    """Sleep in steps, so that a pause of the router itself uses up only one of them."""
+    for _ in range(CHECK_TIMEOUT_STEPS):
+        await asyncio.sleep(CHECK_TIMEOUT_SECONDS / CHECK_TIMEOUT_STEPS)
+    return f"it did not answer for {CHECK_TIMEOUT_SECONDS:g} s"
 
 
 async def _wait_until_frozen(health: HealthStub) -> tuple[str, str]:
