@@ -3,7 +3,8 @@
     python benchmarks/profile_round.py plain dflash-64 --users 1 32
 
 The names are round_time.py's. A kernel may start early and wait for the one before it, so it is
-charged only from that one's end. The times then add up to the round's, less the handover.
+charged only from that one's end. With the idle time between kernels, these add up to the round's,
+less the handover.
 """
 
 import argparse
@@ -48,10 +49,11 @@ def timeline(rig, users, prompt):
 
 
 def breakdown(title, spans):
-    times, launches, previous = Counter(), Counter(), 0
+    times, launches, previous = Counter(), Counter(), spans[0][1]
     for name, start, end in spans:
         label = re.sub(r"void |at::native::|\(anonymous namespace\)::", "", name)[:70]
         times[label] += end - max(start, previous)
+        times["(idle)"] += max(start - previous, 0)
         launches[label] += 1
         previous = end
     print(f"{title}: {times.total() / ROUNDS:.0f} microseconds a round; each kernel's, launches")

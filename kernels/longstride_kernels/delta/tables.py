@@ -205,10 +205,16 @@ def load_rows(row_ptrs, is_row, DIM: tl.constexpr, BLOCK_D: tl.constexpr):
 
 
 @triton.jit
+def head_state(recurrent_ptr, index, head, SHAPE: tl.constexpr):
+    """Return a pointer to one head's part of the state `index`, which is [value_dim, key_dim]."""
+    HEAD_SIZE: tl.constexpr = SHAPE.value_dim * SHAPE.key_dim
+    return recurrent_ptr + (index * SHAPE.num_value_heads + head) * HEAD_SIZE
+
+
+@triton.jit
 def state_tile(recurrent_ptr, index, head, offs_v, SHAPE: tl.constexpr, start_v=0):
     """Return pointers to a head's rows `start_v + offs_v`, [rows, block_k], and their mask."""
     offs_k = tl.arange(0, SHAPE.block_k)[None, :]
-    first_row = (index * SHAPE.num_value_heads + head) * SHAPE.value_dim + start_v
+    first_row_ptr = head_state(recurrent_ptr, index, head, SHAPE) + start_v * SHAPE.key_dim
     mask = (start_v + offs_v < SHAPE.value_dim)[:, None] & (offs_k < SHAPE.key_dim)
-    offsets = offs_v[:, None] * SHAPE.key_dim + offs_k
-    return recurrent_ptr + first_row * SHAPE.key_dim + offsets, mask
+    return first_row_ptr + (offs_v[:, None] * SHAPE.key_dim + offs_k), mask

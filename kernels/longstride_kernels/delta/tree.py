@@ -24,6 +24,7 @@ from longstride_kernels.delta.tables import (
     PRECISION,
     DeltaState,
     DeltaWeights,
+    head_state,
     list_entries,
     load_entry,
     load_rows,
@@ -121,14 +122,13 @@ def _query_state_kernel(
     block_counts = tl.cdiv(load_entry(batch, tl.arange(0, B), 0).num_nodes, BLOCK_M)
     num_items = tl.sum(block_counts) * SHAPE.num_value_heads
     offs_k, offs_v = tl.arange(0, BLOCK_K)[None, :], tl.arange(0, SHAPE.block_v)[:, None]
-    STATE_SIZE: tl.constexpr = SHAPE.value_dim * SHAPE.key_dim
     # One stage keeps the loads after the wait, which pipelining would not.
     first, step = tl.program_id(0), tl.num_programs(0)
     for item in tl.range(first, num_items, step, num_stages=1, disable_licm=True):
         head = item % SHAPE.num_value_heads
         index, block = find_segment(block_counts, item // SHAPE.num_value_heads)
         entry = load_entry(batch, index, scratch_start)
-        state_ptr = recurrent_ptr + (entry.future_index * SHAPE.num_value_heads + head) * STATE_SIZE
+        state_ptr = head_state(recurrent_ptr, entry.future_index, head, SHAPE)
         if USE_PDL and item == first:  # The batch was ready before the pass began.
             gdc_wait()
 

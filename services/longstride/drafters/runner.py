@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from longstride.layers.forward_batch import PagedBatch
+from longstride.layers.forward_batch import PagedBatch, empty_batch
 from longstride.models.base import Model
 from longstride.v1.job_pb2 import Replica
 from longstride.worker.caches import allocate_pool
@@ -42,16 +42,6 @@ class TopTokens(NamedTuple):
     scores: Tensor  # their log-probabilities, the same shape
 
 
-class _ScratchLayout(NamedTuple):
-    """The fields of a `Batch` that depend only on its shape, and are as described there."""
-
-    query_starts: Tensor
-    query_lens: Tensor
-    scratch_starts: Tensor
-    scratch_lens: Tensor
-    slot_mapping: Tensor
-
-
 class DraftRunner:
     """`num_trees` counts the entries that may have drafts, which come first in a round."""
 
@@ -77,7 +67,7 @@ class DraftRunner:
         self.node_positions = zeros_int32(
             self.device, limits.depth + 1, replica.max_trees * BRANCHES
         )
-        self._layouts: dict[torch.Size, _ScratchLayout] = {}
+        self._layouts: dict[torch.Size, Batch] = {}
         zeros = zeros_int32(self.device, replica.max_trees, 1)
         # The root frontier's tokens, which nothing reads, its scores and its ancestry.
         self._root_frontier = (
@@ -99,28 +89,25 @@ class DraftRunner:
         """
         if mask.shape not in self._layouts:
             self._layouts[mask.shape] = self._scratch_layout(*mask.shape)
-        fixed = self._layouts[mask.shape]
-        layout = Batch(
-            future_indices=self.entries.future_indices,
-            paged_lens=paged_lens,
-            mask=mask,
-            tokens=fixed.slot_mapping,  # No layer reads them.
-            positions=positions.reshape(-1).contiguous(),
-            parents=fixed.query_starts,  # Nor these, as no drafter has recurrent state.
-            snapshot_positions=fixed.query_starts,
-            snapshots=fixed.query_starts,
-            **fixed._asdict(),
+        layout = self._layouts[mask.shape]._replace(
+            paged_lens=paged_lens, mask=mask, positions=positions.reshape(-1).contiguous()
         )
         return PagedBatch(self.pool, layout)
 
-    def _scratch_layout(self, num_trees: int, queries: int, keys: int) -> _ScratchLayout:
+    def _scratch_layout(self, num_trees: int, queries: int, keys: int) -> Batch:
+        """Return a `Batch` with the fields that depend only on its shape."""
         capacity = len(self.entries.future_indices)
         entry = torch.arange(capacity, dtype=torch.int32, device=self.device)
         used = (entry < num_trees).int()
         starts = self.pool.scratch_start + entry * self.limits.scratch
         offsets = torch.arange(keys - queries, keys, dtype=torch.int32, device=self.device)
-        slot_mapping = (starts[:num_trees, None] + offsets).flatten()
-        return _ScratchLayout(entry * queries, used * queries, starts, used * keys, slot_mapping)
+        return empty_batch(self.entries.future_indices, max_tokens=0)._replace(
+            query_starts=entry * queries,
+            query_lens=used * queries,
+            scratch_starts=starts,
+            scratch_lens=used * keys,
+            slot_mapping=(starts[:num_trees, None] + offsets).flatten(),
+        )
 
     def node_future_indices(self, num_trees: int, nodes: int) -> Tensor:
         """Return [num_trees * nodes]: each entry's future index, once for each of its nodes."""

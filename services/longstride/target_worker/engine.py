@@ -82,7 +82,9 @@ class TargetEngine:
 
     def _load(self, model: Decoder, source: WeightSource, dtype: torch.dtype) -> None:
         name, size = source.name, size_in_bytes(model, dtype) / GIB
-        log.info("loading %s on %s: %.1f GiB of %s", name, self.device, size, dtype_name(dtype))
+        log.info(
+            "loading %s on %s: %.1f GiB, to run in %s", name, self.device, size, dtype_name(dtype)
+        )
         tensors = source.open()
         if self.launcher:  # Only now, so that the files are downloaded once.
             self.launcher.send_to_followers(RankCommand(replica=self.replica))
