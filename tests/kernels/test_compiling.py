@@ -214,6 +214,7 @@ def calls():
                 (empty(num_tokens, HIDDEN), empty(2 * INTERMEDIATE, HIDDEN), None, "silu_mul")
                 for num_tokens in (1, 128)
             ),
+            (empty(128, 5120), empty(2 * 17408, 5120), None, "silu_mul"),
             (fp8(1, INTERMEDIATE), fp8(HIDDEN, INTERMEDIATE, group=128), empty(HIDDEN)),
             (fp8(PREFILL_TOKENS, HIDDEN), fp8(2 * INTERMEDIATE, HIDDEN), None, "silu_mul"),
             (

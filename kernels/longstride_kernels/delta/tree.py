@@ -35,6 +35,8 @@ from longstride_kernels.operation import Operation
 from longstride_kernels.pdl import pdl_options
 from longstride_kernels.tables import Batch, find_segment
 
+_MAX_WALKS = 128  # at once. A pass of prompts may have few nodes, and idle programs take time too.
+
 
 def _reference(
     out: Tensor, z: Tensor, weights: DeltaWeights, state: DeltaState, batch: Batch,
@@ -76,37 +78,39 @@ def _walk_paths_kernel(
     SHAPE: tl.constexpr, B: tl.constexpr, BLOCK_H: tl.constexpr, STEPS: tl.constexpr,
     USE_PDL: tl.constexpr,
 ):  # fmt: skip
-    """Each program carries BLOCK_H heads of one node's query to the root, STEPS nodes at a time.
+    """The programs of BLOCK_H heads loop over the nodes, and carry each query to the root.
 
     queries       [L, num_value_heads, block_k] receives what to ask of the committed state
     partial_out   [L, num_value_heads, block_v] receives the rest of the output
     """
     if USE_PDL:
         gdc_launch_dependents()
-    row, heads = tl.program_id(1), tl.program_id(0) * BLOCK_H + tl.arange(0, BLOCK_H)
-    index, node = find_segment(load_entry(batch, tl.arange(0, B), 0).num_nodes, row)
+    heads = tl.program_id(0) * BLOCK_H + tl.arange(0, BLOCK_H)
+    offs_k, offs_v = tl.arange(0, SHAPE.block_k)[None, :], tl.arange(0, SHAPE.block_v)[None, :]
+    node_counts = load_entry(batch, tl.arange(0, B), 0).num_nodes
+    num_rows, is_head = tl.sum(node_counts), heads < SHAPE.num_value_heads
     if USE_PDL:  # The batch was ready before the pass began.
         gdc_wait()
-    if index >= B:
-        return
-    root_row, is_head = row - node, heads < SHAPE.num_value_heads
-    q_ptrs = operands.qkv + row * SHAPE.channels + qkv_channels(heads, SHAPE)[0]
-    q = load_rows(q_ptrs, is_head, SHAPE.key_dim, SHAPE.block_k).to(tl.float32)
-    out = tl.zeros([BLOCK_H, tl.constexpr(SHAPE.block_v)], tl.float32)
-    while node >= 0:
-        tokens = ()  # type: tuple[tl.tensor, ...]
-        for _ in tl.static_range(STEPS):  # Their loads are then in flight together.
-            tokens += (_load_token(operands, root_row + node, heads, is_head & (node >= 0), SHAPE),)
-            node = tl.load(batch.parents + index * parents_stride + node, node > 0, other=-1)
-        for step in tl.static_range(STEPS):
-            k, v, g, beta = tokens[step]
-            w = (beta * tl.sum(k * q, 1))[:, None]
-            q = tl.exp(g)[:, None] * (q - w * k)
-            out += w * v
-    dst = (row * SHAPE.num_value_heads + heads)[:, None]
-    offs_k, offs_v = tl.arange(0, SHAPE.block_k)[None, :], tl.arange(0, SHAPE.block_v)[None, :]
-    tl.store(queries_ptr + dst * SHAPE.block_k + offs_k, q, is_head[:, None])
-    tl.store(partial_out_ptr + dst * SHAPE.block_v + offs_v, out, is_head[:, None])
+    for row in tl.range(tl.program_id(1), num_rows, tl.num_programs(1), disable_licm=True):
+        index, node = find_segment(node_counts, row)
+        root_row = row - node
+        q_ptrs = operands.qkv + row * SHAPE.channels + qkv_channels(heads, SHAPE)[0]
+        q = load_rows(q_ptrs, is_head, SHAPE.key_dim, SHAPE.block_k).to(tl.float32)
+        out = tl.zeros([BLOCK_H, tl.constexpr(SHAPE.block_v)], tl.float32)
+        while node >= 0:
+            tokens = ()  # type: tuple[tl.tensor, ...]
+            for _ in tl.static_range(STEPS):  # Their loads are then in flight together.
+                is_live = is_head & (node >= 0)
+                tokens += (_load_token(operands, root_row + node, heads, is_live, SHAPE),)
+                node = tl.load(batch.parents + index * parents_stride + node, node > 0, other=-1)
+            for step in tl.static_range(STEPS):
+                k, v, g, beta = tokens[step]
+                w = (beta * tl.sum(k * q, 1))[:, None]
+                q = tl.exp(g)[:, None] * (q - w * k)
+                out += w * v
+        dst = (row * SHAPE.num_value_heads + heads)[:, None]
+        tl.store(queries_ptr + dst * SHAPE.block_k + offs_k, q, is_head[:, None])
+        tl.store(partial_out_ptr + dst * SHAPE.block_v + offs_v, out, is_head[:, None])
 
 
 @triton.jit(do_not_specialize=["scratch_start"])
@@ -160,7 +164,7 @@ def _launch(
     queries = state.recurrent.new_empty(max_nodes, num_heads, shape.block_k)
     partial_out = state.recurrent.new_empty(max_nodes, num_heads, shape.block_v)
     options = {"SHAPE": shape, "B": len(batch.query_lens), **pdl_options(out.device)}
-    _walk_paths_kernel[(triton.cdiv(num_heads, block_h), max_nodes)](
+    _walk_paths_kernel[(triton.cdiv(num_heads, block_h), min(max_nodes, _MAX_WALKS))](
         queries, partial_out, state.nodes, batch, batch.parents.stride(0),
         BLOCK_H=block_h, STEPS=4, num_warps=1, **options,
     )  # fmt: skip

@@ -22,6 +22,7 @@ from longstride_kernels.elementwise.activation import silu_mul
 from longstride_kernels.elementwise.combine import GemmOutput, SplitK, combine
 from longstride_kernels.gemm.cpu_prepacked import prepacked_linear
 from longstride_kernels.gemm.fp8 import Fp8Tensor, Matrix, dequantize, group_size, raw_values
+from longstride_kernels.gemm.gemv import MAX_GEMV_K, gemv
 from longstride_kernels.gemm.tile import (
     add_bias,
     matmul_tile,
@@ -51,6 +52,7 @@ Epilogue = Literal[
 
 _MIN_SPLIT_K_BYTES = 8192  # From this size of a weight's row, split-K pays for its own reduction.
 _MAX_ONE_WAVE_N = 2 * 128 * NUM_SMS  # for tiles of 128 rows
+_STRETCHED_TILING = Tiling(128, 256 + 16)  # keeps a slightly larger N, such as 34,816, in one wave
 
 
 def _reference(
@@ -90,13 +92,22 @@ def _gemm_kernel(
     store_tile(out_ptr, acc, out_rows, offs_m < M, start_n, N_OUT, GATED)
 
 
+def _is_aligned_on_hopper(weight: Tensor) -> bool:
+    # Triton's interpreter stands in for Hopper.
+    is_hopper = pdl_options(weight.device)["USE_PDL"] or not weight.is_cuda
+    return is_hopper and weight.shape[1] * weight.element_size() % 16 == 0
+
+
+def _suits_gemv(M: int, weight: Tensor) -> bool:
+    fits = weight.element_size() == 2 and weight.shape[1] <= MAX_GEMV_K
+    return M == 1 and fits and _is_aligned_on_hopper(weight)
+
+
 def _choose_kernel(M: int, weight: Matrix, epilogue: Epilogue) -> tuple[Tiling, bool] | None:
     """Return (the tiling, whether to use the TMA kernel), or None to leave the GEMM to cuBLAS."""
     values, gated = raw_values(weight), epilogue == "silu_mul"
     N, k_bytes = len(values), values.shape[1] * values.element_size()
-    # Triton's interpreter stands in for Hopper.
-    is_hopper = pdl_options(values.device)["USE_PDL"] or not values.is_cuda
-    aligned_on_hopper = is_hopper and k_bytes % 16 == 0
+    aligned_on_hopper = _is_aligned_on_hopper(values)
     # TMA is slow to pad a block of rows.
     min_tma_rows = 64 if gated else 32
     use_tma = aligned_on_hopper and min_tma_rows <= M and M % choose_block_m(M) == 0
@@ -109,14 +120,17 @@ def _choose_kernel(M: int, weight: Matrix, epilogue: Epilogue) -> tuple[Tiling, 
         tiling = split_k_tiling(M, N, k_bytes)
     if isinstance(weight, Fp8Tensor):
         return tiling, use_tma
+    if not aligned_on_hopper or values.element_size() != 2:
+        return None
+    is_wide = gated and N > _MAX_ONE_WAVE_N
+    if is_wide and M > 64 and _STRETCHED_TILING.num_programs(M, N) <= NUM_SMS:
+        return _STRETCHED_TILING, True
     # Past 128 rows a GEMM is compute-bound. Only saving cuBLAS's second pass gains anything.
     num_waves = tiling.num_programs(M, N) / NUM_SMS
     fusion_pays = -num_waves % 1 < 0.1 and M <= 512 if gated else tiling.split_k > 1
-    max_streamed_rows = 64 if gated and N > _MAX_ONE_WAVE_N else 128
+    max_streamed_rows = 64 if is_wide else 128
     beats_cublas = max_streamed_rows >= M or (use_tma and fusion_pays)
-    if aligned_on_hopper and beats_cublas and values.element_size() == 2:
-        return tiling, use_tma
-    return None
+    return (tiling, use_tma) if beats_cublas else None
 
 
 def _launch(
@@ -125,6 +139,8 @@ def _launch(
     M, (N, K) = x.shape[:-1].numel(), weight.shape
     gated = epilogue == "silu_mul"
     n_out = N // 2 if gated else N
+    if isinstance(weight, Tensor) and _suits_gemv(M, weight):
+        return gemv(raw_values(x), weight, bias, gated)
     if not (choice := _choose_kernel(M, weight, epilogue)):
         out = F.linear(raw_values(x), raw_values(weight), bias)
         return silu_mul.kernel(out) if gated else out

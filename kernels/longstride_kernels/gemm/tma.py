@@ -1,6 +1,6 @@
 """The kernel that `gemm` launches when M is whole blocks: Hopper's TMA loads its tiles.
 
-Triton's blocks are powers of two, so a BLOCK_N of 192 is a main block of 128 and a tail of 64.
+Triton's blocks are powers of two, so a BLOCK_N such as 192 is a main block of 128 and a tail of 64.
 """
 
 import triton
@@ -27,9 +27,9 @@ def make_descriptors(
         return TensorDescriptor.from_tensor(weight, block_shape)
 
     x_desc = TensorDescriptor.from_tensor(x, [block_m, block_k])
-    if block_n == 192:
-        return x_desc, describe_weight(128), describe_weight(64)
-    return x_desc, describe_weight(block_n), None
+    main_n = 2 ** (block_n.bit_length() - 1)
+    tail_desc = describe_weight(block_n - main_n) if block_n > main_n else None
+    return x_desc, describe_weight(main_n), tail_desc
 
 
 @triton.jit
@@ -64,7 +64,8 @@ def gemm_tma_kernel(
 ):  # fmt: skip
     """Each program computes one tile of one split of the output [M, split_k, N_OUT]."""
     HAS_TAIL: tl.constexpr = tail_desc is not None
-    MAIN_N: tl.constexpr = 128 if HAS_TAIL else BLOCK_N
+    MAIN_N: tl.constexpr = 2 * weight_desc.block_shape[0] if GATED else BLOCK_N
+    TAIL_N: tl.constexpr = BLOCK_N - MAIN_N
     EVEN_N: tl.constexpr = N_OUT % BLOCK_N == 0
     start_m, start_n = tl.program_id(0) * BLOCK_M, tl.program_id(1) * BLOCK_N
     split = tl.program_id(2)
@@ -72,15 +73,15 @@ def gemm_tma_kernel(
     mask_m, out_rows = offs_m < M, offs_m * tl.num_programs(2) + split
     offs_n = weight_rows(start_n + tl.arange(0, MAIN_N), N_OUT, GATED, EVEN_N)
     if USE_PDL:
-        whole_tile = start_n + tl.arange(0, 256 if HAS_TAIL else MAIN_N) % BLOCK_N
+        whole_tile = start_n + tl.arange(0, 2 * MAIN_N if HAS_TAIL else MAIN_N) % BLOCK_N
         prefetch_n = weight_rows(whole_tile, N_OUT, GATED, EVEN_N)
         prefetch_and_wait(weight_ptr, prefetch_n, split * K_PER_SPLIT, K, PREFETCH, LAUNCH_EARLY)
     weight_scales, x_scales = _load_scales(x_scales_ptr, offs_m, mask_m, weight_scales_ptr, offs_n)
     acc = tl.zeros([BLOCK_M, MAIN_N] if GATED else [MAIN_N, BLOCK_M], tl.float32)
     if HAS_TAIL:  # Only a gated GEMM has one.
-        tail_n = weight_rows(start_n + MAIN_N + tl.arange(0, 64), N_OUT, GATED, EVEN_N)
+        tail_n = weight_rows(start_n + MAIN_N + tl.arange(0, TAIL_N), N_OUT, GATED, EVEN_N)
         tail_scales, _ = _load_scales(x_scales_ptr, offs_m, mask_m, weight_scales_ptr, tail_n)
-        tail_acc = tl.zeros([BLOCK_M, 64], tl.float32)
+        tail_acc = tl.zeros([BLOCK_M, TAIL_N], tl.float32)
     for start in range(0, K_PER_SPLIT, BLOCK_K):
         k = split * K_PER_SPLIT + start
         x = x_desc.load([start_m, k])

@@ -11,7 +11,11 @@ from tests.kernels.builders import fp8_weight
 @pytest.mark.parametrize(
     "M, N, K, epilogue, has_bias, split_k",
     [
-        (1, 192, 320, "none", False, 1),
+        (1, 190, 320, "none", False, 1),  # GEMV, the last program cut short
+        (1, 22, 1096, "silu_mul", True, 1),
+        (1, 7, 6152, "split_k", True, 1),  # GEMV of long rows
+        (1, 6, 6152, "silu_mul", False, 1),
+        (2, 192, 320, "none", False, 1),
         (3, 72, 4096, "none", True, 1),  # split, then reduced
         (16, 128, 512, "silu_mul", False, 1),
         (2, 200, 960, "qkv", True, 4),  # The last split is shorter.
@@ -22,6 +26,7 @@ from tests.kernels.builders import fp8_weight
         (32, 4288, 64, "split_k", False, 1),  # BLOCK_N of 128
         (64, 208, 72, "silu_mul", True, 1),
         (128, 17024, 64, "silu_mul", True, 1),  # BLOCK_N of 192, the last tile cut short
+        (96, 33808, 32, "silu_mul", True, 1),  # BLOCK_N of 272, with padded rows
         (130, 128, 64, "silu_mul", False, 1),  # cuBLAS
     ],
 )
