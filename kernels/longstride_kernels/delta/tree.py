@@ -35,7 +35,8 @@ from longstride_kernels.operation import Operation
 from longstride_kernels.pdl import pdl_options
 from longstride_kernels.tables import Batch, find_segment
 
-_MAX_WALKS = 128  # at once. A pass of prompts may have few nodes, and idle programs take time too.
+# The nodes that are walked at once. A pass of prompts has few, and idle programs take time too.
+_MAX_WALKS = 128
 
 
 def _reference(

@@ -1,7 +1,8 @@
 """`gemm` computes `x @ weight.T + bias`, in 16 bits or FP8.
 
     x          [..., K], which is M rows in all; on a GPU, it must be FP8 if the weight is
-    weight     [N, K], that is [out_features, in_features]
+    weight     [N, K], that is [out_features, in_features]; it is read before the PDL wait, so no
+               kernel of the same pass may write it
     bias       [N], or None
     epilogue   see `Epilogue`
     returns    [..., N], a `SplitK` of that, or [..., N / 2] after silu_mul
@@ -123,8 +124,8 @@ def _choose_kernel(M: int, weight: Matrix, epilogue: Epilogue) -> tuple[Tiling, 
     if not aligned_on_hopper or values.element_size() != 2:
         return None
     is_wide = gated and N > _MAX_ONE_WAVE_N
-    if is_wide and M > 64 and _STRETCHED_TILING.num_programs(M, N) <= NUM_SMS:
-        return _STRETCHED_TILING, True
+    if is_wide and M > 64 and N % 16 == 0 and _STRETCHED_TILING.num_programs(M, N) <= NUM_SMS:
+        return _STRETCHED_TILING, True  # One wave is worth even TMA's padding.
     # Past 128 rows a GEMM is compute-bound. Only saving cuBLAS's second pass gains anything.
     num_waves = tiling.num_programs(M, N) / NUM_SMS
     fusion_pays = -num_waves % 1 < 0.1 and M <= 512 if gated else tiling.split_k > 1

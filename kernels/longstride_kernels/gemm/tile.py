@@ -128,6 +128,7 @@ def store_tile(out_ptr, acc, out_rows, mask_m, start_n, N_OUT: tl.constexpr, GAT
     if GATED:
         gate, up = tl.split(tl.reshape(out, [out_rows.shape[0], BLOCK_OUT, 2]))
         out = gate * tl.sigmoid(gate) * up
+    # Stores take up to 8 columns at once. A wider tile must be a multiple of that.
     first_col = tl.multiple_of(start_n // 2 if GATED else start_n, min(BLOCK_OUT, 8))
     cols = first_col + tl.arange(0, BLOCK_OUT)[None, :]
     tl.store(out_ptr + out_rows[:, None] * N_OUT + cols, out, mask_m[:, None] & (cols < N_OUT))

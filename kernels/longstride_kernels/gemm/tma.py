@@ -1,4 +1,4 @@
-"""The kernel that `gemm` launches when M is whole blocks: Hopper's TMA loads its tiles.
+"""The kernel that `gemm` prefers when M is whole blocks: Hopper's TMA loads its tiles.
 
 Triton's blocks are powers of two, so a BLOCK_N such as 192 is a main block of 128 and a tail of 64.
 """

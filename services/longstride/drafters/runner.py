@@ -95,7 +95,10 @@ class DraftRunner:
         return PagedBatch(self.pool, layout)
 
     def _scratch_layout(self, num_trees: int, queries: int, keys: int) -> Batch:
-        """Return a `Batch` with the fields that depend only on its shape."""
+        """Return a `Batch` with the fields that depend only on its shape.
+
+        Its tokens, parents and snapshots stay empty: a drafter's layers read none of them.
+        """
         capacity = len(self.entries.future_indices)
         entry = torch.arange(capacity, dtype=torch.int32, device=self.device)
         used = (entry < num_trees).int()

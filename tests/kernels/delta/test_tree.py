@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from longstride_kernels.delta.conv import delta_conv
-from longstride_kernels.delta.tree import delta_tree
+from longstride_kernels.delta.tree import _MAX_WALKS, delta_tree
 from longstride_kernels.tables import MAX_RUN
 from tests.kernels.builders import Round, chain, in_each_dtype, path_to, random_tree
 from tests.kernels.delta.layer import QWEN, SMALL, assert_near, follow, random_layer
@@ -45,6 +45,13 @@ def test_trees_among_prefixes_with_fewer_scratch_rows_than_tokens(compare):
     out, *args = tree_args(round, inputs, weights, state)
     compare(delta_tree, out, *args)
     assert out.any(1).sum() == num_nodes
+
+
+def test_more_nodes_than_are_walked_at_once(compare):
+    round = Round([(9, 1, [(token, 0) for token in range(43)])] * 3).prepare()
+    assert round.num_unpadded > _MAX_WALKS
+    inputs, weights, state = random_layer(round, (1, 2, 16, 16, 4), torch.float32)
+    compare(delta_tree, *tree_args(round, inputs, weights, state.layer(0)))
 
 
 @in_each_dtype
