@@ -32,7 +32,7 @@ SCHEMA = {"type": "array", "items": {"type": "string"}, "minItems": 1000}
 SAMPLED = {"temperature": 0.6, "top_p": 0.95}
 SGLANG_START_S = 33
 # SGLang's milliseconds, by shape: a plain token, and a round that verifies a chain of 8.
-SGLANG_TOKEN, SGLANG_27B_ROUND = {"qwen3-8b": 5.08, "qwen3.8-27b": 14.4}, {"qwen3.8-27b": 17.5}
+SGLANG_TOKEN, SGLANG_27B_ROUND = {"qwen3-8b": 5.08, "qwen3.8-27b": 14.1}, {"qwen3.8-27b": 17.26}
 
 
 class Target(NamedTuple):
