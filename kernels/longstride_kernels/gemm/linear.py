@@ -101,8 +101,8 @@ def _is_aligned_on_hopper(weight: Tensor) -> bool:
 
 def _suits_gemv(M: int, weight: Tensor) -> bool:
     fits = weight.element_size() == 2 and weight.shape[1] <= MAX_GEMV_K
-    # At a hidden size of 4,096 the tiles fill the card so evenly that they stay 3% faster.
-    return M == 1 and fits and min(weight.shape) != 4096 and _is_aligned_on_hopper(weight)
+    tiles_are_faster = 2048 <= min(weight.shape) <= 4096  # by 1 to 4% of a dense layer
+    return M == 1 and fits and not tiles_are_faster and _is_aligned_on_hopper(weight)
 
 
 def _choose_kernel(M: int, weight: Matrix, epilogue: Epilogue) -> tuple[Tiling, bool] | None:
